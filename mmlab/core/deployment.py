@@ -1,14 +1,15 @@
 """Where a request runs: the model, the versions, the GPU and the vLLM flags that matter here."""
 
 import numbers
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.flag_table import arguments
-from mmlab.core.secrets import is_secret_name
+from mmlab.core.flag_table import all_specs, arguments, long_flag
+from mmlab.core.secrets import SECRET_FLAGS, is_secret_name
 
 CONTENT_FORMATS = ("auto", "string", "openai")
 COUNTS = ("max_num_batched_tokens", "max_model_len", "encoder_cache_size", "max_num_seqs")
@@ -40,9 +41,17 @@ MEMORY_FLAGS = (
     "mm_encoder_tp_mode",
     "skip_mm_profiling",
 )
-_NOT_FLAGS = ("model", "vllm", "transformers", "gpu", "offline", "other_flags", *VARIABLES)
 _DTYPES = {"half": "float16", "float": "float32"}
 _FLAG_NAMES = {"content_format": "chat_template_content_format"}
+# These hold what only a printed command needs, so no check and no stored report depends on them.
+FOR_PRINTING = ("typed_flags", "environment")
+_NOT_FLAGS = (
+    *("model", "vllm", "transformers", "gpu", "offline", "other_flags"),
+    *VARIABLES,
+    *FOR_PRINTING,
+)
+_EXPANSION = re.compile(r"(\$\$|\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.ASCII)
+_HOME = re.compile(r"~[\w.-]*(?:/|\Z)", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,10 @@ class Deployment:
     media_io_kwargs: dict[str, Any] = field(default_factory=dict)
     max_decode_bytes: int | None = None  # 0 lifts the limit, here and below
     max_preprocessing_bytes: int | None = None
+    # By name, the words of each flag that `flags()` lacks: a secret, a shell variable or a default.
+    # Here and in `environment`, $NAME is a shell variable and $$ is a dollar sign.
+    typed_flags: dict[str, list[str]] = field(default_factory=dict, compare=False)
+    environment: dict[str, str] = field(default_factory=dict, compare=False)  # other variables
 
     def __post_init__(self) -> None:
         if self.content_format not in CONTENT_FORMATS:
@@ -94,13 +107,18 @@ class Deployment:
 
     @classmethod
     def from_flags(cls, model: str, flags: Mapping[str, Any]) -> "Deployment":
-        """From flags by vLLM's names. Keys and tokens are left behind."""
+        """From flags by vLLM's names. A variable stands in for each key or token."""
         names = {
             _FLAG_NAMES.get(f.name, f.name): f.name for f in fields(cls) if f.name not in _NOT_FLAGS
         }
         known = {names[name]: value for name, value in flags.items() if name in names}
         other = {n: v for n, v in flags.items() if n not in names and not is_secret_name(n)}
-        return cls(model, other_flags=other, **known)
+        typed = {
+            name: [long_flag(name), f"${SECRET_FLAGS.get(name, name.upper())}"]
+            for name, value in flags.items()
+            if is_secret_name(name) and value
+        }
+        return cls(model, other_flags=other, typed_flags=typed, **known)
 
     def flags(self) -> dict[str, Any]:
         """The flags that differ from vLLM's defaults, by vLLM's names."""
@@ -129,7 +147,8 @@ class Deployment:
         """This one, with what it leaves at the default taken from the other."""
         default = vars(Deployment(""))
         own = {name: value for name, value in vars(self).items() if value != default[name]}
-        own["other_flags"] = other.other_flags | self.other_flags
+        for name in ("other_flags", *FOR_PRINTING):
+            own[name] = getattr(other, name) | getattr(self, name)
         return replace(other, **own)
 
     def changed(self, **settings: Any) -> "Deployment":
@@ -142,14 +161,62 @@ class Deployment:
                     del flags[name]
         return replace(self, other_flags=flags, **settings)
 
+    def without(self, flag: str) -> "Deployment":
+        """Return this deployment without a flag that has no field of its own."""
+        other = {name: value for name, value in self.other_flags.items() if name != flag}
+        typed = {name: words for name, words in self.typed_flags.items() if name != flag}
+        return replace(self, other_flags=other, typed_flags=typed)
+
     def command(self) -> str:
-        variables = [f"{name}={value}" for name, value in self.variables().items()]
-        words = arguments(self.flags(), self.vllm)
-        return shlex.join([*variables, "vllm", "serve", self.model, *words])
+        """Return the `vllm serve` command, with every flag and variable that was given."""
+        flags, variables = self.flags(), self.environment | self.variables()
+        words = [
+            f"{name}={_expanding(value)}"
+            for name, value in variables.items()
+            if name.isidentifier()
+        ]
+        words += ["vllm", "serve", _expanding(self.model), self.spell(flags)]
+        for name, typed in self.typed_flags.items():
+            if name not in flags:
+                words += [_expanding(word, is_one_word=_is_one_word(name)) for word in typed]
+        return " ".join(filter(None, words))
 
     def spell(self, flags: Mapping[str, Any]) -> str:
         """Other flags, as a shell and this deployment's release take them."""
-        return shlex.join(arguments(flags, self.vllm))
+        return " ".join(map(_quoted, arguments(flags, self.vllm)))
+
+
+def _quoted(word: str) -> str:
+    """Return the word quoted for a shell, except for a leading ~."""
+    home = _HOME.match(word)
+    if not home:
+        return shlex.quote(word)
+    rest = word[home.end() :]
+    return home[0] + (shlex.quote(rest) if rest else "")
+
+
+def _is_one_word(flag: str) -> bool:
+    """Return whether a flag's value needs no quotes. "" names a variable that holds flags."""
+    spec = all_specs().get(flag)
+    return not flag or bool(spec and (spec.choices or (spec.forms and "json" not in spec.forms)))
+
+
+def _expanding(template: str, is_one_word: bool = False) -> str:
+    """Return a shell word in which $NAME expands, and nothing else is special."""
+    pieces = _EXPANSION.split(template)
+    if all(variable == "$$" for variable in pieces[1::2]):
+        return _quoted(template.replace("$$", "$"))
+    if is_one_word and _EXPANSION.fullmatch(template):
+        return template
+    home = _HOME.match(template)
+    word = home[0] if home else ""
+    pieces[0] = pieces[0].removeprefix(word)
+    for at, piece in enumerate(pieces):
+        if at % 2 and piece != "$$":
+            word += f'"{piece}"'
+        elif piece:
+            word += shlex.quote(piece.replace("$$", "$"))
+    return word
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:

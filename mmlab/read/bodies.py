@@ -8,7 +8,6 @@ from mmlab.core.clips import Audio, Video
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.media import Image
 from mmlab.core.request import PROMPT_OPTIONS
-from mmlab.core.secrets import redact
 from mmlab.read.images import read_image
 from mmlab.read.unknown import UNKNOWN, shown, unknowns_in
 
@@ -94,7 +93,7 @@ class Body:
         except MmlabError as error:
             if not self.is_offline and (address := _refused_address(source)):
                 return Image(url=address)
-            reason = redact(str(error)).partition(". ")[0]
+            reason = str(error).partition(". ")[0]
             self.unread.append(f"an image, which is taken to be of unknown size: {reason}.")
             return Image()
 

@@ -8,23 +8,26 @@ from typing import Any
 
 from mmlab.core import limits
 from mmlab.core.case import Case, Log
-from mmlab.core.deployment import MEMORY_FLAGS, Deployment
+from mmlab.core.deployment import FOR_PRINTING, MEMORY_FLAGS, Deployment
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.flag_table import long_flag
+from mmlab.core.flag_table import all_specs, long_flag
 from mmlab.core.log import format_traceback
 from mmlab.core.media import Image
 from mmlab.core.reading import Understood
 from mmlab.core.request import Request, user_turn
-from mmlab.core.secrets import redact
+from mmlab.core.secrets import Secrets, is_secret_name, without_home
 from mmlab.read.bodies import Body
 from mmlab.read.clips import read_media
-from mmlab.read.contents import Contents
-from mmlab.read.flags import Launch, flag_name, launch_of
+from mmlab.read.contents import Contents, Paste
+from mmlab.read.flags import Launch, flag_name, launch_of, typed_words
+from mmlab.read.local_files import LocalFiles
 from mmlab.read.log import read_logs
+from mmlab.read.log_facts import non_default_flags
 from mmlab.read.pasted import is_paste, nothing_in, pasted_value, read_paste, whole
 from mmlab.read.prose import complains, filled_from, image_size_in, named_in, says, symptom_in
 from mmlab.read.request import read_request
-from mmlab.read.serve import read_serve
+from mmlab.read.serve import hidden_in, map_text, read_serve
+from mmlab.read.shell import Shell
 from mmlab.read.unknown import shown, unknowns_in
 
 _NO_MODEL = Deployment("")
@@ -50,20 +53,22 @@ def _is_report(contents: Contents) -> bool:
     return says(prose, r"vllm|\[Bug\]") and complains(prose)
 
 
-def _contents(source: Any, allow_prompt: bool) -> Contents:
+def _contents(source: Any, allow_prompt: bool, secrets: Secrets) -> Contents:
+    own = Shell(secrets, LocalFiles(is_trusted=not is_paste(source)))
     if source is None:
-        return Contents()
+        return Contents(shell=own)
     if allow_prompt or not is_paste(source):
-        return Contents(bodies=[(pasted_value(source), "written")])
-    contents = read_paste(source)
+        return Contents(bodies=[(pasted_value(source), "written")], shell=own)
+    contents = read_paste(source, secrets)
     if contents.is_empty and (contents.failures or not _is_report(contents)):
         raise nothing_in(source, contents)
     return contents
 
 
 def _with_serve(pasted: Contents, serve: Any) -> Contents:
-    given = read_serve(getattr(serve, "deployment", serve))  # an engine knows its own
-    lists = ("parts", "logs", "prose", "unread", "assumed", "failures")
+    serve = getattr(serve, "deployment", serve)  # an engine knows its own
+    given = read_serve(serve, pasted.shell.secrets)
+    lists = ("parts", "logs", "prose", "unread", "assumed", "failures", "unopened")
     joined = {name: getattr(pasted, name) + getattr(given, name) for name in lists}
     if given.launches and pasted.launches:
         joined["assumed"].append("The command that was given apart replaces the one in the paste.")
@@ -104,7 +109,9 @@ def _requests(contents: Contents, is_pasted: bool, images: Any, forgiving: bool)
         except MmlabError as error:
             if not forgiving or images is not None or len(contents.parts + contents.logs) < 2:
                 raise
-            contents.unread.append(f"a request. {redact(shown(str(error)))}")
+            contents.unread.append(f"a request. {shown(str(error))}")
+    if images is None:
+        contents.unread += contents.unopened
     if images is not None and not any(each.request for each in sent):
         contents.assumed.append("The media are taken to follow a short text in one user message.")
         request = user_turn("What is this?", *read_media(images))
@@ -133,11 +140,20 @@ def _logged(log: Log, contents: Contents) -> tuple[Deployment, Launch]:
     command = _NO_LAUNCH
     if log.command and not contents.launches:
         try:
-            command = (read_serve(log.command).launches or [_NO_LAUNCH])[0]
+            launches = read_serve(Paste(log.command), contents.shell.secrets).launches
+            command = (launches or [_NO_LAUNCH])[0]
         except MmlabError as error:
-            contents.unread.append(f"the command in the log. {redact(str(error))}")
+            contents.unread.append(f"the command in the log. {error}")
     versions = Deployment("", log.vllm, log.transformers, log.gpu, use_v1=log.use_v1)
-    return versions.over(launch_of(log.flags or {}).deployment), command
+    logged = launch_of(log.flags or {}).deployment
+    others = {
+        name: typed_words(name, value)
+        for name, value in non_default_flags(log.lines).items()
+        if name in all_specs() and name not in ("model", "model_tag") and not is_secret_name(name)
+    }
+    if not contents.launches:
+        logged = replace(logged, typed_flags=others | logged.typed_flags)
+    return versions.over(logged), command
 
 
 def _served_names(launch: Launch) -> tuple[str, ...]:
@@ -178,16 +194,44 @@ def _reading(contents: Contents, log: Log, sent: _Sent, launch: Launch) -> Under
         flags=tuple(flags),
         environment=launch.environment,
         served_names=_served_names(launch),
-        collect_env=redact(log.environment),
-        traceback=redact(format_traceback(raised[0])) if raised else "",
+        collect_env=without_home(log.environment),
+        traceback=without_home(format_traceback(raised[0])) if raised else "",
         assumed=tuple(dict.fromkeys([*contents.assumed, *launch.assumed])),
         unread=tuple(dict.fromkeys(unread))[: limits.NOTES_A_PASTE],
         unknown_flags=launch.unknown,
     )
 
 
-def read_case(
-    request: Any = None,
+def _without_secrets(case: Case, secrets: Secrets) -> Case:
+    """The log is clean already: its lines were cleaned before their failures were read."""
+
+    def in_request(text: str) -> str:
+        return text if text == case.deployment.model else secrets.hide_in_prompt(text)
+
+    reading = replace(case.reading, served_names=())
+    served_names = map_text(case.reading.served_names, in_request)
+    return replace(
+        case,
+        request=map_text(case.request, in_request),
+        deployment=hidden_in(case.deployment, secrets),
+        reading=replace(map_text(reading, secrets.hide), served_names=served_names),
+        prose=secrets.hide(case.prose),
+    )
+
+
+def read_case(request: Any = None, **arguments: Any) -> Case:
+    """Return the case that the arguments describe, without any value that was given as a secret."""
+    secrets = Secrets()
+    with secrets.hidden_from_errors():
+        cases = _read_cases(request, secrets, **arguments)
+    first, *others = (_without_secrets(case, secrets) for case in cases)
+    return replace(first, others=tuple(others))
+
+
+def _read_cases(
+    request: Any,
+    secrets: Secrets,
+    /,
     *,
     model: str | os.PathLike[str] | None = None,
     serve: Any = None,
@@ -198,21 +242,24 @@ def read_case(
     allow_prompt: bool = False,
     forgiving: bool = False,
     **stated: Any,
-) -> Case:
+) -> list[Case]:
     """`request` is a value, or pastes that hold anything. `stated` are a Deployment's settings.
 
     With `forgiving`, a part that cannot be read is named in `.reading`, and the rest goes on.
     """
     settings = (*vars(_NO_MODEL), *MEMORY_FLAGS)
     if unknown := stated.keys() - set(settings):
-        known = ", ".join(name for name in settings if name not in ("model", "other_flags"))
+        internal = ("model", "other_flags", *FOR_PRINTING)
+        known = ", ".join(name for name in settings if name not in internal)
         raise MmlabError(f"Unknown setting {min(unknown)}. Choose from: {known}.")
     given = {name: value for name, value in stated.items() if value is not None and value != ""}
     own = Deployment(os.fspath(model or "")).changed(**given)
-    contents = _contents(request, allow_prompt)
+    contents = _contents(request, allow_prompt, secrets)
     is_pasted = bool(contents.parts) or not contents.bodies
     beside = _beside_request(contents.bodies)
-    if serve := serve or beside.get("serve"):
+    if not serve and "serve" in beside:
+        serve = Paste(beside["serve"], contents.shell.local)
+    if serve:
         contents = _with_serve(contents, serve)
     if contents.failures and not forgiving:
         raise contents.failures[0]
@@ -223,7 +270,8 @@ def read_case(
     if fetch:
         requests = list(map(_fetched, requests))
     logs = list(log) if isinstance(log, (list, tuple)) else [log]
-    facts = read_logs([*logs, *(f"{text}\n" for text in contents.logs)])  # never a file's name
+    logs += [f"{text}\n" for text in contents.logs]  # never a file's name
+    facts = read_logs(logs, secrets)
     printed, logged_command = _logged(facts, contents)
     pairs = _pairs(requests, contents.launches or [logged_command])
     if len(pairs) > limits.CASES_A_PASTE:
@@ -253,5 +301,4 @@ def read_case(
             sent_part_types=sent.sent_part_types,
         )
 
-    first, *others = (case_of(*pair) for pair in pairs[: limits.CASES_A_PASTE])
-    return replace(first, others=tuple(others))
+    return [case_of(*pair) for pair in pairs[: limits.CASES_A_PASTE]]

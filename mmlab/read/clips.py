@@ -13,6 +13,7 @@ from mmlab.core import limits
 from mmlab.core.clips import Audio, Video
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.media import Medium
+from mmlab.core.storage import remember_input
 from mmlab.read.clip_files import audio_header, video_header
 from mmlab.read.images import check_image_count, is_size, read_image
 
@@ -97,6 +98,7 @@ def _from_file(source: Any, kind: type[C], header: Callable[[bytes | str, str], 
             return kind(url=source)
     if isinstance(source, (str, os.PathLike)):
         path = os.path.expanduser(source)
+        remember_input(path)
         return header(path, os.path.basename(path))
     return None
 

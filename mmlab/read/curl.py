@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 from mmlab.core.errors import MmlabError, clip
-from mmlab.read.shell import Command
-from mmlab.read.text import is_file, parse_value, read_text
+from mmlab.read.local_files import WHY_NOT_OPENED
+from mmlab.read.shell import Command, Shell
+from mmlab.read.text import parse_value
 from mmlab.read.unknown import UNKNOWN, shown
 
 CLIENTS = r"(?i:curl(?:\.exe)?|wget|Invoke-RestMethod|Invoke-WebRequest|irm|iwr)"
@@ -31,7 +32,7 @@ def parse_body(text: str, what: str) -> Any:
     return parse_value(quoted, what)
 
 
-def sent_body(command: Command, files: dict[str, str]) -> Any:
+def sent_body(command: Command, shell: Shell) -> Any:
     """None for a call without one, such as a health check."""
     body = _typed_body(command.words)
     if body is None:
@@ -40,10 +41,12 @@ def sent_body(command: Command, files: dict[str, str]) -> Any:
         return None
     if body.startswith("@"):
         name = body[1:]
-        body = command.stdin if name == "-" else files.get(name)
-        if body is None and not is_file(name):
-            raise MmlabError(f"The curl command's body is in {clip(shown(name))}. Paste that too.")
-        body = read_text(name) if body is None else body
+        body = command.stdin if name == "-" else shell.read(name)
+        if body is None:
+            why = f" {WHY_NOT_OPENED}" if shell.local.refuses(name) else ""
+            raise MmlabError(
+                f"The curl command's body is in {clip(shown(name))}. Paste that too.{why}"
+            )
     if UNKNOWN.fullmatch(body.strip()):
         raise MmlabError(f"The curl command's body is {shown(body)}. Paste its value.")
     return parse_body(body, "The curl command's body")

@@ -8,6 +8,7 @@ from pathlib import Path
 from mmlab.core.errors import MmlabError
 from mmlab.core.media import Medium
 from mmlab.core.request import Request
+from mmlab.core.storage import remember_input
 from mmlab.read.clips import VIDEO_NAME, read_medium
 from mmlab.read.request import read_request
 from mmlab.read.text import read_records
@@ -61,6 +62,7 @@ def read_dataset(source: str | os.PathLike[str]) -> Iterator[Entry]:
     """(name, item). An item that cannot be read is its MmlabError."""
     path = os.path.expanduser(source)
     if os.path.isdir(path):
+        remember_input(path)
         return _image_files(path)
     if _is_medium(path) and os.path.isfile(path):
         return iter([(os.path.basename(path), _image(path))])

@@ -1,6 +1,7 @@
 """vLLM's flags, from words or from a config's keys, as a Deployment."""
 
 import difflib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,18 +9,17 @@ from typing import Any
 
 from mmlab.core.deployment import COUNTS, VARIABLES, Deployment
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.flag_table import all_specs, long_flag, resolve
+from mmlab.core.flag_table import all_specs, arguments, long_flag, resolve
 from mmlab.core.reading import Flag, Launcher
-from mmlab.core.secrets import HIDDEN, is_secret_name, redact
+from mmlab.core.secrets import HIDDEN, is_secret_name
 from mmlab.read.text import parse_value
-from mmlab.read.unknown import UNKNOWN, shown, unknowns_in
+from mmlab.read.unknown import UNKNOWN, as_template, shown, unknowns_in
 
 _OBJECTS = ("mm_processor_kwargs", "limit_mm_per_prompt", "hf_overrides", "media_io_kwargs")
 _MODELLED = (*COUNTS, *_OBJECTS, "dtype", "chat_template_content_format")
 _MOST_WORDS = 1_000
 _SCALES = {"": 1, "k": 1000, "K": 1024, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 _COUNT = re.compile(r"(\d[\d_]{0,11})()|(\d{1,12}(?:\.\d{1,6})?)([kKmMgG])")
-_SETS_A_SERVER = re.compile(r"(?:VLLM|CUDA|NCCL|PYTORCH|TORCH|OMP|HF|TRANSFORMERS|HIP|ROCM|RAY)_")
 # Whatever their values are, no check turns on them.
 _NO_MATTER = re.compile(
     r"host|port|uds|ssl_|root_path|download_dir|seed|served_model_name|uvicorn|.*log_|master_"
@@ -90,6 +90,10 @@ def split_flags(words: Sequence[str]) -> tuple[list[Flag], list[str]]:
                 break
             values.append(rest.pop())
         flags.append(Flag(spelling, tuple(values)))
+        is_key_next = spec and spec.name == "api_key" and not values and rest
+        if is_key_next and flag_name(rest[-1].partition("=")[0])[0] not in all_specs():
+            rest.pop()  # a key with a leading dash, which vLLM's parser does not take as the value
+            bare.append(f"-{HIDDEN}")
     return flags, bare
 
 
@@ -162,7 +166,7 @@ def _typed(name: str, value: Any) -> Any:
         return text == "1"
     if name == "performance_mode":
         return text
-    return redact(value) if isinstance(value, str) else value
+    return value
 
 
 def _variable(text: str, is_number: bool) -> int | bool | None:
@@ -174,7 +178,30 @@ def _variable(text: str, is_number: bool) -> int | bool | None:
 def _hidden(flag: Flag) -> Flag:
     if is_secret_name(flag_name(flag.spelling)[0]):
         return replace(flag, values=(HIDDEN,) * len(flag.values))
-    return replace(flag, values=tuple(redact(each) for each in flag.values))
+    return flag
+
+
+def typed_words(name: str, value: Any, flags: Sequence[Flag] = ()) -> list[str]:
+    """Return a flag's words as they were typed or, for a config's key, as a command has them."""
+    typed = [
+        word
+        for flag in flags
+        if flag.spelling.startswith("-") and flag_name(flag.spelling)[0] == name
+        for word in (flag.spelling, *flag.values)
+    ]
+    if isinstance(value, dict):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return [as_template(word) for word in typed or arguments({name: value}, None)]
+
+
+def _environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables for a printed command, where each secret is passed on by its name."""
+    return {
+        name: f"${name}"
+        if is_secret_name(name) and not UNKNOWN.fullmatch(value)
+        else as_template(value)
+        for name, value in variables.items()
+    }
 
 
 def keyword_flags(settings: Mapping[Any, Any]) -> list[Flag]:
@@ -198,11 +225,14 @@ def launch_of(
     model = settings.pop("model", None) or settings.pop("model_tag", "")
     if not isinstance(model, str):
         raise MmlabError("--model needs a value: the model's hub id or folder.")
-    read, other, unknown, problems = {}, {}, {}, {}
+    read, other, unknown, problems, printed = {}, {}, {}, {}, {}
     for name, value in settings.items():
         if name == "max_model_len" and str(value).lower() in ("-1", "auto"):
             other[name] = "auto"  # vLLM fits it to the KV cache
+        elif is_secret_name(name) and not UNKNOWN.fullmatch(str(value)):
+            read[name] = value
         elif names := unknowns_in(value):
+            printed[name] = typed_words(name, value, flags)
             if not is_secret_name(name) and not _NO_MATTER.match(name):
                 unknown[name] = names[0]
         else:
@@ -211,13 +241,10 @@ def launch_of(
                 Deployment.from_flags("", {name: typed})
                 read[name] = typed
             except MmlabError as error:
-                problems[name] = redact(str(error))
+                problems[name] = str(error)
+    variables = variables or {}
     environment = {
-        name: redact(shown(value))
-        for name, value in (variables or {}).items()
-        if _SETS_A_SERVER.match(name)
-        and not is_secret_name(name)
-        and "TOKEN" not in name.split("_")
+        name: shown(value) for name, value in variables.items() if not is_secret_name(name)
     }
     switches: dict[str, Any] = {
         name: _variable(environment.get(variable, ""), is_number=variable.endswith("_BYTES"))
@@ -226,6 +253,19 @@ def launch_of(
     if UNKNOWN.sub("?", model).rstrip("/").endswith("?"):  # $MODELS/gemma-3-4b-it still names one
         model = ""
     deployment = Deployment.from_flags(shown(model), read)
-    deployment = replace(deployment, other_flags=deployment.other_flags | other, **switches)
+    changed = deployment.flags()
+    for name, value in read.items():
+        if name not in changed and not is_secret_name(name):  # it was given its default
+            printed[name] = typed_words(name, value)
+    if read.get("hf_token") is True:  # alone, it means the token that `hf auth login` stored
+        printed["hf_token"] = ["--hf-token"]
+    modelled = [VARIABLES[name] for name, value in switches.items() if value is not None]
+    deployment = replace(
+        deployment,
+        other_flags=deployment.other_flags | other,
+        typed_flags=deployment.typed_flags | printed,
+        environment=_environment({n: v for n, v in variables.items() if n not in modelled}),
+        **switches,
+    )
     typed_flags = tuple(map(_hidden, flags))
     return Launch(deployment, launcher, typed_flags, environment, unknown, problems)

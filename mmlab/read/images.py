@@ -17,6 +17,7 @@ import PIL.ImageOps
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.media import DAMAGED, Image, open_picture, to_png, to_rgb
+from mmlab.core.storage import remember_input
 
 _SIZE = re.compile(r"\s*(\d{1,12})\s*[x×*]\s*(\d{1,12})\s*(?:px)?\s*", re.IGNORECASE)
 _ELIDED = re.compile(r"\.\.\.|[…<{$]")
@@ -54,7 +55,10 @@ def _from_header(source: bytes | str, name: str) -> Image:
         raise MmlabError(
             f"{name} is not an image that Pillow can read. Save it as PNG or JPEG."
         ) from error
-    return replace(image, data=source) if isinstance(source, bytes) else replace(image, path=source)
+    if isinstance(source, bytes):
+        return replace(image, data=source)
+    remember_input(source)
+    return replace(image, path=source)
 
 
 def why_undecodable(image: Image) -> str | None:
@@ -113,6 +117,8 @@ def read_image(source: Any) -> Image:
     if is_size(source):
         return _from_size(*source)
     if isinstance(source, PIL.Image.Image):
+        if filename := getattr(source, "filename", ""):
+            remember_input(os.fsdecode(filename))
         return replace(_from_size(*source.size), data=to_png(to_rgb(source)))
     if isinstance(source, (bytes, bytearray, memoryview)):
         return _from_header(bytes(source), "uploaded image")

@@ -7,11 +7,10 @@ from typing import Any
 
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.reading import Launcher
-from mmlab.core.secrets import redact
 from mmlab.read.flags import Launch, is_flag, keyword_flags, launch_of, settings_of, split_flags
 from mmlab.read.shell import Shell
-from mmlab.read.text import is_file, parse_yaml, read_text
-from mmlab.read.unknown import shown, unknowns_in
+from mmlab.read.text import parse_yaml
+from mmlab.read.unknown import as_template, shown, unknown, unknowns_in
 
 _SHELL_SCRIPT = re.compile(r"vllm\s+serve\s|-m\s+vllm\.|api_server\.py\s")
 _SERVER_MODULE = re.compile(
@@ -66,19 +65,22 @@ def flags_launch(words: list[str], launcher: Launcher, shell: Shell) -> Launch:
     """From the words after `vllm serve`."""
     flags, bare = split_flags(words)
     settings, unread = settings_of(flags), []
-    if bare and ("model" not in settings or not unknowns_in(bare[0])):
+    if bare and bare[0][:1] != "-" and ("model" not in settings or not unknowns_in(bare[0])):
         settings.setdefault("model", bare.pop(0))
     if bare:
-        unread.append(f"{clip(redact(shown(' '.join(bare))))} in the command, which is no flag.")
+        unread.append(f"{clip(shown(' '.join(bare)))} in the command, which is no flag.")
     name = settings.get("config")
-    if isinstance(name, str) and (name in shell.files or is_file(name)):
-        config = parse_yaml(shell.files.get(name) or read_text(name))
+    if isinstance(name, str) and (text := shell.read(name)) is not None:
+        config = parse_yaml(text)
         if not isinstance(config, dict):
             raise MmlabError(f"{name} should hold `flag: value` lines.")
         del settings["config"]
         settings = config | settings
-    launch = launch_of(settings, launcher, flags, shell.variables)
-    return replace(launch, unread=tuple(unread))
+    launch = launch_of(settings, launcher, flags, shell.server_variables())
+    deployment = launch.deployment
+    if live := [word for word in map(as_template, bare) if re.fullmatch(r"\$\w+", word)]:
+        deployment = replace(deployment, typed_flags=deployment.typed_flags | {"": live})
+    return replace(launch, deployment=deployment, unread=tuple(unread))
 
 
 def _renamed(settings: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
@@ -90,7 +92,7 @@ def kserve_launch(words: list[str], shell: Shell) -> Launch:
     flags, _ = split_flags(words)
     own = ("backend", "task", "http_port", "grpc_port", "workers", "enable_docs_url")
     settings = {name: value for name, value in settings_of(flags).items() if name not in own}
-    return launch_of(_renamed(settings, _KSERVE_NAMES), "other", flags, shell.variables)
+    return launch_of(_renamed(settings, _KSERVE_NAMES), "other", flags, shell.server_variables())
 
 
 def _harness_launch(words: list[str], shell: Shell) -> Launch | None:
@@ -102,7 +104,7 @@ def _harness_launch(words: list[str], shell: Shell) -> Launch | None:
         return None
     pairs = re.findall(r"(\w+)=(\{[^{}]*\}|[^,]*)", given.get("__model_args", ""))
     settings = _renamed({key: value.strip("'\" ") for key, value in pairs}, _HARNESS_NAMES)
-    launch = launch_of(settings, "other", keyword_flags(settings), shell.variables)
+    launch = launch_of(settings, "other", keyword_flags(settings), shell.server_variables())
     return replace(launch, deployment=replace(launch.deployment, offline=True))
 
 
@@ -127,7 +129,7 @@ def _is_other_server(image: str) -> bool:
 
 def _run_launch(words: list[str], outer: Shell, depth: int) -> Launch | None:
     """From the words after `docker run`: options, the image, and the container's command."""
-    shell, entry, rest = Shell(), [], list(reversed(words))
+    shell, entry, rest = outer.child({}, inherits=False), [], list(reversed(words))
     while rest and (rest[-1].startswith("-") or _is_unknown_options(rest)):
         option, equals, value = rest.pop().partition("=")
         if re.fullmatch(r"-[evp]\S+", option):  # -p8000:8000
@@ -136,7 +138,8 @@ def _run_launch(words: list[str], outer: Shell, depth: int) -> Launch | None:
             value = rest.pop()
         if option in ("-e", "--env"):
             name, equals, text = value.partition("=")
-            shell.variables[name] = text if equals else outer.variables.get(name, "")
+            inherited = outer.variables.get(name, unknown(f"${name}"))
+            shell.pass_on({name: text if equals else inherited})
         elif option == "--entrypoint" and value:
             entry = [value]
     if not rest:
@@ -156,7 +159,7 @@ def _is_official_image(word: str) -> bool:
 
 def _script_launch(script: str, shell: Shell, depth: int) -> Launch | None:
     for command in shell.run(script):
-        shell.variables |= command.variables
+        shell.pass_on(command.variables)
         if launch := find_launch(command.words, shell, depth + 1):
             return launch
     return None
@@ -167,7 +170,7 @@ def find_launch(words: list[str], shell: Shell, depth: int = 0) -> Launch | None
     for at, word in enumerate(words):
         following = words[at + 1 : at + 2]
         if pair := re.fullmatch(r"([A-Z][A-Z\d_]*)=(\S*)", word):  # after env or sudo
-            shell.variables[pair[1]] = pair[2]
+            shell.pass_on({pair[1]: pair[2]})
         elif word.endswith((*_ENGINES, "container")) and following in (["run"], ["create"]):
             return _run_launch(words[at + 2 :], shell, depth + 1) if depth < 4 else None
         elif word.endswith("vllm") and following == ["serve"]:

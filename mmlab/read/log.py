@@ -9,6 +9,7 @@ from mmlab.core import limits
 from mmlab.core.case import Log
 from mmlab.core.errors import MmlabError
 from mmlab.core.known import recognise
+from mmlab.core.secrets import Secrets
 from mmlab.read import log_facts
 from mmlab.read.log_failures import read_failures
 from mmlab.read.log_lines import Line, split_lines
@@ -49,9 +50,18 @@ def _shortened(text: str) -> str:
     return text if len(text) <= limits.LOG_CHARS else f"{text[:half]}\n{text[-half:]}"
 
 
-def read_log(*texts: str) -> Log:
+def _without_secrets(lines: list[Line], secrets: Secrets) -> list[Line]:
+    text = "\n".join(line.text for line in lines)  # a key may stand on the line after its flag
+    secrets.learn(text)
+    hidden = secrets.hide(text).split("\n")
+    return [line._replace(text=text) for line, text in zip(lines, hidden, strict=True)]
+
+
+def read_log(*texts: str, secrets: Secrets | None = None) -> Log:
     """The settings are those of the last start. The failures are those of all."""
     lines = [line for text in texts for line in (*split_lines(_shortened(text)), Line("", "INFO"))]
+    if secrets:
+        lines = _without_secrets(lines, secrets)
     start = _last_start(lines)
     failures, others = read_failures(lines, start)
     remarks = "\n".join(line.text for line in others if line.level != "WARNING")
@@ -95,8 +105,8 @@ def _text(source: Any) -> str:
     return text
 
 
-def read_logs(source: Any) -> Log:
+def read_logs(source: Any, secrets: Secrets) -> Log:
     """A text or a file, a list of them, or None."""
     sources = source if isinstance(source, (list, tuple)) else [source]
     texts = [_text(each) for each in sources if each is not None and each != ""]
-    return read_log(*texts) if texts else Log()
+    return read_log(*texts, secrets=secrets) if texts else Log()

@@ -8,6 +8,7 @@ from typing import Any
 from mmlab.core.deployment import MEMORY_FLAGS
 from mmlab.core.errors import MmlabError
 from mmlab.core.gpus import find_gpu
+from mmlab.core.secrets import SECRET_FLAGS
 from mmlab.read.text import parse_value
 
 _VERSION = r"v?(\d+\.\d+\.(?:\d+|dev)[\w.+]*)"
@@ -33,6 +34,9 @@ ARGUMENT_LINES = ("non-default args:", "args: Namespace(", "LLM engine (")
 _SETTING = re.compile(
     r"""\b(\w{1,60})'?[=:] ?\[?(\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}|'[^']*'|[\w./-]+)"""
 )
+_NON_DEFAULT = re.compile(
+    r"""'(\w{1,60})': (\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}|\[[^][]*\]|'[^']*'|\w+\(.*\)|[\w.-]+)"""
+)
 _WANTED = {
     *("model", "model_tag", "dtype", "max_model_len", "max_num_batched_tokens", "max_num_seqs"),
     *("chat_template", "chat_template_content_format", "interleave_mm_strings"),
@@ -42,6 +46,7 @@ _WANTED = {
     *("hf_overrides", "tokenizer", "tokenizer_mode", "config_format", "load_format"),
     *("allowed_local_media_path", "media_io_kwargs", "trust_remote_code"),
     *MEMORY_FLAGS,
+    *SECRET_FLAGS,
 }
 # The lines that list every setting print the defaults too.
 _DEFAULTS = ("None", "auto", "{}", "", "LoadFormat.AUTO", "ConfigFormat.AUTO")
@@ -116,6 +121,16 @@ def flags(lines: Sequence[str]) -> dict[str, Any]:
     if found.get("tokenizer") == found.get("model"):
         found.pop("tokenizer", None)
     return found
+
+
+def non_default_flags(lines: Sequence[str]) -> dict[str, Any]:
+    """Return every flag that the server says it was given, where its value is a plain one."""
+    given = {}
+    for line in lines:
+        for name, text in _NON_DEFAULT.findall(line.partition("non-default args:")[2]):
+            with contextlib.suppress(MmlabError):
+                given[name] = parse_value(text, name)
+    return given
 
 
 def is_command(line: str) -> bool:

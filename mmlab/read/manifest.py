@@ -44,15 +44,16 @@ def _text(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, (Mapping, bool)) else str(value)
 
 
-def _shell(container: Mapping[Any, Any]) -> Shell:
-    shell, env = Shell(), container.get("env") or container.get("environment")
+def _shell(container: Mapping[Any, Any], outer: Shell) -> Shell:
+    shell = outer.child({}, inherits=False)
+    env = container.get("env") or container.get("environment")
     if isinstance(env, Mapping):
         env = [{"name": name, "value": value} for name, value in env.items()]
     for item in env if isinstance(env, list) else ():
         if not isinstance(item, Mapping):
             item = dict(zip(("name", "value"), str(item).split("=", 1), strict=False))
-        if item.get("value") is not None:
-            shell.variables[str(item.get("name"))] = shell.expand(_text(item["value"]))
+        name, value = str(item.get("name")), item.get("value")
+        shell.pass_on({name: shell.expand(f"${name}" if value is None else _text(value))})
     return shell
 
 
@@ -107,12 +108,12 @@ def _chart_launch(values: Mapping[Any, Any], shell: Shell) -> Launch:
     )
 
 
-def _launch(container: Mapping[Any, Any], whole: Any) -> Launch | None:
+def _launch(container: Mapping[Any, Any], whole: Any, outer: Shell) -> Launch | None:
     is_chart = any(key in container for key in (*_EXTRA_KEYS, *_SETTINGS_KEYS, "modelURL"))
     is_kserve = "modelFormat" in container or "storageUri" in container
     if not (is_chart or is_kserve or any(key in container for key in _WORD_KEYS)):
         return None
-    shell = _shell(container)
+    shell = _shell(container, outer)
     image = _image(container, shell)
     words = [word for key in _WORD_KEYS for word in _words(container.get(key), shell)]
     starts_with_flag = not words or is_flag(words[0])
@@ -120,12 +121,12 @@ def _launch(container: Mapping[Any, Any], whole: Any) -> Launch | None:
         return with_image(_chart_launch(container, shell), image)
     if starts_with_flag and (is_kserve or "huggingfaceserver" in image):
         return with_image(kserve_launch(words, shell), image)
-    image = image or next(filter(is_vllm_image, _images(whole)), _OFFICIAL)
+    image = image or next(filter(is_vllm_image, _images(whole, shell)), _OFFICIAL)
     return container_launch(image, words, shell)
 
 
-def _images(whole: Any) -> Iterator[str]:
-    return (_image(each, Shell()) for each in _mappings(whole))
+def _images(whole: Any, shell: Shell) -> Iterator[str]:
+    return (_image(each, shell) for each in _mappings(whole))
 
 
 def _completed(launch: Launch, whole: Any) -> Launch:
@@ -150,15 +151,16 @@ def is_config(value: Any) -> bool:
     return 2 * len(known) >= len(value) > 0 and not is_nested
 
 
-def manifest_launches(value: Any) -> list[Launch]:
+def manifest_launches(value: Any, outer: Shell) -> list[Launch]:
     """One for each container that runs vLLM."""
     if is_config(value):
         return [config_launch(value)]
     if isinstance(value, (list, tuple)) and not any(isinstance(each, dict) for each in value[:1]):
         value = {"args": list(value)}
-    launches = [launch for each in _mappings(value) if (launch := _launch(each, value))]
+    launches = [launch for each in _mappings(value) if (launch := _launch(each, value, outer))]
     if not launches and isinstance(value, Mapping) and isinstance(value.get("model"), str):
-        launches = [with_image(_chart_launch(value, _shell(value)), _image(value, Shell()))]
+        shell = _shell(value, outer)
+        launches = [with_image(_chart_launch(value, shell), _image(value, shell))]
     if not launches:
         raise MmlabError(
             "No container in the manifest starts vLLM by its command or args. Paste the "

@@ -5,9 +5,11 @@ import re
 from typing import Any
 
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.secrets import redact
+from mmlab.core.secrets import Secrets
 from mmlab.read.bodies import Body
-from mmlab.read.contents import Contents
+from mmlab.read.contents import Contents, Paste
+from mmlab.read.local_files import LocalFiles, real_path
+from mmlab.read.shell import Shell
 from mmlab.read.text import is_file, parse_value, read_text, unfence
 
 _FILE_NAME = re.compile(
@@ -40,15 +42,28 @@ def text_of(source: Any) -> str:
     return read_text(source, errors="replace" if is_log else "strict")
 
 
-def read_paste(source: Any) -> Contents:
+def pastes_of(source: Any) -> list[Paste]:
+    """Return the text of each source, with the files that it may open."""
     sources = list(source) if isinstance(source, (list, tuple)) else [source]
-    texts, contents = [text_of(each) for each in sources], Contents()
-    contents.add(texts)
-    if contents.is_empty and not contents.failures and _LITERAL.match(unfence(texts[0])):
-        # Token ids, or a value whose reader can say what it lacks.
-        return Contents(
-            parts=["a request"], bodies=[(parse_value(texts[0], "The request"), "written")]
+    passed = frozenset(real_path(source) for source in sources if is_file(source))
+    return [
+        Paste(
+            text_of(source),
+            LocalFiles(real_path(source).parent if is_file(source) else None, passed),
         )
+        for source in sources
+    ]
+
+
+def read_paste(source: Any, secrets: Secrets) -> Contents:
+    pastes, contents = pastes_of(source), Contents(shell=Shell(secrets))
+    contents.add(pastes)
+    text, local = pastes[0]
+    if contents.is_empty and not contents.failures and _LITERAL.match(unfence(text)):
+        # Token ids, or a value whose reader can say what it lacks.
+        contents = Contents(parts=["a request"], shell=Shell(secrets, local))
+        contents.add_body(parse_value(text, "The request"), "written")
+    contents.shell.local = local
     return contents
 
 
@@ -61,7 +76,7 @@ def nothing_in(source: Any, contents: Contents) -> MmlabError:
             "command or the error."
         )
     first = source[0] if isinstance(source, (list, tuple)) else source
-    what = f"{first} holds no" if _is_path(first) else f"{clip(redact(first), 60)} is no file,"
+    what = f"{first} holds no" if _is_path(first) else f"{contents.quote(first, 60)} is no file,"
     return MmlabError(
         f"{what} request, command or error that mmlab can read. Give JSON, Python, a curl or serve "
         'command, a manifest or a log; a raw prompt is {"prompt": "..."}.'
@@ -74,10 +89,12 @@ def pasted_value(source: Any) -> Any:
         return source
     if not _is_path(source) and not _IS_NO_PROMPT.search(unfence(str(source))):
         return {"prompt": source}
-    contents = read_paste(source)
-    if not contents.bodies:
-        raise nothing_in(source, contents)
-    return whole(Body(*contents.bodies[0], forgives_images=False))
+    secrets = Secrets()
+    with secrets.hidden_from_errors():
+        contents = read_paste(source, secrets)
+        if not contents.bodies:
+            raise nothing_in(source, contents)
+        return whole(Body(*contents.bodies[0], forgives_images=False))
 
 
 def whole(body: Body) -> Any:

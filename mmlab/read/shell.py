@@ -12,12 +12,18 @@ from tree_sitter import Node
 
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError
+from mmlab.core.secrets import Secrets
 from mmlab.read.dialects import as_bash
+from mmlab.read.local_files import LocalFiles
+from mmlab.read.text import read_text
 from mmlab.read.unknown import unknown, unknowns_in
 
 _PARSER = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
 _VARIABLE = re.compile(r"\$\{(\w+)(?:\[[@*]\])?(?::?[-=]([^{}]*))?\}|\$(\w+)|\$\((\w+)\)")
 _EXPANSIONS = ("simple_expansion", "expansion")
+_SETS_A_SERVER = re.compile(
+    r"(?:VLLM|CUDA|NCCL|PYTORCH|TORCH|OMP|HF|HUGGING_FACE|TRANSFORMERS|HIP|ROCM|ROCR|RAY)_"
+)
 _BRANCHES = ("if_statement", "case_statement")
 _ANSI_C_ESCAPE = re.compile(r"\\(?:x[\da-fA-F]{2}|u[\da-fA-F]{4}|[0-7]{1,3}|[ntr'\"\\])")
 
@@ -41,11 +47,43 @@ def _ansi_c(text: str) -> str:
 class Shell:
     """Variables and files last from one script to the next, as they do in an issue."""
 
-    def __init__(self, variables: dict[str, str] | None = None) -> None:
-        self.variables = dict(variables or {})
+    def __init__(self, secrets: Secrets | None = None, local: LocalFiles | None = None) -> None:
+        self.secrets = secrets or Secrets()
+        self.local = local or LocalFiles()
+        self.variables: dict[str, str] = {}
+        self._passed: set[str] = set()  # the variables that were set for this command alone
         self.files: dict[str, str] = {}  # written by `cat > name <<EOF`
         self._arrays: dict[str, list[str]] = {}
         self._expanded = 0
+
+    def child(self, variables: dict[str, str], inherits: bool = True) -> "Shell":
+        """Return the shell of one command or container, which gets these variables."""
+        child = Shell(self.secrets, self.local)
+        if inherits:
+            child.variables, child.files = dict(self.variables), self.files
+        child.pass_on(variables)
+        return child
+
+    def pass_on(self, variables: dict[str, str]) -> None:
+        self.variables |= variables
+        self._passed |= variables.keys()
+
+    def server_variables(self) -> dict[str, str]:
+        """Return the variables that were passed to the command, or that a server reads."""
+        return {
+            name: value
+            for name, value in self.variables.items()
+            if name in self._passed or _SETS_A_SERVER.match(name)
+        }
+
+    def read(self, name: str) -> str | None:
+        """Return the text of a file that the script wrote or that the paste may open."""
+        if name in self.files:
+            return self.files[name]
+        if path := self.local.find(name):
+            self.secrets.learn(text := read_text(path))
+            return text
+        return None
 
     def _spend(self, size: int) -> None:
         self._expanded += size

@@ -1,18 +1,53 @@
-"""The words under a figure: how it is known, and for which model, release, GPU and flags."""
+"""The words under a figure: how it is known, and for which model, release, GPU and flags.
+
+A figure is made to be posted, so its footer names no host, served name or folder.
+"""
 
 import os
+import re
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 from mmlab.core.case import FIXES
 from mmlab.core.deployment import Deployment
+from mmlab.core.flag_table import all_specs, long_flag
 from mmlab.core.result import Basis, Result
-from mmlab.core.secrets import redact
+from mmlab.core.secrets import HIDDEN, redact
 from mmlab.show.blocks import shorten
+
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w-]*/[\w.-]+")
+_PRIVATE_FLAG = re.compile(r"host|port$|addr|name|path|dir|revision")
+_WORD_FLAGS = ("dtype", "chat_template_content_format", "quantization", "max_model_len")
+_URL_OR_PATH = re.compile(r"""\w+://[^\s'"]+|(?<![\w.])(?:~|\.{1,2})?/[\w.-][^\s'",]*""")
+
+
+def _is_public(value: Any, choices: tuple[str, ...] = ()) -> bool:
+    """Return whether a value holds only numbers, truth values and vLLM's own choices."""
+    if isinstance(value, dict):
+        return all(map(_is_public, value.values()))
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_public, value))
+    return str(value) in choices or bool(
+        re.fullmatch(r"-?\d*\.?\d+\w?|True|False|None", str(value))
+    )
+
+
+def _private_values(deployment: Deployment) -> dict[str, Any]:
+    private = {}
+    for name, value in deployment.flags().items():
+        spec = all_specs().get(name)
+        is_public = name in _WORD_FLAGS or _is_public(value, spec.choices if spec else ())
+        if not isinstance(value, bool) and (_PRIVATE_FLAG.search(name) or not is_public):
+            private[name] = value
+    return private
 
 
 def _setup(result: Result, deployment: Deployment) -> list[str]:
-    flags = [shorten(deployment.spell({n: value}), 160) for n, value in deployment.flags().items()]
+    private = _private_values(deployment)
+    flags = [
+        f"{long_flag(name)} …" if name in private else shorten(deployment.spell({name: value}), 160)
+        for name, value in deployment.flags().items()
+    ]
     variables = [f"{name}={value}" for name, value in deployment.variables().items()]
     parts = [
         f"GPU {deployment.gpu}" if deployment.gpu else "no GPU named",
@@ -22,18 +57,42 @@ def _setup(result: Result, deployment: Deployment) -> list[str]:
         parts.append("the offline LLM class")
     request = getattr(result, "request", None)
     if request and request.processor_kwargs:
-        parts.append(f"the request's mm_processor_kwargs {request.processor_kwargs}")
+        kwargs = request.processor_kwargs if _is_public(request.processor_kwargs) else "…"
+        parts.append(f"the request's mm_processor_kwargs {kwargs}")
     if (fix := getattr(result, "fix", "released")) != "released":
         parts.append(FIXES[fix])
     return parts
 
 
+def _public_model(model: str, served_names: list[str]) -> str:
+    """Return a hub id or mmlab's own description as it is, and anything else in general words."""
+    name, bracket, remark = model.partition(" (")  # "… (stand-in)"
+    if os.path.exists(name) or name.startswith(("/", ".", "~", "$")) or name.count("/") > 1:
+        return f"a local model{bracket}{remark}"
+    if name in served_names or (name and " " not in name and not _HUB_ID.fullmatch(name)):
+        return f"a served model{bracket}{remark}"
+    return model
+
+
 def origin_of(source: Result | Basis) -> tuple[str, str]:
-    """Where a result comes from, and what it assumes. Neither holds a secret."""
+    """Return where a result comes from, and what it assumes."""
     basis = source if isinstance(source, Basis) else source.basis
-    if os.path.isabs(basis.model):  # a figure is made to be posted, and the folder's name will do
-        basis = replace(basis, model=f"…/{Path(basis.model).name}")
-    parts = [str(basis)]
-    if isinstance(source, Result) and (deployment := getattr(source, "deployment", None)):
+    deployment = getattr(source, "deployment", None)
+    private = _private_values(deployment) if deployment else {}
+    served = private.get("served_model_name", [])
+    names = [str(name) for name in (served if isinstance(served, list) else [served])]
+    names = [name for name in names if not deployment or name != deployment.model]
+    model = _public_model(basis.model, names)
+    versions = tuple(version.partition(" at ")[0] for version in basis.versions)  # "vLLM at HOST"
+    parts = [str(replace(basis, model=model, versions=versions))]
+    if isinstance(source, Result) and deployment:
         parts += _setup(source, deployment)
-    return redact(" · ".join(parts)), redact(" ".join(basis.assumptions))
+    notes = redact(" ".join(basis.assumptions))
+    withheld = [
+        *names,
+        *map(str, private.values()),
+        *([basis.model] if model != basis.model else []),
+    ]
+    for text in sorted(withheld, key=len, reverse=True):
+        notes = re.sub(rf"(?<![\w-]){re.escape(text)}(?![\w-])", HIDDEN, notes) if text else notes
+    return " · ".join(parts), _URL_OR_PATH.sub(HIDDEN, notes)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import mmlab
-from mmlab.core.deployment import Deployment
+from mmlab.core.deployment import FOR_PRINTING, Deployment
 from mmlab.core.progress import Report, silent
+from mmlab.core.secrets import Secrets, without_home
 
 _WIDTH = 96
 
@@ -56,8 +57,11 @@ class Call:
         return sorted({each.imports for each in listed if isinstance(each, Named)} - {""})
 
     def __repr__(self) -> str:
-        arguments = [_spell(each) for each in self.positional]
-        arguments += [f"{name}={_spell(each)}" for name, each in self.named.items()]
+        """Keys are removed before the lines are wrapped, which could part one from its flag."""
+        secrets = Secrets(repr((self.positional, self.named)))
+        arguments = [_spell(value, secrets) for value in self.positional]
+        for name, value in self.named.items():
+            arguments.append(f"{name}={_spell(value, secrets)}")
         line = f"{self.owner}.{self.function}({', '.join(arguments)})"
         if len(line) <= _WIDTH:
             return line
@@ -65,8 +69,18 @@ class Call:
         return f"{self.owner}.{self.function}(\n{lines})"
 
 
-def _spell(value: Any) -> str:
-    return pprint.pformat(value, width=_WIDTH - 5, sort_dicts=False)
+def _hidden(value: Any, secrets: Secrets) -> Any:
+    if isinstance(value, dict):
+        return {key: _hidden(item, secrets) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_hidden(item, secrets) for item in value)
+    return secrets.hide(value) if isinstance(value, str) else value
+
+
+def _spell(value: Any, secrets: Secrets) -> str:
+    code = pprint.pformat(_hidden(value, secrets), width=_WIDTH - 5, sort_dicts=False)
+    # A key may also be an item of its own, after its flag.
+    return without_home(code if isinstance(value, str) else secrets.hide(code))
 
 
 def value_of(argument: Any) -> Any:
@@ -87,4 +101,5 @@ def api(function: str, *positional: Any, **named: Any) -> Call:
 def stated(deployment: Deployment) -> dict[str, Any]:
     """A deployment's settings that are not at their defaults, as arguments."""
     default = vars(Deployment(deployment.model))
-    return {name: value for name, value in vars(deployment).items() if value != default[name]}
+    settings = {name: value for name, value in vars(deployment).items() if value != default[name]}
+    return {name: value for name, value in settings.items() if name not in FOR_PRINTING}

@@ -9,7 +9,7 @@ import ipywidgets as w
 
 from mmlab.api.show import plot
 from mmlab.core.errors import MmlabError
-from mmlab.core.secrets import redact
+from mmlab.core.secrets import without_home
 from mmlab.show import blocks as b
 from mmlab.show.canvas import to_png, to_svg
 from mmlab.show.catalogue import blocks_of, plot_kinds
@@ -59,7 +59,7 @@ class Panel:
         reveal(self.body, False)
         if reason.startswith(label):
             reason = reason.removeprefix(label).lstrip(".: ")
-        self._say(b.Banner("warn", label, redact(reason)))
+        self._say(b.Banner("warn", label, without_home(reason)))
 
     def compare(self, call: Call | Named | None, advice: str) -> None:
         """Mark it stale or fresh, by the call that the controls make now."""
@@ -142,7 +142,7 @@ class View(Panel):
         imports = self.call.imports() if isinstance(self.call, Call) else []
         last = f"mmlab.plot(result, {kind!r})" if self.png else "result"
         lines = ["import mmlab", *imports, "", f"result = {self.call!r}", last]
-        self.code = redact("\n".join(lines))
+        self.code = "\n".join(lines)
         self._copy.value = (
             f'<button class="jupyter-button widget-button" style="width:auto;margin:0" '
             f'onclick="{_COPY}">Copy code</button>'
@@ -171,8 +171,9 @@ class View(Panel):
     def saved(self) -> str:
         if self.call is None:
             return super().saved()
+        summary = without_home(self.result.summary[:300])
         picture = (
-            f'<img alt="{html.escape(redact(self.result.summary[:300]))}" style="max-width:100%" '
+            f'<img alt="{html.escape(summary)}" style="max-width:100%" '
             f'src="data:image/png;base64,{base64.b64encode(self.png).decode()}">'
         )
         parts = (self._above.value, picture if self.png else "", self._below.value)

@@ -65,7 +65,8 @@ def _origin(call: Opaque) -> str:
 
 
 class _Listener:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, shell: Shell) -> None:
+        self._outer = shell
         self.found = Calls()
         self.script = Script(source, self.hear)
         self._plain = self.script.budget.plain
@@ -80,14 +81,19 @@ class _Listener:
             self.found.unread.append(f"what {name}() does to the messages. It is not in the paste.")
         self._changers.clear()
 
-    def _variables(self) -> dict[str, str]:
-        return {str(k): str(self._plain(v)) for k, v in self.script.environ.attributes.items()}
+    def _shell(self) -> Shell:
+        shell = self._outer.child({}, inherits=False)
+        for name, value in self.script.environ.attributes.items():
+            shell.variables[str(name)] = str(self._plain(value))
+        return shell
 
     def _engine(self, call: Opaque) -> None:
         settings = self._plain(call.keywords)
         settings["model"] = self._plain(_argument(call, "model")) or ""
         spread = settings.pop("**", None)
-        launch = launch_of(settings, "LLM", keyword_flags(settings), self._variables())
+        launch = launch_of(
+            settings, "LLM", keyword_flags(settings), self._shell().server_variables()
+        )
         unread = (f"the settings in **{shown(str(spread)).strip('{}')}.",) if spread else ()
         is_offline = call.name == "LLM"
         launch = replace(launch, deployment=replace(launch.deployment, offline=is_offline))
@@ -96,7 +102,7 @@ class _Listener:
         self.found.launches = [*earlier[: limits.CASES_A_PASTE], replace(launch, unread=unread)]
 
     def _process(self, call: Opaque) -> None:
-        command, shell = self._plain(_argument(call, "args")), Shell(self._variables())
+        command, shell = self._plain(_argument(call, "args")), self._shell()
         words = [str(each) for each in command] if isinstance(command, list) else [str(command)]
         if launch := find_launch(words, shell):
             self.found.launches.append(launch)
@@ -236,9 +242,9 @@ class _Listener:
         return found
 
 
-def read_script(source: str) -> Calls:
+def read_script(source: str, shell: Shell) -> Calls:
     try:
-        return _Listener(source).follow(parse_python(source).body)
+        return _Listener(source, shell).follow(parse_python(source).body)
     except SyntaxError as error:
         raise MmlabError(
             f"The script does not parse as Python: {error.msg}. Paste all of it."
