@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import mmlab
 from mmlab.core import limits
-from mmlab.core.errors import require
+from mmlab.core.errors import MmlabError, clip, require
 from mmlab.core.result import Result, counted
 from mmlab.core.samples import copy_notebooks
-from mmlab.core.storage import remember_input, to_plain, write_atomically
+from mmlab.core.storage import check_writable, remember_input, to_plain, write_atomically
 from mmlab.diagnosis.pasted import diagnose_paste
 from mmlab.read.case import read_case
 from mmlab.read.text import parse_value
@@ -73,12 +73,29 @@ def outputs(args: Namespace) -> Answer:
     return _answer(found, {"outputs": to_plain(found.readings)}, faulty)
 
 
-def _case_arguments(args: Namespace) -> dict[str, Any]:
-    if args.report:  # before any slow work
-        from mmlab.reports.files import check_ending
+def _check_output(args: Namespace, flag: str, *endings: str) -> None:
+    """Refuse an output's name before any slow work, such as one that another argument reads."""
+    path = getattr(args, flag)
+    if path is None:
+        return
+    if not path.lower().endswith(endings):
+        raise MmlabError(
+            f"--{flag} takes a name that ends in {', '.join(endings)}, not {clip(path)}."
+        )
+    for name in ("request", "source", "serve", "log", "images"):
+        value = getattr(args, name, None) or []
+        for word in value if isinstance(value, list) else [value]:
+            source = "/dev/stdin" if word == "-" else os.path.expanduser(word)
+            if os.path.exists(source):
+                remember_input(source)
+    check_writable(path)
 
-        check_ending(args.report)
-        remember_input("/dev/stdin")  # as in `- < bug.json`
+
+def _case_arguments(args: Namespace) -> dict[str, Any]:
+    if args.report:
+        from mmlab.reports.files import ENDINGS
+
+        _check_output(args, "report", *ENDINGS)
     names = (
         "model",
         "serve",
@@ -97,10 +114,12 @@ def _case_arguments(args: Namespace) -> dict[str, Any]:
 
 def _report(args: Namespace, *results: Result) -> None:
     if args.report:
-        made = mmlab.report(*results, keep_images=args.keep_images, shrink=args.shrink)
+        made = mmlab.report(
+            *results, keep_text=args.keep_text, keep_images=args.keep_images, shrink=args.shrink
+        )
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
-            print(f"Saved {made.save(args.report)}", file=sys.stderr)
+            made.save(args.report)
 
 
 def diagnose(args: Namespace) -> Answer:
@@ -141,6 +160,8 @@ def bisect(args: Namespace) -> Answer:
 
 def scan(args: Namespace) -> Answer:
     """Check a folder of images or a JSON Lines file of requests against a deployment."""
+    _check_output(args, "csv", ".csv")
+    _check_output(args, "plot", ".png")
     names = ("serve", "vllm", "transformers", "gpu", "text_tokens", "csv", "trust_remote_code")
     found = mmlab.scan(args.source, args.model, **{name: getattr(args, name) for name in names})
     if args.plot:
@@ -154,6 +175,7 @@ def scan(args: Namespace) -> Answer:
 
 def memory(args: Namespace) -> Answer:
     """Lay out one GPU's memory: whether vLLM starts, and how many requests run at once."""
+    _check_output(args, "plot", ".png")
     names = ("serve", "vllm", "transformers", "gpu", "request", "images", "text_tokens")
     found = mmlab.memory(
         args.model,

@@ -50,6 +50,7 @@ def _case_flags(parser: argparse.ArgumentParser, needs_request: bool = True) -> 
     )
     add("--fetch", action="store_true", help="download the images that are only addresses")
     add("--report", metavar="FILE", help="write an attachment: .md .py .ipynb .html .json or .zip")
+    add("--keep-text", action="store_true", help="put the prompt's own words into the report")
     add("--keep-images", action="store_true", help="put the real images into the report")
     add("--shrink", action="store_true", help="report the smallest request that keeps the finding")
 

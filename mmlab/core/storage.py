@@ -8,8 +8,9 @@ import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import IO, Annotated, Any
 
@@ -18,7 +19,11 @@ from numpy.typing import NDArray
 
 from mmlab.core.errors import MmlabError, clip
 
-_inputs: set[Path] = set()
+# What mmlab itself writes into a scanned folder. Any other file there may be a photo or a video.
+_OUTPUT_ENDINGS = (".csv", ".json", ".md", ".py", ".ipynb", ".html", ".zip")
+_input_files: set[Path] = set()
+_input_folders: set[Path] = set()
+_opened_kinds: dict[Path, str] = {}  # a file that mmlab saved, it may save again
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +92,8 @@ def check_format(document: Any, kind: str, version: int, where: object) -> dict[
             f"{where} has format version {clip(document.get('version'))}, and this mmlab reads "
             f"version {version}. Upgrade mmlab."
         )
-    _inputs.discard(_real(str(where)))  # what mmlab saved, it may save again
+    _input_files.discard(_real(str(where)))
+    _opened_kinds[_real(str(where))] = kind
     return document
 
 
@@ -95,15 +101,57 @@ def _real(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
+def _may_be_medium(name: str) -> bool:
+    return not name.lower().endswith(_OUTPUT_ENDINGS)
+
+
 def remember_input(path: str | os.PathLike[str]) -> None:
-    """Note a file of the user's that was read, so that no save of this process replaces it."""
-    _inputs.add(_real(path))
+    """Note a file or a folder of media that is read, so that no save of this process replaces it.
+
+    The media in a remembered folder are not noted one by one, so memory stays constant.
+    """
+    given = Path(path).expanduser()
+    if os.path.isdir(given):
+        _input_folders.add(_real(given))
+        return
+    folder = _real(given.parent)
+    is_covered = any(folder.is_relative_to(scanned) for scanned in _input_folders)
+    if not (is_covered and _may_be_medium(given.name)):
+        _input_files.add(_real(given))
 
 
-def check_not_input(path: str | os.PathLike[str]) -> None:
+def _media_under(folder: str | Path) -> Iterator[str]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                yield from _media_under(entry.path)
+            elif _may_be_medium(entry.name):
+                yield entry.path
+
+
+def _is_input(target: Path) -> bool:
+    """Compare files, not names, since an input may be a link to the target."""
+    inputs = chain(tuple(_input_files), *map(_media_under, tuple(_input_folders)))
+    return any(os.path.exists(path) and target.samefile(path) for path in inputs)
+
+
+def check_writable(path: str | os.PathLike[str], kind: str | None = None) -> None:
+    """Refuse a target that is an input, is read-only, or has no folder to go into.
+
+    `kind` is the stored format to be written, which may not replace an opened file of another.
+    """
     target = _real(path)
-    if target.is_file() and any(each.exists() and each.samefile(target) for each in {*_inputs}):
+    if not os.path.isdir(target.parent):
+        raise MmlabError(f"Cannot write {path}: its folder does not exist. Create it first.")
+    if os.path.isdir(target):
+        raise MmlabError(f"Cannot write {path}: it is a folder. Give a file name.")
+    if not os.path.isfile(target):
+        return
+    if _is_input(target) or (kind and _opened_kinds.get(target, kind) != kind):
         raise MmlabError(f"{path} is one of the inputs, and would be lost. Choose another name.")
+    # The mode is read too, since root may write to anything.
+    if not target.stat().st_mode & stat.S_IWUSR or not os.access(target, os.W_OK):
+        raise MmlabError(f"{path} is read-only. Choose another name, or make it writable.")
 
 
 def _put_in_place(scratch: Path, target: Path) -> None:
@@ -121,19 +169,19 @@ def _put_in_place(scratch: Path, target: Path) -> None:
 def atomic_file(path: str | os.PathLike[str], mode: str, **options: Any) -> Iterator[IO[Any]]:
     """A new file that takes the place of `path` only if the block ends well.
 
-    A file that is there keeps its mode and its links, and one that was an input is refused.
+    A file that is there keeps its mode and its links, and an input or a read-only one is refused.
     """
     target = _real(path)
     scratch = target.parent / f".mmlab-{secrets.token_hex(6)}.part"
     try:
-        check_not_input(path)
+        check_writable(path)
         with scratch.open(mode, **options) as file:
             if target.is_file():
                 shutil.copymode(target, scratch)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        check_not_input(path)  # the block may have read it
+        check_writable(path)  # the block may have read it
         _put_in_place(scratch, target)
     except OSError as error:
         raise MmlabError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error

@@ -17,6 +17,7 @@ from mmlab.reports.contents import Contents
 from mmlab.reports.logs import quoted_error
 from mmlab.reports.reproduction import WRONG_OUTPUT, Reproduction
 from mmlab.reports.script import script_of
+from mmlab.reports.without_text import has_neutral_text
 from mmlab.show import blocks as b
 from mmlab.show.catalogue import blocks_of
 
@@ -88,7 +89,9 @@ def _observed(finding: Finding, run: Verification | None) -> Iterator[b.Block]:
     if "log" in finding.how:
         yield from _logged(finding)
     if run:
-        yield b.Line("Observed, with no GPU or weights", run.summary)
+        caveat = " It ran the original prompt, not the neutral text below."
+        summary = run.summary + caveat if has_neutral_text(run) else run.summary
+        yield b.Line("Observed, with no GPU or weights", summary)
         if run.measured.error:
             yield b.Code(run.measured.error)
     if "log" not in finding.how and not run:

@@ -8,12 +8,16 @@ from mmlab.core.finding import Finding
 from mmlab.core.request import Request
 from mmlab.core.result import counted
 from mmlab.core.trace import Trace
+from mmlab.diagnosis.neutral_text import is_neutral
 from mmlab.reports.allowed import Rule, map_fields, strings_of
 from mmlab.reports.harmless import FREE_OPTIONS
+from mmlab.reports.public_names import is_public_model
 from mmlab.reports.spelled import spelled_by
-from mmlab.reports.vocabulary import foreign_words, own_names, words_of
+from mmlab.reports.vocabulary import foreign_words, words_of
+from mmlab.reports.without_text import has_neutral_text
 from mmlab.show import blocks as b
 
+_NO_FREE_TEXT = ("tokens", "pixels", "collect_env", "model", "frames")
 _PLACES = {
     "Part": "the prompt",
     "Request": "the request",
@@ -42,23 +46,24 @@ def _texts(value: Any) -> list[str]:
 
 def list_free_text(results: Sequence[Any], title: str) -> tuple[FreeText, ...]:
     """It reads what is to be published, so it also holds for a report that was opened."""
+    is_replaced = all(map(has_neutral_text, results))
     whole: dict[str, str] = {}  # shown whatever its words
     if_foreign: dict[str, str] = {}  # shown only for a word that nothing else shows
 
     def note(owner: Any, name: str, rule: Rule | None, value: Any) -> Any:
         where = _PLACES.get(type(owner).__name__, f"a result's {name.replace('_', ' ')}")
-        if isinstance(owner, Request) and name == "prompt_token_ids" and value:
+        if isinstance(owner, Request) and name == "prompt_token_ids" and value and not is_replaced:
             ids = " ".join(map(str, value))
             whole[ids] = f"the prompt's {counted(len(value), 'id')}, which anyone can decode"
         elif isinstance(owner, Trace) and name == "pieces":
             if_foreign.setdefault(spelled_by(owner), where)
-        elif rule == "model" and value and value.partition(" (")[0] not in own_names():
+        elif rule == "model" and value and not is_public_model(value.partition(" (")[0]):
             if_foreign.setdefault(value, "the model's name")
         elif rule == "free":
             whole.update(dict.fromkeys(_texts(value), where))
         elif rule == "error" and name == "evidence" and isinstance(owner, Finding):
             whole[value] = "an error"
-        elif rule not in ("tokens", "pixels", "collect_env") and not isinstance(value, bytes):
+        elif rule not in _NO_FREE_TEXT and not isinstance(value, bytes):
             if rule == "options":
                 whole.update(dict.fromkeys(_texts([*map(value.get, FREE_OPTIONS)]), where))
             for text in strings_of(value):
@@ -66,10 +71,10 @@ def list_free_text(results: Sequence[Any], title: str) -> tuple[FreeText, ...]:
         return value
 
     map_fields(tuple(results), note)
-    listed = [FreeText(where, text) for text, where in whole.items() if text.strip()]
+    listed = [FreeText(where, text) for text, where in whole.items() if not is_neutral(text)]
     shown = words_of(" ".join(whole))
     for text, where in (*if_foreign.items(), (title, "the title")):
-        if foreign_words(text, shown):
+        if not all(map(is_neutral, foreign_words(text, shown))):
             listed.append(FreeText(where, text))
             shown |= words_of(text)
     return tuple(listed)

@@ -8,28 +8,29 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from mmlab.core.behaviour import Behaviour
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.gpus import find_gpu
+from mmlab.core.known import recognise
 from mmlab.core.media import Image
 from mmlab.core.request import Message, Request
 from mmlab.core.result import Basis, Result, rewrite
-from mmlab.core.secrets import HIDDEN, redact
+from mmlab.core.secrets import HIDDEN
 from mmlab.core.storage import to_plain
+from mmlab.core.trace import Trace
 from mmlab.diagnosis.diagnose import Diagnosis
+from mmlab.diagnosis.neutral_text import is_neutral
 from mmlab.diagnosis.scan import Scan, Scanned
-from mmlab.models.registry import find_model
 from mmlab.reports import environment, harmless, logs
 from mmlab.reports.allowed import FIELDS, Rule, map_fields, map_strings, name_of, strings_of
 from mmlab.reports.image_metadata import without_metadata
+from mmlab.reports.public_names import LOCAL_MODEL, public_frame, public_model
 from mmlab.reports.scrub import looks_random, scrub, scrub_error, without_addresses
 from mmlab.reports.spelled import without_spelled_secrets
 from mmlab.reports.vocabulary import foreign_words, words_of
+from mmlab.reports.without_text import PromptWords
 
-LOCAL_MODEL = "local-model"  # for a folder that is like no model that mmlab knows
-_HUB_ID = re.compile(
-    r"(?!(?:models?|checkpoints?|ckpts?|outputs?|weights|runs?|data)/)[A-Za-z0-9][\w-]*/[\w.-]+"
-)
 _CLASS_NAME = re.compile(
     r"\b[A-Z][A-Za-z0-9_]{1,40}(?:For[A-Z][A-Za-z]+|Error|Exception|Config|Model)\b"
 )
@@ -37,8 +38,9 @@ _QUOTE_OR_WORD = re.compile(r"""(?<!\w)'[^'\n]*'(?!\w)|"[^"\n]*"|\S*[^\s.,;:)]""
 _FILE_NAME = re.compile(r".+\.[A-Za-z]\w{1,11}|\d{8,}")
 
 
-def _is_hub_id(name: str) -> bool:
-    return bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name) and redact(name) == name
+def _is_vllms_own(error: str | None) -> bool:
+    """Return whether the catalogue knows the error, whose words a prompt may share by chance."""
+    return bool(error and not foreign_words(error) and next(recognise(error, ""), None))
 
 
 def _empty(owner: Any, name: str, value: Any) -> Any:
@@ -51,7 +53,10 @@ def _empty(owner: Any, name: str, value: Any) -> Any:
 class _Publisher:
     """First the values, by which it learns what is private. Then the text that may repeat them."""
 
-    def __init__(self, results: Sequence[Result], keep_images: bool) -> None:
+    def __init__(
+        self, results: Sequence[Result], keep_images: bool, prompt: PromptWords | None
+    ) -> None:
+        self._prompt = prompt
         self._keep_images = keep_images
         self._withheld: set[str] = set()
         self._published: set[str] = set()  # the words of models, flags and keys
@@ -62,20 +67,16 @@ class _Publisher:
         self._own = cache(self._own_words_only)
         self.withholds_prompt = False
         for found in results:
-            if isinstance(found, Diagnosis) and _is_hub_id(found.public_model):
-                self._models[found.deployment.model] = found.public_model
+            if isinstance(found, Diagnosis):
+                names = (found.deployment.model, found.public_model)  # the second may be served
+                known = (name for name in map(public_model, names) if name != LOCAL_MODEL)
+                if public := next(known, None):
+                    self._models |= dict.fromkeys(names, public)
         self._served = next(iter(self._models.values()), None)
 
     def _model(self, name: str) -> str:
         if name not in self._models:
-            public = name
-            if name and not _is_hub_id(name):
-                try:
-                    public = find_model(name).public_name
-                except MmlabError:  # its files are damaged or gone
-                    public = LOCAL_MODEL
-                public = public if _is_hub_id(public) else LOCAL_MODEL
-            self._models[name] = public
+            self._models[name] = public_model(name)
         self._published |= words_of(self._models[name])
         return self._models[name]
 
@@ -121,11 +122,12 @@ class _Publisher:
             case "collect_env":
                 return environment.filtered_collect_env(value)
             case "free" if isinstance(owner, Message) and owner.role != "tool" and "name" in value:
-                return value | {"name": self._kept(value["name"], "someone")}
+                speaker = value["name"] if is_neutral(str(value["name"])) else "someone"
+                return value | {"name": self._kept(value["name"], speaker)}
             case "evidence":
                 return logs.rebuilt_evidence(owner)
             case "frames":
-                return logs.public_frames(value)
+                return tuple(map(public_frame, value))
             case "version" if isinstance(value, str):
                 return self._kept(value, environment.version(value))
             case "version" if value:  # as in "vLLM 0.9.2+acme"
@@ -164,10 +166,11 @@ class _Publisher:
         return text
 
     def _free(self, text: str) -> str:
-        return scrub(self._without_withheld(text))
+        return text if is_neutral(text) else scrub(self._without_withheld(text))
 
     def _own_words_only(self, text: str) -> str:
         text = without_addresses(self._without_withheld(text))
+        text = self._prompt.hide_in_message(text) if self._prompt else text
         classes = [name for name in _CLASS_NAME.findall(text) if not looks_random(name)]
         known = self._published | words_of(" ".join(classes))
         if not foreign_words(text, known):
@@ -175,6 +178,7 @@ class _Publisher:
         return _QUOTE_OR_WORD.sub(lambda at: HIDDEN if foreign_words(at[0], known) else at[0], text)
 
     def _error(self, text: str) -> str:
+        text = self._prompt.hide_in_error(text) if self._prompt else text
         if not foreign_words(text, self._published) and self.free(text) == text:
             return text
         return scrub_error(self._without_withheld(text))
@@ -185,6 +189,8 @@ class _Publisher:
                 return map_strings(value, self._own)
             case "free" | "label" | "gpu":
                 return map_strings(value, self.free)
+            case "error" if isinstance(owner, (Behaviour, Trace)) and _is_vllms_own(value):
+                return map_strings(value, self._own)
             case "error":
                 return map_strings(value, self._error)
             case "options":
@@ -218,12 +224,12 @@ def _numbered(number: int, old: Scanned, new: Scanned) -> Scanned:
 
 
 def publish(
-    results: Sequence[Result], title: str, keep_images: bool
+    results: Sequence[Result], title: str, keep_images: bool, prompt: PromptWords | None
 ) -> tuple[tuple[Result, ...], str]:
     """The results and the user's title, with only what the allow-list lets through."""
     if unknown := [type(each).__name__ for each in results if name_of(type(each)) not in FIELDS]:
         raise MmlabError(f"A report cannot hold a {unknown[0]}. Leave that result out.")
-    publisher, given = _Publisher(results, keep_images), tuple(results)
+    publisher, given = _Publisher(results, keep_images, prompt), tuple(results)
     public = map_fields(rewrite(given, _embedded) if keep_images else given, publisher.value)
     publisher.settle()
     public = without_spelled_secrets(public, publisher.free, publisher.withholds_prompt)

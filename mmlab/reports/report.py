@@ -15,7 +15,7 @@ from typing import Any
 from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError
 from mmlab.core.result import Result
-from mmlab.core.storage import check_not_input, write_atomically
+from mmlab.core.storage import check_writable, write_atomically
 from mmlab.core.trace import Trace
 from mmlab.diagnosis import shrink as shrinking
 from mmlab.diagnosis.bisect import Bisection
@@ -27,10 +27,13 @@ from mmlab.reports.contents import Contents, from_json
 from mmlab.reports.environment import this_machine
 from mmlab.reports.files import ENDINGS, NO_GPU, check_ending, read_report, size_warning, written
 from mmlab.reports.free_text import FreeText, list_free_text, review_blocks
-from mmlab.reports.privacy import LOCAL_MODEL, publish
+from mmlab.reports.privacy import publish
+from mmlab.reports.public_names import LOCAL_MODEL
 from mmlab.reports.reproduction import reproduction_of
+from mmlab.reports.without_text import PromptWords, without_text
+from mmlab.show import blocks as b
 from mmlab.show.to_html import to_html
-from mmlab.show.to_text import to_text
+from mmlab.show.to_text import printable, to_text
 
 __all__ = ["ENDINGS", "Report", "check_ending", "open_report", "report"]
 _LONGEST_TITLE = 200
@@ -62,28 +65,49 @@ class Report(Contents):
             warnings.warn(too_large, stacklevel=2)
         return data
 
+    @property
+    def _about(self) -> str:
+        """The model and the finding, by which a reader tells whose report this is."""
+        plan = self._contents.reproduction
+        model = plan.given.model if plan else self.results[0].basis.model
+        finding = plan.finding.code if plan and plan.finding else self.title
+        return f"{model or 'no model named'}: {finding}"
+
+    def review_blocks(self) -> list[b.Block]:
+        """Return what the report is about, and the free text to read before posting it."""
+        return [b.Line("Report on", self._about), *review_blocks(self.free_text)]
+
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Print the free text, and write the attachment that the path's ending names.
 
-        A file appears whole or not at all. bug.py brings bug_no_gpu.py, where there is one.
+        A file appears whole or not at all. bug.py brings bug_no_gpu.py, unless that file exists.
         """
-        ending, path = check_ending(path), Path(path)
-        files = {path: self.to_bytes(ending)}
-        if ending == ".py" and (second := written(self._contents, NO_GPU)):
-            files[path.with_name(path.stem + NO_GPU)] = second
-        for each in files:
-            check_not_input(each)
+        ending = check_ending(path)
+        check_writable(path, "report")
+        data = self.to_bytes(ending)
         if self.free_text:
             print(to_text(review_blocks(self.free_text)), file=sys.stderr)
-        saved = [write_atomically(each, data) for each, data in files.items()]
-        return saved[0]
+        saved = write_atomically(path, data)
+        print(printable(f"Saved {saved} ({self._about})"), file=sys.stderr)
+        if ending == ".py" and (script := written(self._contents, NO_GPU)):
+            _save_beside(saved.with_name(saved.stem + NO_GPU), script)
+        return saved
 
     def __repr__(self) -> str:
         kinds = ", ".join(type(each).__name__ for each in self.results)
         return f"<Report of {self.created} ({kinds}): {self.title}>"
 
     def _repr_html_(self) -> str:
-        return to_html(review_blocks(self.free_text))
+        return to_html(self.review_blocks())
+
+
+def _save_beside(path: Path, script: bytes) -> None:
+    """Write the second script, whose name the user did not give, unless the name is taken."""
+    if not os.path.lexists(path):
+        message = f"Saved {write_atomically(path, script)}"
+    else:
+        message = f"{path} exists, and was left as it is. To replace it, save to that name."
+    print(printable(message), file=sys.stderr)
 
 
 def _diagnosed(result: Any) -> Diagnosis | None:
@@ -121,18 +145,22 @@ def _headline(text: str) -> str:
 def report(
     *results: Result | Iterable[Result],
     title: str | None = None,
+    keep_text: bool = False,
     keep_images: bool = False,
     shrink: bool = False,
 ) -> Report:
     """Results as an attachment for a public bug report; `.save` writes it.
 
-    It holds only values that are known to be harmless, and the text in `.free_text`. Images become
-    sizes unless `keep_images`. `shrink` reduces a diagnosis to the smallest request that keeps its
-    finding, without its text.
+    It holds only values that are known to be harmless, and the text in `.free_text`. The prompt of
+    a calculation or a real run becomes neutral text unless `keep_text`, and images become sizes
+    unless `keep_images`. `shrink` reduces a diagnosis to the smallest request with its finding.
 
-    >>> made = mmlab.report(mmlab.diagnose(mmlab.sample("guard4-square-image.json")))
-    >>> made.free_text
+    >>> found = mmlab.diagnose(mmlab.sample("guard4-square-image.json"))
+    >>> mmlab.report(found, keep_text=True).free_text
     (FreeText(where='the prompt', text='Is this all right to post?'),)
+    >>> made = mmlab.report(found)
+    >>> made.free_text
+    ()
     >>> made.save("bug.zip").name
     'bug.zip'
     """
@@ -141,14 +169,18 @@ def report(
     ]
     if not flat or not all(isinstance(each, Result) for each in flat):
         raise MmlabError("A report takes one or more results, such as that of mmlab.diagnose.")
+    prompt = None if keep_text else PromptWords(flat)
     if shrink:
-        diagnoses = [_diagnosed(each) for each in flat]
-        if None in diagnoses:
+        flat = [_diagnosed(each) for each in flat]
+        if None in flat:
             raise MmlabError("shrink works on diagnoses alone. Leave the other results out.")
-        flat = [shrinking.shrink(each) for each in diagnoses if each]
+    if not keep_text:
+        flat = [without_text(each) for each in flat]
+    if shrink:
+        flat = [shrinking.shrink(each) for each in flat]
     subject, plan = _subject(flat), None
     given = [*map(_charted, flat), *([subject] if subject else [])]
-    public, title = publish(given, title or "", keep_images)
+    public, title = publish(given, title or "", keep_images, prompt)
     if subject and isinstance(found := public[-1], Diagnosis):
         has_no_name = found.public_model == LOCAL_MODEL
         plan = reproduction_of(found, (subject if has_no_name else found).deployment.model)

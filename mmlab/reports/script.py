@@ -18,7 +18,7 @@ from mmlab.observe.server import ASSUMED_SIZE
 from mmlab.reports.harmless import ENGINE_FLAGS, SAMPLING_OPTIONS
 from mmlab.reports.kept_images import file_name
 from mmlab.reports.literals import Source, comment, literal
-from mmlab.reports.privacy import LOCAL_MODEL
+from mmlab.reports.public_names import LOCAL_MODEL
 from mmlab.reports.reproduction import WRONG_OUTPUT, Attempt, Reproduction
 
 TIMEOUT = 120  # seconds

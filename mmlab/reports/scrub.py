@@ -31,12 +31,12 @@ _PLACES = (
 )
 _VALUE = r"""(?:"[^"\n]{1,500}"|'[^'\n]{1,500}'|[^\s"',;\])}]+)"""
 _LONG_VALUE = rf"""(?=["']?[^\s"',]{{6}}){_VALUE}"""
-_IS = r"""\\?["']?\s{0,3}[:=]\s{0,3}\[?\\?"""
+_IS = r"""\\?["'*`]{0,2}\s{0,3}[:=：](?:\*\*)?\s{0,3}\[?\\?"""
 _SECRET = r"(?:token|secret|key|keys|passw(?:or)?d|pwd|auth|sig|signature|credentials?)"
 # What stands before a secret, and the secret. Only the second is hidden.
 _NAMED = (
     (rf"(?:authorization|cookie){_IS}[\"']?", r"""[^"'\n]+"""),
-    (rf"(?:passw(?:or)?d|passphrase|secret)(?:{_IS}| is )", _VALUE),
+    (rf"(?:passw(?:or)?d|passphrase|secret|密码)(?:{_IS}| is )", _VALUE),
     (rf"{_SECRET}{_IS}", _LONG_VALUE),
     (rf"""--[\w-]{{0,30}}{_SECRET}["']?,?\s{{1,40}}(?:- )?""", rf"(?!--){_VALUE}"),
     (rf"""name{_IS}["']?[\w-]{{0,60}}{_SECRET}["']?,?\s{{1,40}}["']?value{_IS}""", _VALUE),
@@ -85,6 +85,7 @@ def _scanner() -> tuple[list[re.Pattern[str]], Any, Any]:
 
 def _scanned(text: str) -> Iterator[str]:
     patterns, keywords, entropy = _scanner()
+    text = re.sub(r"[^\S\n]{2,}", " ", text)  # the scanner is cubic in a run of white space
     for start in range(0, len(text), _WINDOW - _OVERLAP):
         window = text[start : start + _WINDOW]
         for pattern in patterns:
@@ -141,7 +142,7 @@ def without_addresses(text: str) -> str:
 def scrub(text: str) -> str:
     """A prompt or an answer, as it may be published."""
     text = _hide(_BASE64, _hide(_PEM, text))
-    return _without_secrets(redact(without_addresses(text)))
+    return redact(_without_secrets(without_addresses(text)))
 
 
 def scrub_error(text: str) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import ipywidgets as w
 
 from mmlab.reports.files import ENDINGS, size_warning
-from mmlab.reports.free_text import review_blocks
 from mmlab.reports.report import Report
 from mmlab.show import blocks as b
 from mmlab.show.to_html import to_html
@@ -20,9 +19,10 @@ class ReportPanel(Panel):
         super().__init__(explorer.page)
         explorer.add_panel(self)
         self._ending = explorer.add("ending", choice("file", ENDINGS, ".zip", 120))
-        self._shrink = explorer.add("shrink", tick("shrink, and drop my text", False))
+        self._shrink = explorer.add("shrink", tick("shrink the request", False))
+        self._keep_text = explorer.add("keep_text", tick("keep my text", False))
         self._keep_images = explorer.add("keep_images", tick("keep my images", False))
-        self.choices = row(self._ending, self._shrink, self._keep_images)
+        self.choices = row(self._ending, self._shrink, self._keep_text, self._keep_images)
         self._preview = w.HTML()
         self._file = ("", b"")
         self.body.children = [self._preview, self.download.widget]
@@ -34,6 +34,7 @@ class ReportPanel(Panel):
             "report",
             *(results[:1] if shrink else results),
             shrink=shrink or None,
+            keep_text=self._keep_text.value or None,
             keep_images=self._keep_images.value or None,
         )
         return Named("panel", self).call("with_file", report, ending)
@@ -43,7 +44,7 @@ class ReportPanel(Panel):
         return report
 
     def _draw(self) -> None:
-        blocks = review_blocks(self.result.free_text)
+        blocks = self.result.review_blocks()
         if warning := size_warning(self._file[1]):
             blocks.append(b.Banner("warn", "Too large", warning))
         self._preview.value = to_html(blocks)

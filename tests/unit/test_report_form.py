@@ -103,7 +103,7 @@ def test_a_finding_that_only_the_log_shows_is_never_denied(shrink):
 
 def test_shrink_takes_a_model_of_which_nothing_is_known():
     made = mmlab.report(mmlab.diagnose(LOOK, model="/mnt/unknown", log=UNKNOWN), shrink=True)
-    assert made.results[0].request.text == "xxxxxx xxxx"
+    assert made.results[0].request.text == "word word"
     assert "Put the model's folder" in made.to_bytes(".py").decode()
 
 

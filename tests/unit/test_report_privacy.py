@@ -188,7 +188,8 @@ def test_a_marker_in_any_private_place_reaches_no_form(name, alphabet):
     marker = marker_for(name, alphabet)
     given = {k: planted(v, marker) if isinstance(v, str) else v for k, v in CASES[name].items()}
     assert marker in str(given)
-    assert_absent(marker, mmlab.report(mmlab.diagnose(**given, **ON)))
+    keep_text = alphabet == ALPHABETS[0]
+    assert_absent(marker, mmlab.report(mmlab.diagnose(**given, **ON), keep_text=keep_text))
 
 
 @pytest.mark.parametrize("keep_images", [False, True])
@@ -249,7 +250,7 @@ def test_a_marker_in_any_field_of_any_kind_is_gone_or_shown():
 
     results = map_fields(stored_results(), plant)
     assert json.dumps(to_plain(results)).count(marker) > 100
-    made = mmlab.report(results[2:])
+    made = mmlab.report(results[2:], keep_text=True)
     assert marker not in made.to_bytes(".json").decode()
 
 
@@ -328,7 +329,7 @@ SECRETS = [
 def test_free_text_loses_secrets_addresses_and_base64(text, secret, monkeypatch):
     monkeypatch.setattr(socket, "socket", None)  # the scanner can try keys online, and must not
     text = f"Before. {text.replace('@', secret)}\nAfter."
-    made = mmlab.report(mmlab.diagnose(chat(text, (64, 64)), model=GEMMA, **ON))
+    made = mmlab.report(mmlab.diagnose(chat(text, (64, 64)), model=GEMMA, **ON), keep_text=True)
     stored = made.to_bytes(".json").decode()
     assert not [line for line in secret.splitlines() if line[:16] in stored or line[-16:] in stored]
     ((where, shown),) = made.free_text
@@ -390,12 +391,11 @@ def test_mmlabs_own_sentences_lose_no_word():
 
 def test_the_free_text_is_shown_before_it_is_saved(tmp_path, capsys, monkeypatch):
     log = "KeyError: 'zanzibar'\n"
-    found = mmlab.diagnose(chat("Acme's plan"), model="acme/gemma-3-4b-quokka", log=log, **ON)
-    made = mmlab.report(found, title="Wombat fails")
-    texts = ["Acme's plan", "KeyError: 'zanzibar'", "acme/gemma-3-4b-quokka", "Wombat fails"]
+    found = mmlab.diagnose(chat("Acme's plan"), model=GEMMA, log=log, **ON)
+    made = mmlab.report(found, title="Wombat fails", keep_text=True)
+    texts = ["Acme's plan", "KeyError: 'zanzibar'", "Wombat fails"]
     assert sorted(each.text for each in made.free_text) == sorted(texts)
-    with pytest.raises(mmlab.MmlabError, match="Cannot write"):
-        made.save(tmp_path / "missing" / "bug.md")
+    made.save(tmp_path / "bug.md")
     shown = capsys.readouterr().err
     assert all(text in shown for text in texts)
     assert "Wombat fails" in made._repr_html_()

@@ -106,7 +106,7 @@ def test_nothing_private_is_in_any_file(gemma_folder, tmp_path):
         serve=f"HF_TOKEN={TOKEN} vllm serve {gemma_folder} --api-key k3y-k3y --download-dir /home/alice/m --chat-template-content-format string",
         log="RuntimeError: failed with Authorization: Bearer k3y-k3y at /Users/alice/x.py\n",
     )
-    made = mmlab.report(found)
+    made = mmlab.report(found, keep_text=True)
     for ending, content in files(made).items():
         for secret in (
             TOKEN,
@@ -123,16 +123,32 @@ def test_nothing_private_is_in_any_file(gemma_folder, tmp_path):
     assert not any(image.has_pixels for image in made.results[0].request.images)
 
 
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_neutral_text_has_the_real_tokenizers_length_and_none_of_its_ids(gemma_folder, as_ids):
+    text = "Zorbabank's Q3: 密码 is 4821, ok?\n\nSee (below).\n"
+    request = [{"role": "user", "content": [text, (64, 64), " Zorbabank!"]}]
+    trace = mmlab.tokens(request, gemma_folder)
+    if as_ids:
+        trace = mmlab.tokens(
+            {"prompt_token_ids": list(trace.prompt_ids)}, gemma_folder, images=(64, 64)
+        )
+    published = mmlab.report(trace).results[0]
+    assert (published.total, published.cause) == (trace.total, trace.cause)
+    assert published.ranges == trace.ranges
+    pieces = {piece.strip() for piece in published.pieces.values() if "<" not in piece}
+    assert pieces == {"", "user", "model", "word"}
+
+
 def test_users_text_stays_text_and_markdown_fits_github():
     content = [HOSTILE, (9, 9), *[f"{HOSTILE} {'long ' * 300}"] * 12]
     found = mmlab.diagnose(
         [{"role": "user", "content": content}],
         serve="vllm serve gemma3 --chat-template-content-format string",
     )
-    long = mmlab.report(found, [found.trace] * 30).to_bytes(".md").decode()
+    long = mmlab.report(found, [found.trace] * 30, keep_text=True).to_bytes(".md").decode()
     assert len(long) < 65_536
     assert "did not fit" in long
-    written = files(mmlab.report(found, title=HOSTILE))
+    written = files(mmlab.report(found, title=HOSTILE, keep_text=True))
     assert "<script" not in written[".html"]
     assert "<script" not in written[".md"].splitlines()[0]
     values = [
@@ -152,7 +168,7 @@ def test_shrink_keeps_the_finding_and_drops_the_text():
     made = mmlab.report(found, shrink=True)
     small = made.results[0]
     assert small.codes[0] == "encoder-hang"
-    assert [part.text for part in small.request.parts] == ["x", ""]  # Guard needs some text
+    assert [part.text for part in small.request.parts] == ["word", ""]  # Guard needs some text
     assert small.request.images[0].width < 1200
     assert not any("Acme" in content for content in files(made).values())
 

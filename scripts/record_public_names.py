@@ -1,0 +1,58 @@
+"""Record the names that a report may publish, because they stand in released source code.
+
+    python -m scripts.record_public_names [FOLDER]
+
+Wheels are unpacked into FOLDER (default: build/sources) and never imported.
+"""
+
+import gzip
+import json
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from mmlab.reports.public_names import PUBLISHERS, RECORD
+from scripts.error_sites import RELEASES, ROOT, unpacked
+
+MORE_RELEASES = {"vllm": ("0.10.1", "0.14.0", "0.26.0"), "transformers": ("4.53.2",)}
+# As installed from constraints.txt. Their files seldom move, so one release of each is enough.
+LIBRARIES = (
+    *("tokenizers", "huggingface_hub", "safetensors", "torch", "torchvision", "bitsandbytes"),
+    *("numpy", "PIL", "av", "soundfile", "jinja2", "pydantic", "zmq", "anyio", "httpx"),
+    *("httpcore", "requests", "urllib3", "openai", "fastapi", "starlette", "uvicorn", "aiohttp"),
+)
+STANDARD_LIBRARY = ("asyncio", "concurrent", "multiprocessing", "json", "importlib", "http")
+_NEVER_SERVES = re.compile(r"(?:^|/)(?:tests?|testing|onnx|ao|fx|_inductor|_export|f2py)/")
+_FUNCTION = re.compile(r"(?m)^\s*(?:async )?def (\w+)")
+_CLASS = re.compile(r"(?m)^\s*class (\w+)")
+_HUB_ID = re.compile(rf"\b(?:{'|'.join(PUBLISHERS)})/[\w.-]*\w", re.ASCII)
+
+
+def package_folders(sources: Path) -> Iterator[Path]:
+    for package, versions in RELEASES.items():
+        for version in (*versions, *MORE_RELEASES[package]):
+            yield unpacked(package, version, sources)
+    yield from (Path(sysconfig.get_path("purelib"), name) for name in LIBRARIES)
+    yield from (Path(sysconfig.get_path("stdlib"), name) for name in STANDARD_LIBRARY)
+
+
+def record(sources: Path) -> None:
+    names: dict[str, set[str]] = {key: set() for key in ("files", "functions", "classes", "models")}
+    for folder in package_folders(sources):
+        for path in folder.rglob("*.py"):
+            name = path.relative_to(folder.parent).as_posix()
+            if _NEVER_SERVES.search(name):
+                continue
+            source = path.read_text("utf-8", "replace")
+            names["files"].add(name)
+            names["functions"].update(_FUNCTION.findall(source))
+            names["classes"].update(_CLASS.findall(source))
+            names["models"].update(_HUB_ID.findall(source))
+    text = json.dumps({key: sorted(values) for key, values in names.items()})
+    RECORD.write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+if __name__ == "__main__":
+    record(Path(sys.argv[1]) if sys.argv[1:] else ROOT / "build" / "sources")
