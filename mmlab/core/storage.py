@@ -131,7 +131,7 @@ def _media_under(folder: str | Path) -> Iterator[str]:
 
 def _is_input(target: Path) -> bool:
     """Compare files, not names, since an input may be a link to the target."""
-    inputs = chain(tuple(_input_files), *map(_media_under, tuple(_input_folders)))
+    inputs = chain(tuple(map(str, _input_files)), *map(_media_under, tuple(_input_folders)))
     return any(os.path.exists(path) and target.samefile(path) for path in inputs)
 
 

@@ -48,7 +48,7 @@ _NEUTRAL_WORD = re.compile(rf"{FILLER}s*|name\d+x*")
 
 def is_neutral(text: str) -> bool:
     """Return whether a text, or the JSON of a value, holds nothing of the user's to read."""
-    unescaped = re.sub(r"\\[nrt]|\btrue\b|\bfalse\b|\b1\b", " ", text)
+    unescaped = re.sub(r"\\[nrt\\\"]|\btrue\b|\bfalse\b|\b1\b", " ", text)
     words = re.findall(r"[^\s\"'{}\[\]:,#/]+", re.sub(_KNOWN_MARKER, " ", unescaped))
     return all(
         _NEUTRAL_WORD.fullmatch(word) or word in _PROTOCOL_WORDS or word in _ROLES for word in words
@@ -129,15 +129,23 @@ class NeutralText:
             return "/".join(step if step == "#" else self._name(step) for step in text.split("/"))
         return self._name(text) if re.fullmatch(r"[\w$.-]{1,64}", text) else self.text(text)
 
-    def _token(self, token: int) -> int:
+    def _ids(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         tokenizer = self._tokenizer
-        if not tokenizer.knows(token):
-            return token if tokenizer.exact else _ORDINARY_ID
-        piece = tokenizer.decode([token])
-        if not piece.strip() or piece in _ROLES or _MARKER_LIKE.fullmatch(piece):
-            is_byte = piece.startswith("<0x")
-            return _ORDINARY_ID if is_byte else token
-        return tokenizer.encode(f" {FILLER}")[-1] if tokenizer.exact else _ORDINARY_ID
+        filler = tokenizer.encode(f" {FILLER}")[-1] if tokenizer.exact else _ORDINARY_ID
+        pieces = {token: tokenizer.decode([token]) for token in set(ids) if tokenizer.knows(token)}
+        markers = {token for token, piece in pieces.items() if _MARKER_LIKE.fullmatch(piece)}
+
+        def is_kept(at: int) -> bool:
+            piece = pieces.get(ids[at])
+            if piece is None:
+                return tokenizer.exact  # an id outside the vocabulary spells nothing
+            if piece in _ROLES:
+                return at > 0 and ids[at - 1] in markers
+            if piece.isspace():
+                return "\n" in piece or not markers.isdisjoint(ids[at + 1 : at + 2])
+            return ids[at] in markers
+
+        return tuple(token if is_kept(at) else filler for at, token in enumerate(ids))
 
     def _part(self, part: Part) -> Part:
         return replace(part, text=self.text(part.text)) if part.kind == "text" else part
@@ -153,11 +161,10 @@ class NeutralText:
             for name, value in request.options.items()
         }
         ids = request.prompt_token_ids
-        neutral_ids = {token: self._token(token) for token in set(ids or ())}
         return replace(
             request,
             messages=tuple(map(self._message, request.messages)),
             prompt=request.prompt and self.text(request.prompt),
-            prompt_token_ids=ids and tuple(neutral_ids[token] for token in ids),
+            prompt_token_ids=ids and self._ids(ids),
             options=options,
         )
