@@ -22,7 +22,7 @@ from mmlab.core.errors import MmlabError, clip
 # What mmlab itself writes into a scanned folder. Any other file there may be a photo or a video.
 _OUTPUT_ENDINGS = (".csv", ".json", ".md", ".py", ".ipynb", ".html", ".zip")
 _input_files: set[Path] = set()
-_input_folders: set[Path] = set()
+_input_folders: set[str] = set()
 _opened_kinds: dict[Path, str] = {}  # a file that mmlab saved, it may save again
 
 
@@ -110,17 +110,16 @@ def remember_input(path: str | os.PathLike[str]) -> None:
 
     The media in a remembered folder are not noted one by one, so memory stays constant.
     """
-    given = Path(path).expanduser()
-    if os.path.isdir(given):
-        _input_folders.add(_real(given))
+    given = os.path.abspath(os.path.expanduser(path))
+    if _may_be_medium(given) and given.startswith(tuple(_input_folders)):
         return
-    folder = _real(given.parent)
-    is_covered = any(folder.is_relative_to(scanned) for scanned in _input_folders)
-    if not (is_covered and _may_be_medium(given.name)):
-        _input_files.add(_real(given))
+    if os.path.isdir(given):
+        _input_folders.add(os.path.join(given, ""))
+    else:
+        _input_files.add(_real(path))
 
 
-def _media_under(folder: str | Path) -> Iterator[str]:
+def _media_under(folder: str) -> Iterator[str]:
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):

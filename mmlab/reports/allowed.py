@@ -55,6 +55,7 @@ FIELDS = {
         own="content_format performance_mode dtype",
         settings="mm_processor_kwargs limit_mm_per_prompt media_io_kwargs",
         flags="other_flags",
+        private="typed_flags environment",
     ),
     "core.finding.Finding": _rules(own="code message fix how source error", evidence="evidence"),
     "core.log.Frame": _rules(plain="path function code"),

@@ -140,3 +140,10 @@ def test_a_report_does_not_replace_the_sweep_that_it_is_about(tmp_path):
 def test_saving_names_the_model_and_the_finding(case, tmp_path, capsys):
     mmlab.report(mmlab.diagnose(case)).save(tmp_path / "bug.md")
     assert "bug.md (meta-llama/Llama-Guard-4-12B: encoder-hang)" in capsys.readouterr().err
+
+
+def test_a_photo_that_was_read_from_python_is_never_replaced(photos):
+    mmlab.cost(photos, "gemma3")
+    sweep = mmlab.open_sweep(Path(__file__).parents[1] / "formats" / "sweep-1.json")
+    with pytest.raises(mmlab.MmlabError, match="one of the inputs"):
+        sweep.save(photos)
