@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import uv
 
-from mmlab.core import known
+from mmlab.core import known_errors as known
 
 ROOT = Path(__file__).parents[1]
 RELEASES = {

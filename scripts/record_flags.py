@@ -12,14 +12,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mmlab.core.flag_table import FORMS, TABLE
+from mmlab.analysis.matrix import matrix_releases
+from mmlab.core.flags import FORMS, TABLE
 from mmlab.core.progress import silent
+from mmlab.core.releases import installable
 from mmlab.core.storage import cache_folder
-from mmlab.diagnosis.matrix import matrix_releases
-from mmlab.observe.real.session import HARNESS
-from mmlab.observe.versions import installable
-from mmlab.runtime.child import child_environment
-from mmlab.runtime.install import front_end
+from mmlab.real.child import child_environment
+from mmlab.real.install import front_end
+from mmlab.real.session import HARNESS
 
 PROBE = Path(__file__).with_name("flag_probe.py")
 VERDICTS = Path(__file__).parents[1] / "tests" / "data" / "parser-verdicts.json"

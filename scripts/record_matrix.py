@@ -11,11 +11,11 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from mmlab.analysis import matrix
+from mmlab.analysis.verify import verify_case
 from mmlab.core import storage
 from mmlab.core.errors import MmlabError
 from mmlab.core.progress import silent
-from mmlab.diagnosis import matrix
-from mmlab.diagnosis.verification import verify_case
 
 PATH = Path(__file__).parents[1] / "data" / "matrix.json"
 

@@ -26,7 +26,7 @@ def no_hub_token():
 @pytest.fixture(scope="session", autouse=True)
 def own_recordings(tmp_path_factory):
     """What earlier real runs recorded must not change what the tests see, either."""
-    from mmlab.observe import recorded
+    from mmlab.simulate import recorded
 
     folder = tmp_path_factory.mktemp("recordings")
     with pytest.MonkeyPatch.context() as patch:

@@ -4,6 +4,11 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from mmlab.analysis.budget import Fit, fit_of
+from mmlab.analysis.budget_map import SMALLEST_SIDE, BudgetMap, map_sizes
+from mmlab.analysis.cost import Costs, costs_of
+from mmlab.analysis.diagnose import Diagnosis
+from mmlab.analysis.newline_grid import NewlineGrid, survey_newlines
 from mmlab.core import limits
 from mmlab.core.case import spread
 from mmlab.core.deployment import Deployment, whole_number
@@ -11,24 +16,19 @@ from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
 from mmlab.core.request import user_turn
 from mmlab.core.trace import Trace
-from mmlab.diagnosis.budget_map import SMALLEST_SIDE, BudgetMap, map_sizes
-from mmlab.diagnosis.costs import Costs, costs_of
 from mmlab.diagnosis.cures import workaround
-from mmlab.diagnosis.diagnose import Diagnosis
-from mmlab.diagnosis.fit import Fit, fit_of
-from mmlab.diagnosis.newline_grid import NewlineGrid, survey_newlines
 from mmlab.diagnosis.pasted import diagnose_paste
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import observe, require_counts
 from mmlab.read.case import read_case
 from mmlab.read.clips import read_media
+from mmlab.simulate.simulate import require_counts, simulate
+from mmlab.simulate.simulation import Simulation
 
 ModelName = str | os.PathLike[str]
 
 
 def observe_images(
     images: Any, model: ModelName, text_tokens: int = 100, **settings: Any
-) -> Observation:
+) -> Simulation:
     """One prompt with these media, whose text is only counted."""
     read = read_media(images)
     if not read or not all(image.known for image in read):
@@ -38,7 +38,7 @@ def observe_images(
         )
     gaps = spread(whole_number(text_tokens, "text_tokens", least=0), len(read))
     case = read_case(user_turn(*read), model=model, **settings)
-    return require_counts(observe(replace(case, gaps=gaps, knows_flags=True)))
+    return require_counts(simulate(replace(case, gaps=gaps, knows_flags=True)))
 
 
 def diagnose(
@@ -127,7 +127,7 @@ def tokens(
         media_io_kwargs=media_io_kwargs or {},
     )
     case = replace(case, deployment=deployment, tokenizer=tokenizer, fix=fix)
-    seen = require_counts(observe(case, download=tokenizer != "outline"))
+    seen = require_counts(simulate(case, download=tokenizer != "outline"))
     if seen.stop and seen.cause == "flag-refused":
         raise MmlabError(seen.stop.message)
     assert seen.trace
@@ -158,7 +158,7 @@ def newline_grid(
         raise MmlabError("max_newlines is at most 64.")
     case = replace(read_case(user_turn(Image(64, 64)), model=model, vllm=vllm), tokenizer=tokenizer)
     return survey_newlines(
-        require_counts(observe(case, download=tokenizer != "outline")), max_newlines
+        require_counts(simulate(case, download=tokenizer != "outline")), max_newlines
     )
 
 

@@ -8,15 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mmlab.analysis.budget import fit_of
 from mmlab.core.case import Case, spread
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, require
 from mmlab.core.gpus import local_gpu
 from mmlab.core.progress import Report, reporting
+from mmlab.core.releases import installable
 from mmlab.core.request import Request
 from mmlab.core.result import Basis
 from mmlab.core.samples import sample
-from mmlab.diagnosis.fit import fit_of
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.engines.body import read_body
 from mmlab.generate.engines.recorded import RecordedEngine, open_tape
@@ -30,10 +31,9 @@ from mmlab.generate.run_triage import run_triage
 from mmlab.generate.sweep import Sweep
 from mmlab.generate.triage import Triage
 from mmlab.models.registry import full_name
-from mmlab.observe.observe import observe, require_counts
-from mmlab.observe.versions import installable
 from mmlab.read.generations import read_record, read_rows
 from mmlab.read.images import read_images
+from mmlab.simulate.simulate import require_counts, simulate
 
 _GEMMA = "google/gemma-3-4b-it"
 _STAND_INS = {
@@ -115,7 +115,7 @@ def _expectation(request: Request, deployment: Deployment) -> str:
         return "The request has no image, so the encoder budget is not the cause."
     try:
         case = Case(request, deployment, gaps=spread(100, len(request.images)))
-        fit = fit_of(require_counts(observe(case)))
+        fit = fit_of(require_counts(simulate(case)))
     except MmlabError as error:
         return f"The encoder budget was not checked: {error}"
     return " ".join(("Calculated:", fit.summary, *fit.basis.assumptions))
@@ -144,7 +144,7 @@ def connect(
 
 
 def _python_with_vllm(vllm: str | None, report: Report) -> Path:
-    from mmlab.runtime.install import full_install
+    from mmlab.real.install import full_install
 
     try:
         here = importlib.metadata.version("vllm").split("+")[0]

@@ -5,16 +5,16 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from mmlab.analysis.memory import Memory, memory_of
 from mmlab.core.case import Case, spread
 from mmlab.core.deployment import whole_number
 from mmlab.core.errors import MmlabError
 from mmlab.core.request import Request, user_turn
-from mmlab.diagnosis.memory import Memory, memory_of
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import observe, require_counts, vary, with_lone_medium
 from mmlab.read.case import read_case
 from mmlab.read.clips import read_media
 from mmlab.read.dataset import read_dataset
+from mmlab.simulate.simulate import require_counts, simulate, vary, with_lone_medium
+from mmlab.simulate.simulation import Simulation
 
 _MOST_REQUESTS = 1000
 
@@ -24,7 +24,7 @@ def _is_dataset(request: Any) -> bool:
     return is_path and (os.path.isdir(request) or str(request).endswith((".jsonl", ".jsonl.gz")))
 
 
-def _observe_dataset(source: Any, seen: Observation, text_tokens: int) -> list[Observation]:
+def _observe_dataset(source: Any, seen: Simulation, text_tokens: int) -> list[Simulation]:
     requests = []
     for name, item in itertools.islice(read_dataset(source), _MOST_REQUESTS):
         if isinstance(item, MmlabError):
@@ -38,12 +38,12 @@ def _observe_dataset(source: Any, seen: Observation, text_tokens: int) -> list[O
     return requests
 
 
-def _observe(case: Case) -> Observation:
+def _observe(case: Case) -> Simulation:
     """The hub is asked only where the built-in sizes leave the weights in doubt."""
-    seen = observe(case)
+    seen = simulate(case)
     account = seen.startup.memory.account
     is_exact = account and not account.setting.shape.doubt and not account.setting.shape.bits
-    return seen if is_exact else observe(case, download=True)
+    return seen if is_exact else simulate(case, download=True)
 
 
 def memory(

@@ -8,20 +8,20 @@ from contextlib import contextmanager
 from dataclasses import astuple, fields, replace
 from typing import Any
 
+from mmlab.analysis.cost import Comparison, compare_models
+from mmlab.analysis.scan import Scan, Scanned, scan_entries
+from mmlab.analysis.worst_case import WorstCase, find_worst_case
 from mmlab.api.calculate import ModelName, observe_images
 from mmlab.core.deployment import whole_number
 from mmlab.core.errors import MmlabError
 from mmlab.core.progress import Report, reporting
 from mmlab.core.request import Request
 from mmlab.core.storage import atomic_file
-from mmlab.diagnosis.comparison import Comparison, compare_models
-from mmlab.diagnosis.scan import Scan, Scanned, scan_entries
-from mmlab.diagnosis.worst_case import WorstCase, find_worst_case
 from mmlab.models.registry import FAMILIES
-from mmlab.observe.observe import observe, require_counts
 from mmlab.read.case import read_case
 from mmlab.read.dataset import read_dataset
 from mmlab.read.images import read_image
+from mmlab.simulate.simulate import require_counts, simulate
 
 
 def _as_text(value: Any) -> Any:
@@ -74,7 +74,7 @@ def scan(
             raise MmlabError("Name the model, or give the serve command.")
         case = replace(case, deployment=replace(case.deployment, model=names[0]))
         entries = itertools.chain(head, entries)
-    seen = require_counts(observe(replace(case, gaps=(0,))))
+    seen = require_counts(simulate(replace(case, gaps=(0,))))
     with reporting(progress) as report, _csv_rows(csv) as write:
 
         def on_row(row: Scanned) -> None:

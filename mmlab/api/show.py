@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from mmlab.analysis.budget import with_charts
 from mmlab.core.result import Result
-from mmlab.diagnosis.fit import with_charts
 from mmlab.show.catalogue import blocks_of, draw, table_of
 from mmlab.show.to_html import to_html
 from mmlab.show.to_text import to_text

@@ -4,18 +4,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from mmlab.analysis.bisect import Bisection, bisect_releases
+from mmlab.analysis.budget import Fit
+from mmlab.analysis.diagnose import Diagnosis
+from mmlab.analysis.matrix import Matrix, recorded_matrix
+from mmlab.analysis.verify import Verification, verify_cases
+from mmlab.analysis.worst_case import WorstCase
 from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError
 from mmlab.core.progress import Report, reporting
 from mmlab.core.releases import NEWEST
 from mmlab.core.request import user_turn
 from mmlab.core.trace import Trace
-from mmlab.diagnosis.bisect import Bisection, bisect_releases
-from mmlab.diagnosis.diagnose import Diagnosis
-from mmlab.diagnosis.fit import Fit
-from mmlab.diagnosis.matrix import Matrix, recorded_matrix
-from mmlab.diagnosis.verification import Verification, verify_cases
-from mmlab.diagnosis.worst_case import WorstCase
 from mmlab.read.case import read_case
 
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import mmlab
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError, clip, require
-from mmlab.core.result import Result, counted
+from mmlab.core.messages import counted
+from mmlab.core.result import Result
 from mmlab.core.samples import copy_notebooks
 from mmlab.core.storage import check_writable, remember_input, to_plain, write_atomically
 from mmlab.diagnosis.pasted import diagnose_paste
@@ -201,7 +202,7 @@ def memory(args: Namespace) -> Answer:
 
 def envs(args: Namespace) -> Answer:
     """List the cached vLLM environments with their sizes, or remove some."""
-    from mmlab.runtime import cache
+    from mmlab.real import cache
 
     names = (
         [each.name for each in cache.list_environments()] if args.remove == ["all"] else args.remove

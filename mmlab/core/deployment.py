@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.flag_table import all_specs, arguments, long_flag
+from mmlab.core.flags import all_specs, arguments, long_flag
 from mmlab.core.secrets import SECRET_FLAGS, is_secret_name
 
 CONTENT_FORMATS = ("auto", "string", "openai")

@@ -27,10 +27,13 @@ class Raised:
 class Failure:
     """`status` is a bare HTTP status, and `line` a line at level ERROR with no exception."""
 
-    kind: Literal["exception", "argument", "crash", "reply", "status", "line"]
+    kind: Literal["exception", "argument", "crash", "killed", "reply", "status", "line"]
     chain: tuple[Raised, ...]  # the root cause first
     is_fault: bool = True  # False where vLLM may have carried on
     is_earlier: bool = False  # it came before the log's last start
+    status: int | None = None  # the HTTP status, where the failure gives one
+    is_foreign: bool = False  # raised by a program that is neither vLLM nor a client of it
+    is_overcome: bool = False  # a later success in the log shows that it did no harm
 
 
 def format_traceback(chain: Sequence[Raised]) -> str:

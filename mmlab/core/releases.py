@@ -5,13 +5,14 @@ place. Each change is pinned by a real run in data/matrix.json.
 """
 
 import math
+import re
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
-from mmlab.core import vllm_errors
+from mmlab.core.errors import MmlabError, NotCovered, clip
 
 Measure = Literal["length", "embeddings"]
 _MEDIA_BYTES = 715_827_880
@@ -60,7 +61,7 @@ class Release:
     refuses_empty_tools: bool = False
     auto_needs_tools: bool = True  # "tool_choice": "auto"
     # multimodal/processing.py
-    not_found_error: str = vllm_errors.NOT_FOUND_INCONSISTENT
+    not_found_error: str = "vllm.not-found-inconsistent"
     no_marker_error: str | None = None  # None: the same as not_found_error
     no_marker_is_client_error: bool = False
     # config.py, _get_and_verify_dtype
@@ -142,7 +143,7 @@ _ROWS: list[tuple[str, str, dict[str, Any]]] = [
             "without_window_pattern": "loses",
             "auto_dtype": "fallback",
             "large_batch_by": "memory except A100",
-            "not_found_error": vllm_errors.NOT_FOUND_FORGOT,
+            "not_found_error": "vllm.not-found-forgot",
             "takes_top_k_zero": True,
         },
     ),
@@ -178,7 +179,7 @@ _ROWS: list[tuple[str, str, dict[str, Any]]] = [
         "2025-09-13",
         {
             "refuses_float16": ("gemma3_text",),
-            "no_marker_error": vllm_errors.NO_MARKER,
+            "no_marker_error": "vllm.no-marker",
             "v0_below_ampere": False,
             "qwen_video_leaves_room_for_image": False,
         },
@@ -197,7 +198,7 @@ _ROWS: list[tuple[str, str, dict[str, Any]]] = [
             "transformers": "4.57",
             "chunking_is_optional": True,
             "caps_default_batch": True,
-            "not_found_error": vllm_errors.NOT_FOUND_CALL,
+            "not_found_error": "vllm.not-found-call",
         },
     ),
     ("0.11.2", "2025-11-20", {}),
@@ -222,7 +223,7 @@ _ROWS: list[tuple[str, str, dict[str, Any]]] = [
         "0.16.0",
         "2026-02-26",
         {
-            "over_budget_error": vllm_errors.OVER_BUDGET_LENGTH,
+            "over_budget_error": "vllm.over-budget-length",
             "newline_after_lone_image": False,
             "qwen_profiles_its_setting": False,
         },
@@ -246,7 +247,7 @@ _ROWS: list[tuple[str, str, dict[str, Any]]] = [
         "0.20.0",
         "2026-04-27",
         {
-            "over_budget_error": vllm_errors.OVER_BUDGET_EMBEDDINGS,
+            "over_budget_error": "vllm.over-budget-embeddings",
             "gemma4_is_bidirectional": True,
             "refuses_empty_tools": True,
             "transformers": "5.7",
@@ -273,7 +274,7 @@ _ROWS: list[tuple[str, str, dict[str, Any]]] = [
     ("0.27.0", "2026-08-10", {"transformers": "5.15"}),
     ("0.27.1", "2026-08-11", {}),
     ("0.28.0", "2026-08-26", {"has_160_gib_tier": True}),
-    ("0.29.0", "2026-09-09", {"not_found_error": vllm_errors.NOT_FOUND_APPLY}),
+    ("0.29.0", "2026-09-09", {"not_found_error": "vllm.not-found-apply"}),
     ("0.30.0", "2026-09-22", {}),
     ("0.31.0", "2026-10-05", {"has_trust_kwargs_flag": True}),
     ("0.32.0", "2026-10-18", {"clamps_max_tokens": True, "qwen3_profiles_video_by": "max_pixels"}),
@@ -316,3 +317,48 @@ RULE_CHANGES = {name: tuple(changes) for name, _, changes in _ROWS if changes}
 
 def first_with(rule: str) -> str:
     return next(release.name for release in RELEASES if getattr(release, rule))
+
+
+def parse_version(text: str, package: str) -> Version:
+    bare = re.sub(rf"(?i)^{package}[\s:=-]*(?:version[\s:]*)?", "", text.strip())
+    try:
+        return Version(bare.split("+")[0].split(" ")[0])
+    except (InvalidVersion, ValueError) as error:
+        raise MmlabError(
+            f"{clip(text)} is not a {package} version. Write it as `pip show {package}` prints it."
+        ) from error
+
+
+@lru_cache
+def find_release(text: str | None) -> tuple[Release, tuple[str, ...]]:
+    """The release whose rules apply, and what was assumed to choose it."""
+    if not text:
+        return NEWEST, (f"No vLLM release was given: {NEWEST.name}, the newest known, is assumed.",)
+    if text.lower() in ("latest", "newest"):
+        return NEWEST, ()
+    version = parse_version(text, "vllm")
+    if version.pre and version.dev is None:
+        version = Version(version.base_version)
+    if version < RELEASES[0].version:
+        raise NotCovered(f"mmlab covers vLLM from {RELEASES[0].name}; {text} is older.")
+    release = next(each for each in reversed(RELEASES) if each.version <= version)
+    if version > NEWEST.version:
+        return release, (
+            f"vLLM {text} is newer than any release that mmlab knows, and is treated as "
+            f"{NEWEST.name}. mmlab.verify runs the real one.",
+        )
+    if version != release.version:
+        return release, (
+            f"vLLM {text} is not a release. It is treated as {release.name}, the last before it, "
+            "though it may hold changes from the next.",
+        )
+    return release, ()
+
+
+def installable(text: str | None) -> tuple[str, str | None]:
+    """The version to install for `text`, and its date where the table has it."""
+    release, _ = find_release(text)
+    asked = parse_version(text, "vllm") if text and text[-1:].isdigit() else release.version
+    if asked > NEWEST.version and not asked.is_prerelease:
+        return str(asked), None
+    return release.name, release.date

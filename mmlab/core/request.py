@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from mmlab.core.clips import Audio, Video
 from mmlab.core.errors import MmlabError
-from mmlab.core.media import Image, Medium
+from mmlab.core.media import Audio, Image, Medium, Video
 
 # Body keys that shape the prompt.
 PROMPT_OPTIONS = (
@@ -67,6 +66,7 @@ class Request:
     attached: tuple[Part, ...] = ()
     model: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # the body's other keys
+    unknown_keys: tuple[str, ...] = ()  # in its messages and parts, such as Ollama's "images"
 
     @property
     def parts(self) -> tuple[Part, ...]:

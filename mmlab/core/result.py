@@ -2,8 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
+
+from mmlab.core.finding import Finding, Status, headline_findings, status_of
+from mmlab.core.messages import join
 
 T = TypeVar("T")
 
@@ -34,8 +37,30 @@ class Result:
         return f"{self.summary} [{self.basis}]"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+@dataclass(frozen=True)
+class CaseResult(Result):
+    """A result about a case. Whatever it is about, its headline is the case's verdict."""
+
+    findings: tuple[Finding, ...] = field(default=(), kw_only=True, repr=False)  # ranked
+
+    @property
+    def errors(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.severity == "error")
+
+    @property
+    def status(self) -> Status:
+        return status_of(self.findings)
+
+    @property
+    def answer(self) -> str:
+        """What this result says of its own subject, such as the budget or the ids."""
+        raise NotImplementedError
+
+    @property
+    def summary(self) -> str:
+        """The worst finding and all that was not checked, and then the result's own answer."""
+        verdict = [finding.message for finding in headline_findings(self.findings)]
+        return join(dict.fromkeys([*verdict, self.answer]))
 
 
 def rewrite(value: T, change: Callable[[Any], Any]) -> T:

@@ -8,9 +8,10 @@ from typing import Literal
 from mmlab.core.attention import Attention
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import clip
+from mmlab.core.messages import counted
 from mmlab.core.patches import Patches
 from mmlab.core.request import Message, Request
-from mmlab.core.result import Result, counted
+from mmlab.core.result import Result
 
 
 @dataclass(frozen=True)

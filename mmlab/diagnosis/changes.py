@@ -8,11 +8,11 @@ from typing import Any
 from mmlab.core.request import Request
 from mmlab.diagnosis import edits
 from mmlab.diagnosis.dropped import with_joined_texts, with_texts
-from mmlab.diagnosis.media_checks import local_paths
-from mmlab.observe.calculated.body_fields import mended_fields
-from mmlab.observe.calculated.prompt import choose_tools, developer_as_system
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import vary
+from mmlab.simulate.media_checks import local_paths
+from mmlab.simulate.prompt import choose_tools, developer_as_system
+from mmlab.simulate.request_checks import mended_fields
+from mmlab.simulate.simulate import vary
+from mmlab.simulate.simulation import Simulation
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Change:
     request: Request | None = None
     flags: dict[str, Any] = field(default_factory=dict)
 
-    def applied(self, seen: Observation) -> Observation:
+    def applied(self, seen: Simulation) -> Simulation:
         return vary(seen, self.request, **self.flags)
 
 
-def serve_with(seen: Observation, **flags: Any) -> Change:
+def serve_with(seen: Simulation, **flags: Any) -> Change:
     return Change(f"Serve with {seen.server.deployment.spell(flags)}.", flags=flags)
 
 
@@ -36,7 +36,7 @@ def sentence(steps: list[str]) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def turn_changes(seen: Observation) -> Iterator[Change]:
+def turn_changes(seen: Simulation) -> Iterator[Change]:
     """Each step on top of those before it."""
     request, steps = seen.request, []
     for text, mend in (
@@ -51,7 +51,7 @@ def turn_changes(seen: Observation) -> Iterator[Change]:
             yield Change(sentence(steps), request)
 
 
-def delivery_changes(seen: Observation) -> Iterator[Change]:
+def delivery_changes(seen: Simulation) -> Iterator[Change]:
     flag, as_parts = (
         "serve with --chat-template-content-format openai",
         {"content_format": "openai"},
@@ -66,7 +66,7 @@ def delivery_changes(seen: Observation) -> Iterator[Change]:
             yield Change(sentence([flag, text]), request, as_parts)
 
 
-def boundary_changes(seen: Observation) -> Iterator[Change]:
+def boundary_changes(seen: Simulation) -> Iterator[Change]:
     request, family, steps = seen.request, seen.server.family, []
     if seen.trace and seen.trace.cause in ("marker-missing", "marker-extra"):
         request = edits.mend_markers(request, family)
@@ -84,7 +84,7 @@ def boundary_changes(seen: Observation) -> Iterator[Change]:
     yield from delivery_changes(seen)
 
 
-def bos_changes(seen: Observation) -> Iterator[Change]:
+def bos_changes(seen: Simulation) -> Iterator[Change]:
     request, bos = seen.request, seen.server.family.bos or ""
     if (ids := request.prompt_token_ids) is not None:
         (token,) = choose_tools(seen.server).tokenizer.encode(bos)
@@ -106,7 +106,7 @@ def bos_changes(seen: Observation) -> Iterator[Change]:
         yield Change(f'Send "add_special_tokens": {word}.', replace(request, options=options))
 
 
-def template_changes(seen: Observation) -> Iterator[Change]:
+def template_changes(seen: Simulation) -> Iterator[Change]:
     if seen.request.messages:
         flags = seen.server.deployment.other_flags | {"chat_template": "template.jinja"}
         yield Change("Pass the template with --chat-template.", flags={"other_flags": flags})
@@ -114,7 +114,7 @@ def template_changes(seen: Observation) -> Iterator[Change]:
         yield Change("Send it as a chat message.", edits.as_chat(seen.request, seen.server.family))
 
 
-def local_file_changes(seen: Observation) -> Iterator[Change]:
+def local_file_changes(seen: Simulation) -> Iterator[Change]:
     folders = [posixpath.dirname(path) for path in local_paths(seen.request)]
     if folders and all(each.startswith("/") and each != "/" for each in folders):
         flag = {"allowed_local_media_path": posixpath.commonpath(folders)}
@@ -123,13 +123,13 @@ def local_file_changes(seen: Observation) -> Iterator[Change]:
         yield Change(text, flags={"other_flags": deployment.other_flags | flag})
 
 
-def truncation_changes(seen: Observation) -> Iterator[Change]:
+def truncation_changes(seen: Simulation) -> Iterator[Change]:
     yield Change(
         "Send no truncate_prompt_tokens.", seen.request.without_options("truncate_prompt_tokens")
     )
 
 
-def field_changes(seen: Observation) -> Iterator[Change]:
+def field_changes(seen: Simulation) -> Iterator[Change]:
     options, steps = mended_fields(seen.request, seen.server)
     if steps:
         yield Change(sentence(steps), replace(seen.request, options=options))

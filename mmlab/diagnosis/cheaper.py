@@ -7,16 +7,16 @@ from typing import Any
 from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
 from mmlab.core.request import Request
-from mmlab.diagnosis.model_hints import hint_for
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import vary
+from mmlab.models.hints import hint_for
+from mmlab.simulate.simulate import vary
+from mmlab.simulate.simulation import Simulation
 
 _HALVINGS = 10
 
 
-def with_largest_image(seen: Observation) -> Request | None:
+def with_largest_image(seen: Simulation) -> Request | None:
     """The request with the model's costliest image in place of its own costliest."""
-    from mmlab.diagnosis.worst_case import costliest  # it imports the cures, through Fit
+    from mmlab.analysis.worst_case import costliest  # it imports the cures, through Fit
 
     family, images = seen.server.family_for(seen.request), seen.request.images
     if not family.has_formula or not images or not seen.costs:
@@ -28,7 +28,7 @@ def with_largest_image(seen: Observation) -> Request | None:
     return seen.request.map_images(lambda _: next(replaced))
 
 
-def _lower_settings(seen: Observation) -> Iterator[dict[str, Any]]:
+def _lower_settings(seen: Simulation) -> Iterator[dict[str, Any]]:
     """From the mildest on."""
     family = seen.server.family
     for name in family.knobs:
@@ -39,7 +39,7 @@ def _lower_settings(seen: Observation) -> Iterator[dict[str, Any]]:
             yield from ({name: value >> n} for n in range(1, _HALVINGS) if value >> n)
 
 
-def cheaper_way(seen: Observation) -> str:
+def cheaper_way(seen: Simulation) -> str:
     """A sentence, or "". `seen` has its text counted, with room for the answer."""
     deployment = seen.server.deployment
     if not seen.server.family.has_formula:

@@ -7,18 +7,18 @@ from dataclasses import replace
 
 from mmlab.core.finding import Finding, finding
 from mmlab.diagnosis.dropped import content_dropped
-from mmlab.diagnosis.media_checks import local_files
 from mmlab.diagnosis.precision import float16
 from mmlab.models.files import read_template
-from mmlab.observe.calculated.calculate import follows_prompt
-from mmlab.observe.calculated.prompt import choose_tools
-from mmlab.observe.observation import Observation
+from mmlab.simulate.calculate import follows_prompt
+from mmlab.simulate.media_checks import local_files
+from mmlab.simulate.prompt import choose_tools
+from mmlab.simulate.simulation import Simulation
 
 ESTIMATE_ERROR = 0.35  # how far an estimated count of text tokens may be off
 _BASE_MODEL = re.compile(r"(?i)gemma-(?:3-\d+b-pt|3-270m|4-e?\d+b(?:-a\d+b)?)$")
 
 
-def _turns_on_estimate(seen: Observation) -> bool:
+def _turns_on_estimate(seen: Simulation) -> bool:
     """Whether an estimated count of the text is too near the limit to tell."""
     needed, margin = seen.context_needed, math.ceil(ESTIMATE_ERROR * seen.estimated_tokens)
     is_near = needed - margin <= seen.limits.max_model_len < needed + margin
@@ -26,7 +26,7 @@ def _turns_on_estimate(seen: Observation) -> bool:
     return is_near and not is_cut and (seen.request.max_tokens or 0) < needed
 
 
-def observed(seen: Observation) -> Iterator[Finding]:
+def observed(seen: Simulation) -> Iterator[Finding]:
     is_unsure = _turns_on_estimate(seen)
     for found in seen.findings:
         if found.code == "context-overflow" and is_unsure:
@@ -42,7 +42,7 @@ def observed(seen: Observation) -> Iterator[Finding]:
         yield finding("context-overflow", message, "warning")
 
 
-def bos(seen: Observation) -> Iterator[Finding]:
+def bos(seen: Simulation) -> Iterator[Finding]:
     trace, text = seen.trace, seen.server.family.bos
     if not text or not trace or not trace.prompt_ids:
         return
@@ -65,7 +65,7 @@ def bos(seen: Observation) -> Iterator[Finding]:
         )
 
 
-def template(seen: Observation) -> Iterator[Finding]:
+def template(seen: Simulation) -> Iterator[Finding]:
     request, model = seen.request, seen.server.model
     if model.folder and (model.folder / "tokenizer_config.json").is_file():
         # vLLM has templates of its own for some models without a formula.
@@ -91,7 +91,7 @@ def template(seen: Observation) -> Iterator[Finding]:
         )
 
 
-def truncation(seen: Observation) -> Iterator[Finding]:
+def truncation(seen: Simulation) -> Iterator[Finding]:
     trace, server = seen.trace, seen.server
     if trace is None or not server.model.takes_images:
         return
@@ -117,7 +117,7 @@ def truncation(seen: Observation) -> Iterator[Finding]:
 CHECKS = (observed, bos, template, content_dropped, truncation, local_files, float16)
 
 
-def faults_of(seen: Observation) -> dict[str, Finding]:
+def faults_of(seen: Simulation) -> dict[str, Finding]:
     """The first finding of each code, without the notes on what was not checked."""
     faults: dict[str, Finding] = {}
     for check in CHECKS:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from packaging.version import InvalidVersion, Version
 
-from mmlab.core import known
+from mmlab.core import known_errors as known
 from mmlab.core.case import Case
 from mmlab.core.gpus import find_gpu
 from mmlab.diagnosis.guesses import Guess

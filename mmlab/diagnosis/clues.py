@@ -7,9 +7,9 @@ from typing import Any
 
 from mmlab.core.case import Case
 from mmlab.core.finding import CAUSES, Finding
-from mmlab.core.known import Match
-from mmlab.diagnosis.model_hints import Hint, hint_for
-from mmlab.observe.server import Server
+from mmlab.core.known_errors import Match
+from mmlab.models.hints import Hint, hint_for
+from mmlab.simulate.server import Server
 
 
 @dataclass(frozen=True)
@@ -43,4 +43,4 @@ class Clues:
 
 def recoded(code: str, found: Finding, message: str, fix: str = "") -> Finding:
     cause = CAUSES[code]
-    return replace(found, code=code, message=message, fix=fix or cause.cure, source=cause.source)
+    return replace(found, code=code, message=message, fix=fix or cause.fix, source=cause.source)

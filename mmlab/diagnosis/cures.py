@@ -18,12 +18,12 @@ from mmlab.diagnosis.cheaper import cheaper_way, with_largest_image
 from mmlab.diagnosis.checks import faults_of
 from mmlab.diagnosis.memory_cures import memory_cures, other_cures, outgrown
 from mmlab.diagnosis.video_cures import video_cures
-from mmlab.observe.calculated.limits import item_limit
-from mmlab.observe.calculated.startup import refused_flags
-from mmlab.observe.memory.verdict import MEMORY_CODES
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import vary, with_counted_text
-from mmlab.observe.server import releases_for
+from mmlab.simulate.limits import item_limit
+from mmlab.simulate.memory.verdict import MEMORY_CODES
+from mmlab.simulate.server import releases_for
+from mmlab.simulate.simulate import vary, with_counted_text
+from mmlab.simulate.simulation import Simulation
+from mmlab.simulate.startup import refused_flags
 
 _BATCH_CAUSES = ("encoder-hang", "encoder-rejected", "item-over-batch", "batch-too-small")
 _SIZE_CAUSES = ("encoder-hang", "encoder-rejected", "context-overflow")
@@ -31,13 +31,13 @@ _LONGEST_CHAIN = 4
 _ANSWER_TOKENS = 256  # the room left for an answer whose length is not given
 
 
-def _limit_cause(seen: Observation) -> str | None:
+def _limit_cause(seen: Simulation) -> str | None:
     """The first limit that stops the request, whatever else does."""
     stops = (each.code for each in seen.findings if each.outcome not in ("ok", "not checked"))
     return next((code for code in stops if code not in _CHANGES), None)
 
 
-def _raised_limit(seen: Observation) -> dict[str, Any] | None:
+def _raised_limit(seen: Simulation) -> dict[str, Any] | None:
     """The one flag that lifts that limit, by as little as will do."""
     cause = _limit_cause(seen)
     limits, deployment, context = (
@@ -76,12 +76,12 @@ def _raised_limit(seen: Observation) -> dict[str, Any] | None:
     return None
 
 
-def _memory_flags(seen: Observation) -> dict[str, Any] | None:
+def _memory_flags(seen: Simulation) -> dict[str, Any] | None:
     cures = memory_cures(seen) if seen.cause in MEMORY_CODES else ()
     return next((cure.flags for cure in cures if "gpu" not in cure.flags), None)
 
 
-def smallest_flags(seen: Observation) -> dict[str, Any] | None:
+def smallest_flags(seen: Simulation) -> dict[str, Any] | None:
     """The limits to raise so that the request goes through. None where no flag helps."""
     flags: dict[str, Any] = {}
     for _ in range(6):
@@ -93,11 +93,11 @@ def smallest_flags(seen: Observation) -> dict[str, Any] | None:
     return None
 
 
-def _with_more_text(seen: Observation, tokens: int) -> Observation:
+def _with_more_text(seen: Simulation, tokens: int) -> Simulation:
     return with_counted_text(seen, (*seen.gaps[:-1], seen.gaps[-1] + tokens))
 
 
-def _with_room(seen: Observation) -> Observation:
+def _with_room(seen: Simulation) -> Simulation:
     """Its text counted. Where the context is short, also the answer and an estimate's error."""
     if seen.context_needed <= seen.limits.max_model_len:
         return with_counted_text(seen)
@@ -106,7 +106,7 @@ def _with_room(seen: Observation) -> Observation:
     return _with_more_text(replace(seen, request=request), spare)
 
 
-def _flag_limits(counted: Observation) -> Iterator[Change]:
+def _flag_limits(counted: Simulation) -> Iterator[Change]:
     """First the limits at which the model's largest image passes too, then this request's own."""
     counted = counted.without_memory  # the search goes on to cure that too
     flags = smallest_flags(counted) or _raised_limit(counted)
@@ -123,7 +123,7 @@ def _flag_limits(counted: Observation) -> Iterator[Change]:
     yield own
 
 
-def _video_changes(counted: Observation) -> Iterator[Change]:
+def _video_changes(counted: Simulation) -> Iterator[Change]:
     """The first that works, with the others named too: which loses least is the user's to say."""
     cures = video_cures(counted)
     texts = [sentence([cure.text]) for cure in cures[:1]] + [f"Or {c.text}." for c in cures[1:]]
@@ -134,7 +134,7 @@ def _video_changes(counted: Observation) -> Iterator[Change]:
         yield Change(" ".join(texts), cure.request, cure.flags)
 
 
-def _modality_changes(seen: Observation) -> Iterator[Change]:
+def _modality_changes(seen: Simulation) -> Iterator[Change]:
     def kept(part: Part) -> Part:
         is_refused = part.medium and seen.server.model.takes(part.kind) is False
         return Part("text") if is_refused else part
@@ -148,7 +148,7 @@ def _modality_changes(seen: Observation) -> Iterator[Change]:
     yield Change(text, seen.request.map_parts(kept))
 
 
-def _tool_changes(seen: Observation) -> Iterator[Change]:
+def _tool_changes(seen: Simulation) -> Iterator[Change]:
     text = (
         "Serve with --enable-auto-tool-choice and the model's --tool-call-parser, or send "
         '"tool_choice": "none".'
@@ -158,7 +158,7 @@ def _tool_changes(seen: Observation) -> Iterator[Change]:
     )
 
 
-def _limit_changes(seen: Observation) -> Iterator[Change]:
+def _limit_changes(seen: Simulation) -> Iterator[Change]:
     request, unsure = seen.request, math.ceil(seen.estimated_tokens / 2)
     if not seen.server.model.takes_images and request.images:
         yield Change("Send no images.", edits.without_images(request))
@@ -178,7 +178,7 @@ def _limit_changes(seen: Observation) -> Iterator[Change]:
         yield Change(f"Send max_tokens {room}.", replace(request, options=options))
 
 
-def _flag_changes(seen: Observation) -> Iterator[Change]:
+def _flag_changes(seen: Simulation) -> Iterator[Change]:
     default, given = vars(Deployment("")), seen.server.deployment.flags()
     if seen.server.deployment.use_v1 is False:
         yield Change("Unset VLLM_USE_V1.", flags={"use_v1": None})
@@ -187,18 +187,18 @@ def _flag_changes(seen: Observation) -> Iterator[Change]:
         yield Change(f"Leave out {spelled}.", flags={name: default[name] for name in names})
 
 
-def _dtype_changes(seen: Observation) -> Iterator[Change]:
+def _dtype_changes(seen: Simulation) -> Iterator[Change]:
     yield serve_with(seen, dtype="bfloat16")
     if not seen.server.family.float16_overflows:
         yield serve_with(seen, dtype="float16")
     yield serve_with(seen, dtype="float32")
 
 
-def _transformers_changes(seen: Observation) -> Iterator[Change]:
+def _transformers_changes(seen: Simulation) -> Iterator[Change]:
     yield Change("Install transformers 4.53.2.", flags={"transformers": "4.53.2"})
 
 
-def _memory_changes(seen: Observation) -> Iterator[Change]:
+def _memory_changes(seen: Simulation) -> Iterator[Change]:
     # The dtype decides the weights, so a wrong one is mended first.
     if faults_of(seen).keys() & {"dtype-refused", "float16-overflow"}:
         for change in _dtype_changes(seen):
@@ -209,14 +209,14 @@ def _memory_changes(seen: Observation) -> Iterator[Change]:
     yield from (Change(cure.fix, flags=cure.flags) for cure in memory_cures(seen))
 
 
-def _upgrades(seen: Observation) -> Iterator[Change]:
+def _upgrades(seen: Simulation) -> Iterator[Change]:
     server = seen.server
     later = [r.name for r in releases_for(server.model) if r.version > server.release.version]
     for name in dict.fromkeys(later[:1] + later[-1:]):
         yield Change(f"Upgrade to vLLM {name}.", flags={"vllm": name, "transformers": None})
 
 
-_CHANGES: dict[str, Callable[[Observation], Iterator[Change]]] = {
+_CHANGES: dict[str, Callable[[Simulation], Iterator[Change]]] = {
     "flag-refused": _flag_changes,
     "flag-missing": _tool_changes,
     "modality-unsupported": _modality_changes,
@@ -239,13 +239,13 @@ _CHANGES: dict[str, Callable[[Observation], Iterator[Change]]] = {
 }
 
 
-def _changes(code: str, seen: Observation) -> Iterator[Change]:
+def _changes(code: str, seen: Simulation) -> Iterator[Change]:
     return _CHANGES.get(code, _limit_changes)(seen)
 
 
 def _search(
-    code: str, seen: Observation, candidates: Iterator[Change], depth: int = 0
-) -> tuple[list[str], Observation] | None:
+    code: str, seen: Simulation, candidates: Iterator[Change], depth: int = 0
+) -> tuple[list[str], Simulation] | None:
     """Changes, one after another, until this fault and every error are gone."""
     partial = []
     for change in candidates:
@@ -267,13 +267,13 @@ def _search(
     return None
 
 
-def _with_all_items(seen: Observation) -> Observation:
+def _with_all_items(seen: Simulation) -> Simulation:
     """With the limit on their number lifted, which is another finding's matter."""
     flags = _raised_limit(seen) if _limit_cause(seen) == "too-many-images" else None
     return vary(seen, **flags) if flags else seen
 
 
-def with_fix(found: Finding, seen: Observation) -> Finding:
+def with_fix(found: Finding, seen: Simulation) -> Finding:
     """The finding with a fix that passes, or else with the catalogue's advice."""
     code = found.code
     if found.how == "real vLLM":  # the calculation did not see it, so it cannot judge a cure
@@ -290,7 +290,7 @@ def with_fix(found: Finding, seen: Observation) -> Finding:
     return found
 
 
-def workaround(seen: Observation) -> str | None:
+def workaround(seen: Simulation) -> str | None:
     """For a trace: the first change that makes the ids equal, or else one that ends the error."""
     trace, second_best = seen.trace, None
     if trace is None or trace.cause in (None, "image-size-rejected"):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from mmlab.core import known
+from mmlab.core import known_errors as known
 from mmlab.core.case import Log
 
 _MOST_FAILURES = 20

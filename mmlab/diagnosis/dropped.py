@@ -6,17 +6,17 @@ from dataclasses import replace
 from mmlab.core.finding import Finding, finding
 from mmlab.core.request import Message, Part, Request
 from mmlab.models.template import TemplateRefusal
-from mmlab.observe.calculated import prompt
-from mmlab.observe.calculated.calculate import follows_prompt
-from mmlab.observe.calculated.tool_calls import tool_definitions
-from mmlab.observe.observation import Observation
+from mmlab.simulate import prompt
+from mmlab.simulate.calculate import follows_prompt
+from mmlab.simulate.simulation import Simulation
+from mmlab.simulate.tool_calls import tool_definitions
 
 
 def _tag(message: int, part: int) -> str:
     return f"text{message}of{part}here"
 
 
-def content_dropped(seen: Observation) -> Iterator[Finding]:
+def content_dropped(seen: Simulation) -> Iterator[Finding]:
     """Each text is swapped for a tag of its own, since a short one may stand in any prompt."""
     trace, request, server = seen.trace, seen.request, seen.server
     if not (trace and trace.flattened and trace.prompt is not None):

@@ -33,7 +33,7 @@ class Guess(NamedTuple):
             found,
             code=self.code,
             message=f"{message} {_ONLY_USUAL}",
-            fix=self.advice or cause.cure,
+            fix=self.advice or cause.fix,
             source=cause.source,
         )
 

@@ -7,8 +7,8 @@ from mmlab.core.finding import Finding, finding
 from mmlab.diagnosis.circumstances import by_age, by_gpu, by_image, by_release_and_log
 from mmlab.diagnosis.guesses import Guess
 from mmlab.diagnosis.told import told_in
-from mmlab.observe.server import Server
 from mmlab.read.prose import complains
+from mmlab.simulate.server import Server
 
 _SAY_NOTHING = ("unknown-error", "engine-died", "cuda-error")
 

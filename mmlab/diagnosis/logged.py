@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mmlab.core import limits
 from mmlab.core.case import Case, Log
 from mmlab.core.finding import Finding, Severity, finding, not_checked
-from mmlab.core.known import Match, recognise
+from mmlab.core.known_errors import Match, recognise
 from mmlab.core.log import Failure, Frame, Raised
 from mmlab.core.secrets import redact
 from mmlab.diagnosis.clues import Clues
@@ -18,9 +18,9 @@ from mmlab.diagnosis.leads import told_alone, with_lead
 from mmlab.diagnosis.readings import read_match
 from mmlab.diagnosis.silences import silent_faults
 from mmlab.diagnosis.symptoms import suspects
-from mmlab.observe.server import Server
 from mmlab.read.log_failures import CLIENT_STATUS
 from mmlab.read.prose import complains
+from mmlab.simulate.server import Server
 
 _MOST_FAILURES = 300  # distinct ones that are looked up: the first half, and the last
 _FEW_LINES = 12  # of a log that was cut down to what matters

@@ -96,7 +96,7 @@ def _merged_newline(found: Finding, clues: Clues) -> Finding:
     if is_certain:
         return recoded("newline-merge", found, f"{found.message} {why}")
     why = "Either a newline follows the image, or its marker is missing: give the request to tell."
-    fix = f"{CAUSES['newline-merge'].cure} A raw prompt needs <start_of_image> for each image."
+    fix = f"{CAUSES['newline-merge'].fix} A raw prompt needs <start_of_image> for each image."
     return recoded("newline-merge", found, f"{found.message} {why}", fix)
 
 
@@ -117,7 +117,7 @@ def lost_marker(found: Finding, clues: Clues) -> Finding:
         "(?i)omni", " ".join((*clues.names, clues.case.prose))
     ):
         why = "With use_audio_in_video, a video from the processor's cache can lose its audio."
-        fix = f"{CAUSES['cache-out-of-sync'].cure} {raw_fix}"
+        fix = f"{CAUSES['cache-out-of-sync'].fix} {raw_fix}"
         return replace(found, message=f"{found.message} {why}", fix=fix)
     if clues.in_profiling:
         why = "That was vLLM's own trial prompt, so the tokenizer lacks the model's image token."

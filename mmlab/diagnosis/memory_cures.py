@@ -7,9 +7,9 @@ from typing import Any
 
 from mmlab.core.deployment import Deployment
 from mmlab.core.gpus import memory_sizes
-from mmlab.observe.memory.account import Account
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import restart
+from mmlab.simulate.memory.account import Account
+from mmlab.simulate.simulate import restart
+from mmlab.simulate.simulation import Simulation
 
 Flags = dict[str, Any]
 _STEP, _SHORTEST_CONTEXT, _ANSWER_TOKENS = 1024, 4096, 256
@@ -27,12 +27,12 @@ class MemoryCure:
     deployment: Deployment
 
 
-def _account(seen: Observation) -> Account:
+def _account(seen: Simulation) -> Account:
     assert seen.startup.memory.account
     return seen.startup.memory.account
 
 
-def _smaller_media(seen: Observation) -> Flags:
+def _smaller_media(seen: Simulation) -> Flags:
     """What shrinks the profiler's items, and leaves the user's request admitted."""
     deployment, settings = seen.server.deployment, seen.server.family.settings()
     sent = {each.modality for each in seen.request.media}
@@ -49,7 +49,7 @@ def _smaller_media(seen: Observation) -> Flags:
     return flags
 
 
-def _quantised(seen: Observation) -> Iterator[Flags]:
+def _quantised(seen: Simulation) -> Iterator[Flags]:
     setting, gpu = _account(seen).setting, seen.server.gpu
     is_half = setting.dtype != "float32"
     # Before Ada, several attention backends refuse an fp8 cache.
@@ -64,7 +64,7 @@ def _quantised(seen: Observation) -> Iterator[Flags]:
         yield {"quantization": "bitsandbytes"}
 
 
-def _more_gpus(seen: Observation) -> Iterator[Flags]:
+def _more_gpus(seen: Simulation) -> Iterator[Flags]:
     flags = _account(seen).setting.flags
     for count in (2, 4, 8, 16):
         for tensor in (8, 4, 2, 1) if count > flags.tensor * flags.pipeline else ():
@@ -76,7 +76,7 @@ def _more_gpus(seen: Observation) -> Iterator[Flags]:
                 break
 
 
-def _levers(seen: Observation) -> Iterator[tuple[str, Iterator[Flags]]]:
+def _levers(seen: Simulation) -> Iterator[tuple[str, Iterator[Flags]]]:
     account, media = _account(seen), _smaller_media(seen)
     if account.utilization < (default := account.setting.rules.utilization):
         yield "more of the GPU", iter([{"gpu_memory_utilization": default}])
@@ -90,14 +90,14 @@ def _levers(seen: Observation) -> Iterator[tuple[str, Iterator[Flags]]]:
         yield "a larger GPU", ({"gpu": name} for name in larger)
 
 
-def _surely_fits(seen: Observation, flags: Flags) -> bool:
+def _surely_fits(seen: Simulation, flags: Flags) -> bool:
     memory = restart(seen, **flags).memory
     if memory.account is None or memory.finding:
         return False
     return memory.account.available.low >= _MARGIN * memory.account.needed
 
 
-def _with_longest_context(seen: Observation, flags: Flags) -> Flags | None:
+def _with_longest_context(seen: Simulation, flags: Flags) -> Flags | None:
     if _surely_fits(seen, flags):
         return flags
     least = max(_SHORTEST_CONTEXT, seen.context_needed + _ANSWER_TOKENS)
@@ -111,7 +111,7 @@ def _with_longest_context(seen: Observation, flags: Flags) -> Flags | None:
     return flags | {"max_model_len": lengths[bisect_left(lengths, True, key=is_too_long) - 1]}
 
 
-def _completed(seen: Observation, flags: Flags) -> Flags | None:
+def _completed(seen: Simulation, flags: Flags) -> Flags | None:
     """The flags, with as few of the cheaper changes as they need."""
     account, savings = _account(seen), [{}, _smaller_media(seen)]
     if account.setting.max_num_seqs > _FEW_REQUESTS:
@@ -133,7 +133,7 @@ def _in_words(deployment: Deployment, flags: Flags) -> str:
     return f"Serve on {gpus} such GPUs with {own}." if gpus > 1 else f"Serve with {own}."
 
 
-def memory_cures(seen: Observation) -> Iterator[MemoryCure]:
+def memory_cures(seen: Simulation) -> Iterator[MemoryCure]:
     """At most one of each cost. Each fits even at the high end of the estimate."""
     if not seen.startup.memory.finding:
         return
@@ -155,13 +155,13 @@ def memory_cures(seen: Observation) -> Iterator[MemoryCure]:
                 break
 
 
-def other_cures(seen: Observation) -> list[str]:
+def other_cures(seen: Simulation) -> list[str]:
     """The sentences that follow a diagnosis's own fix, which is the cheapest."""
     others = list(memory_cures(seen))[1:]
     return [f"Or, with {each.cost}: {each.fix[0].lower()}{each.fix[1:]}" for each in others]
 
 
-def outgrown(before: Observation, after: Observation) -> list[str]:
+def outgrown(before: Simulation, after: Simulation) -> list[str]:
     """The memory finding, even as a warning, if a change adds to what probably does not fit."""
     was, now = before.startup.memory, after.startup.memory
     if not now.finding or not now.account or not now.account.fault():

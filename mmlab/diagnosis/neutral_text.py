@@ -13,8 +13,8 @@ from typing import Any
 
 from mmlab.core.request import Message, Part, Request
 from mmlab.diagnosis.edits import FOREIGN_MARKER
-from mmlab.diagnosis.model_hints import hint_for
 from mmlab.models.family import Family
+from mmlab.models.hints import hint_for
 from mmlab.models.registry import FAMILIES
 from mmlab.models.tokenizers import OutlineTokenizer, Tokenizer
 

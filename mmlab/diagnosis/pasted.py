@@ -5,22 +5,21 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mmlab.core.case import Case
+from mmlab.analysis.diagnose import Diagnosis, diagnose_case
+from mmlab.core.case import Case, Flag
 from mmlab.core.deployment import COUNTS, Deployment
 from mmlab.core.errors import clip
 from mmlab.core.finding import SEVERITIES, Finding, Passing, finding, not_checked
-from mmlab.core.flag_table import long_flag, parsers
-from mmlab.core.reading import Flag
+from mmlab.core.flags import long_flag, parsers
 from mmlab.core.request import user_turn
-from mmlab.diagnosis.diagnose import Diagnosis, diagnose_case
-from mmlab.diagnosis.flag_checks import Refusal, mended, refusals
-from mmlab.diagnosis.part_types import refused_parts
 from mmlab.diagnosis.unknown_flags import with_unknown_count
 from mmlab.models.registry import full_name
-from mmlab.observe.calculated.startup import LATER_FLAGS
 from mmlab.read.contents import PROSE
 from mmlab.read.flags import flag_name
 from mmlab.read.prose import symptom_in
+from mmlab.simulate.command_checks import Refusal, mended, refusals
+from mmlab.simulate.request_checks import refused_parts
+from mmlab.simulate.startup import LATER_FLAGS
 
 _WORST_FIRST = ("fault", "warning", "not checked", "no fault found")
 _NO_START = "vLLM does not start: "

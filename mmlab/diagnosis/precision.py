@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterator
 
 from mmlab.core.finding import Finding, finding
-from mmlab.diagnosis.model_hints import hint_for
-from mmlab.observe.observation import Observation
+from mmlab.models.hints import hint_for
+from mmlab.simulate.simulation import Simulation
 
 _GEMMA4_SOURCE = "https://github.com/vllm-project/vllm/issues/40290"
 # Published in float16, as AWQ and GPTQ checkpoints of any model mostly are.
 _FLOAT16_NAME = re.compile(r"(?i)llava|awq|gptq|fp16")
 
 
-def _trained_in_bfloat16(seen: Observation) -> bool:
+def _trained_in_bfloat16(seen: Simulation) -> bool:
     model = seen.server.model
     if not model.folder and _FLOAT16_NAME.search(model.known_as):
         return False
@@ -23,7 +23,7 @@ def _trained_in_bfloat16(seen: Observation) -> bool:
     return "bfloat16" in stored if stored else hint_for(model.known_as) is not None
 
 
-def float16(seen: Observation) -> Iterator[Finding]:
+def float16(seen: Simulation) -> Iterator[Finding]:
     server, request = seen.server, seen.case.request
     if seen.startup.dtype != "float16" or seen.startup.fails or server.family.float16_overflows:
         return

@@ -6,7 +6,7 @@ from dataclasses import replace
 from mmlab.core.finding import CAUSES, SEVERITIES, Finding
 from mmlab.diagnosis.logged import Logged
 from mmlab.diagnosis.symptoms import unexplained
-from mmlab.observe.memory.verdict import MEMORY_CODES
+from mmlab.simulate.memory.verdict import MEMORY_CODES
 
 # vLLM's message for each of these is the same as for the faults beside it.
 _EXPLAINED_BY = {

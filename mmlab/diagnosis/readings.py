@@ -14,8 +14,8 @@ from typing import Any
 from mmlab.core.finding import CAUSES, Finding
 from mmlab.diagnosis.clues import Clues, recoded
 from mmlab.diagnosis.marker_readings import lost_marker, placeholder_counts
-from mmlab.diagnosis.model_hints import cheaper_images
-from mmlab.diagnosis.support import who_knows
+from mmlab.models.hints import cheaper_images
+from mmlab.simulate.command_checks import who_knows
 
 _ANSWER_TOKENS = 256
 _MULTIMODAL_NAME = re.compile(r"(?i)vl\b|vl[-_\d]|vision|multimodal|omni|ocr|audio")
@@ -72,7 +72,7 @@ def _item_limit(found: Finding, clues: Clues) -> Finding:
     modality, most = match.values.get("modality", "image"), match.number("most")
     if f"too-many-{modality}s" in CAUSES:
         found = replace(found, code=f"too-many-{modality}s")
-    if most is None or match.entry.cure:
+    if most is None or match.entry.fix:
         return _taken_for_text(found, clues)
     sent = sum(each.modality == modality for each in request.media) if request else 0
     count = match.number("count") or (sent if sent > most else None)
@@ -87,7 +87,7 @@ def _item_limit(found: Finding, clues: Clues) -> Finding:
 def _overflow(found: Finding, clues: Clues) -> Finding:
     match, cheaper = clues.match, cheaper_images(clues.hint)
     length, limit = match.number("length"), match.number("limit")
-    if match.entry.cure:
+    if match.entry.fix:
         return found
     if length is None or limit is None:
         return replace(found, fix=f"Raise --max-model-len, as far as the model allows. {cheaper}")

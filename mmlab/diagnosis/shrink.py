@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from mmlab.analysis.diagnose import Diagnosis, diagnose_case
 from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError, NotCovered
 from mmlab.core.finding import Finding
 from mmlab.core.media import Image
 from mmlab.core.request import Message, Request
 from mmlab.diagnosis.checks import faults_of
-from mmlab.diagnosis.diagnose import Diagnosis, diagnose_case
 from mmlab.diagnosis.neutral_text import FILLER
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import observe, vary
+from mmlab.simulate.simulate import simulate, vary
+from mmlab.simulate.simulation import Simulation
 
 _MOST_TRIES = 600
 
@@ -62,7 +62,7 @@ def _scaled(image: Image, share: float) -> Image:
     return Image(width, height)
 
 
-def _smallest(seen: Observation, code: str | None) -> Request:
+def _smallest(seen: Simulation, code: str | None) -> Request:
     before = faults_of(seen)
 
     def keeps(request: Request) -> bool:
@@ -89,7 +89,7 @@ def _smallest(seen: Observation, code: str | None) -> Request:
 
 def _shrunk_request(found: Diagnosis, request: Request) -> Request:
     try:
-        seen = observe(Case(request, found.deployment))
+        seen = simulate(Case(request, found.deployment))
     except NotCovered:
         return request
     code = next((each.code for each in found.findings if each.severity != "note"), None)

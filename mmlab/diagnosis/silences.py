@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from mmlab.core.case import Case, Log
 from mmlab.core.finding import Finding, finding
 from mmlab.core.secrets import redact
-from mmlab.diagnosis.model_hints import hint_for
+from mmlab.models.hints import hint_for
 
 _IDLE = (
     r"prompt throughput: 0\.0 .*generation throughput: 0\.0 .*"

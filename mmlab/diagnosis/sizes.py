@@ -9,8 +9,8 @@ import numpy as np
 from mmlab.core.media import Image, ImageCost
 from mmlab.core.request import Request
 from mmlab.models.family import Family, Ints
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import vary
+from mmlab.simulate.simulate import vary
+from mmlab.simulate.simulation import Simulation
 
 Size = tuple[int, int]
 Sizes = tuple[Size, ...]
@@ -23,24 +23,24 @@ def resized(request: Request, sizes: Sequence[Size]) -> Request:
     return request.map_images(lambda _: Image(*next(new)))
 
 
-def _costs(seen: Observation) -> list[ImageCost]:
+def _costs(seen: Simulation) -> list[ImageCost]:
     return [cost for cost in seen.costs if isinstance(cost, ImageCost)]
 
 
-def _sizes(seen: Observation) -> Sizes:
+def _sizes(seen: Simulation) -> Sizes:
     return tuple((cost.width, cost.height) for cost in _costs(seen))
 
 
-def _family(seen: Observation) -> Family:
+def _family(seen: Simulation) -> Family:
     return seen.server.family_for(seen.request)
 
 
-def _cause(seen: Observation, sizes: Sizes) -> str | None:
+def _cause(seen: Simulation, sizes: Sizes) -> str | None:
     return vary(seen, resized(seen.request, sizes)).cause
 
 
 def _largest_that_works(
-    seen: Observation, steps: range, sizes_at: Callable[[int], Sizes | None]
+    seen: Simulation, steps: range, sizes_at: Callable[[int], Sizes | None]
 ) -> Sizes | None:
     """Halve the steps, whose sizes grow, down to the last one that goes through."""
 
@@ -53,7 +53,7 @@ def _largest_that_works(
     return sizes if sizes and _cause(seen, sizes) is None else None
 
 
-def scaled_sizes(seen: Observation) -> Sizes | None:
+def scaled_sizes(seen: Simulation) -> Sizes | None:
     """Every image in its own shape, with the larger ones scaled down to one number of pixels."""
     sizes = _sizes(seen)
     largest = max(sizes, key=math.prod)
@@ -112,7 +112,7 @@ def _cropped(size: Size, most: int, family: Family) -> Size | None:
     return _largest(np.array(best[:1]), np.arange(best[1], height + 1), most, family)
 
 
-def cropped_sizes(seen: Observation) -> Sizes | None:
+def cropped_sizes(seen: Simulation) -> Sizes | None:
     """The costliest images in whichever shape gives up fewest pixels."""
     family = _family(seen)
     lengths = {(cost.width, cost.height): cost.length or 2**31 for cost in _costs(seen)}
@@ -128,7 +128,7 @@ def cropped_sizes(seen: Observation) -> Sizes | None:
     return _largest_that_works(seen, range(1, most + 1), sizes_at)
 
 
-def padded_sizes(seen: Observation) -> Sizes | None:
+def padded_sizes(seen: Simulation) -> Sizes | None:
     """For slivers that the processor refuses: the short side, grown until it is taken."""
     family = _family(seen)
 

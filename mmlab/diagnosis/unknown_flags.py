@@ -3,14 +3,14 @@
 from bisect import bisect_left
 from dataclasses import replace
 
+from mmlab.analysis.diagnose import Diagnosis
 from mmlab.core.case import Case
 from mmlab.core.errors import NotCovered
 from mmlab.core.finding import Finding
-from mmlab.core.flag_table import long_flag
+from mmlab.core.flags import long_flag
 from mmlab.diagnosis.checks import faults_of
-from mmlab.diagnosis.diagnose import Diagnosis
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import observe, vary
+from mmlab.simulate.simulate import simulate, vary
+from mmlab.simulate.simulation import Simulation
 
 # The fault that too small a value brings, and the values that people give.
 _TOO_SMALL = {
@@ -21,7 +21,7 @@ _TOO_SMALL = {
 _USUAL = range(1024, 131_073)
 
 
-def _fault(seen: Observation, name: str, value: int) -> Finding | None:
+def _fault(seen: Simulation, name: str, value: int) -> Finding | None:
     faults = faults_of(vary(seen, None, **{name: value}))
     return next((faults[code] for code in _TOO_SMALL[name] if code in faults), None)
 
@@ -30,7 +30,7 @@ def with_unknown_count(found: Diagnosis, case: Case, name: str) -> Diagnosis:
     if name not in _TOO_SMALL or case.request is None:
         return found
     try:
-        seen = observe(case)
+        seen = simulate(case)
     except NotCovered:
         return found
     smallest = _fault(seen, name, _USUAL[0])

@@ -4,23 +4,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from mmlab.core.clips import Video
+from mmlab.analysis.worst_case import costliest
 from mmlab.core.finding import Finding, Severity
-from mmlab.core.media import Image
+from mmlab.core.media import Image, Video
 from mmlab.core.releases import RULE_CHANGES
 from mmlab.core.request import user_turn
 from mmlab.diagnosis.checks import faults_of
 from mmlab.diagnosis.cures import with_fix
 from mmlab.diagnosis.dating import date
-from mmlab.diagnosis.media_checks import typed_markers, unreadable_images
 from mmlab.diagnosis.video_cures import LONG_VIDEO, with_unknown_as
-from mmlab.diagnosis.worst_case import costliest
 from mmlab.models.family import Family
-from mmlab.observe.calculated.startup import depends_on_transformers
-from mmlab.observe.memory.verdict import MEMORY_CODES
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import vary
-from mmlab.observe.server import releases_for
+from mmlab.simulate.media_checks import typed_markers, unreadable_images
+from mmlab.simulate.memory.verdict import MEMORY_CODES
+from mmlab.simulate.server import releases_for
+from mmlab.simulate.simulate import vary
+from mmlab.simulate.simulation import Simulation
+from mmlab.simulate.startup import depends_on_transformers
 
 _DTYPE_CODES = ("dtype-refused", "float16-overflow")
 _EVERYDAY_SIZES = ((1080, 1080), (4032, 3024), (4096, 4096))
@@ -29,13 +28,13 @@ _VERBS = {"hang": "hang", "rejected": "be refused"}
 
 class Alternative(NamedTuple):
     where: str  # "on a T4"
-    seen: Observation
+    seen: Simulation
     can_acquit: bool = False  # a fault that is absent here is no longer certain
     severity: Severity = "warning"  # of a fault that shows only here
     codes: tuple[str, ...] | None = None  # the only ones that it speaks to
 
 
-def _gpus(seen: Observation) -> Iterator[Alternative]:
+def _gpus(seen: Simulation) -> Iterator[Alternative]:
     if not seen.server.known_gpu:
         seen = seen.without_memory  # these cards stand for their kind, whatever their size
         yield Alternative("on an H100 or H200", vary(seen, gpu="H100"), can_acquit=True)
@@ -43,7 +42,7 @@ def _gpus(seen: Observation) -> Iterator[Alternative]:
         yield Alternative(where, vary(seen, gpu="T4"), severity="note", codes=_DTYPE_CODES)
 
 
-def _versions(seen: Observation) -> Iterator[Alternative]:
+def _versions(seen: Simulation) -> Iterator[Alternative]:
     server = seen.server
     is_silent = server.release.without_window_pattern == "loses"  # a crash, the user would know of
     if not server.transformers and is_silent and depends_on_transformers(server):
@@ -52,7 +51,7 @@ def _versions(seen: Observation) -> Iterator[Alternative]:
         yield from _releases(seen)
 
 
-def _releases(seen: Observation) -> Iterator[Alternative]:
+def _releases(seen: Simulation) -> Iterator[Alternative]:
     """Those that the log's wording leaves possible, where there is a log."""
     dating = date(seen.case.log)
     possible = [
@@ -89,7 +88,7 @@ def _largest(family: Family) -> Image:
     return Image(*max((*everyday, size), key=lambda each: family.cost(*each)[3]))
 
 
-def _images(seen: Observation) -> Iterator[Alternative]:
+def _images(seen: Simulation) -> Iterator[Alternative]:
     request, model = seen.case.request, seen.server.model
     if not seen.limits.max_images or model.uncounted:
         return
@@ -104,7 +103,7 @@ def _images(seen: Observation) -> Iterator[Alternative]:
         yield Alternative(f"if the image is {size}", vary(seen, sized), size is not largest)
 
 
-def _videos(seen: Observation) -> Iterator[Alternative]:
+def _videos(seen: Simulation) -> Iterator[Alternative]:
     if all(video.known for video in seen.request.videos):
         return
     short = vary(seen, with_unknown_as(seen.request, Video(160, 90, 4, 2.0)))
@@ -113,7 +112,7 @@ def _videos(seen: Observation) -> Iterator[Alternative]:
     yield Alternative("with 10 minutes of 1080p", long, severity="note")
 
 
-def weighed_findings(seen: Observation) -> list[Finding]:
+def weighed_findings(seen: Simulation) -> list[Finding]:
     """The faults with their fixes, each with both sides where it turns on what was not given."""
     faults = faults_of(seen)
     findings = {code: with_fix(found, seen) for code, found in faults.items()}

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mmlab.core.clips import Video, VideoCost
-from mmlab.core.media import Medium
+from mmlab.core.media import Medium, Video, VideoCost
 from mmlab.core.request import Request
-from mmlab.observe.calculated import sampling
-from mmlab.observe.calculated.clips import assumed
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import vary
+from mmlab.simulate import video_sampling as sampling
+from mmlab.simulate.clips import assumed
+from mmlab.simulate.simulate import vary
+from mmlab.simulate.simulation import Simulation
 
 _LEAST_SIDE = 64  # a smaller video shows the model nothing
 LONG_VIDEO = Video(1920, 1080, 18_000, 30.0)  # what a video of unknown size may be
@@ -25,7 +24,7 @@ class VideoCure(NamedTuple):
     flags: dict[str, Any]
 
 
-def _costs(seen: Observation) -> list[VideoCost]:
+def _costs(seen: Simulation) -> list[VideoCost]:
     return [cost for cost in seen.costs if isinstance(cost, VideoCost)]
 
 
@@ -46,7 +45,7 @@ def with_unknown_as(request: Request, video: Video) -> Request:
 
 
 def _last_that_works(
-    seen: Observation, steps: range, cure_at: Callable[[int], VideoCure]
+    seen: Simulation, steps: range, cure_at: Callable[[int], VideoCure]
 ) -> VideoCure | None:
     if not seen.server.family.video:
         steps = steps[:: max(1, len(steps) // _STEPS)]
@@ -64,7 +63,7 @@ def _with_video(kwargs: dict[str, Any], settings: dict[str, Any]) -> dict[str, A
     return kwargs | {"video": {**(kwargs.get("video") or {}), **settings}}
 
 
-def _at_most(seen: Observation, frames: int) -> VideoCure:
+def _at_most(seen: Simulation, frames: int) -> VideoCure:
     """By the loader's setting where one bears on these videos, and else by what is sent."""
     request, server = seen.request, seen.server
     is_sampled = all(each.fps or each.stills or not each.known for each in request.videos)
@@ -81,14 +80,14 @@ def _at_most(seen: Observation, frames: int) -> VideoCure:
     return VideoCure(f"serve with {server.deployment.spell(flags)}", request, flags)
 
 
-def fewer_frames(seen: Observation) -> VideoCure | None:
+def fewer_frames(seen: Simulation) -> VideoCure | None:
     """In whole pairs, as most models encode them."""
     longest = vary(seen, with_unknown_as(seen.request, LONG_VIDEO))
     most = max(cost.loaded_frames for cost in _costs(longest))
     return _last_that_works(seen, range(2, most, 2), lambda frames: _at_most(seen, frames))
 
 
-def _within(seen: Observation, side: int) -> VideoCure:
+def _within(seen: Simulation, side: int) -> VideoCure:
     def scaled(video: Video) -> Video:
         share = min(1, side / max(video.width, video.height))
         # Encoders want even sides.
@@ -102,14 +101,14 @@ def _within(seen: Observation, side: int) -> VideoCure:
     return VideoCure(f"scale each video down to {side} px on its longer side", request, {})
 
 
-def fewer_pixels(seen: Observation) -> VideoCure | None:
+def fewer_pixels(seen: Simulation) -> VideoCure | None:
     if not all(video.known for video in seen.request.videos):
         return None
     longest = max(max(cost.width, cost.height) for cost in _costs(seen))
     return _last_that_works(seen, range(_LEAST_SIDE, longest, 2), lambda side: _within(seen, side))
 
 
-def video_cures(seen: Observation) -> list[VideoCure]:
+def video_cures(seen: Simulation) -> list[VideoCure]:
     if not any(cost.length for cost in _costs(seen)) or seen.startup.fails:
         return []
     return list(filter(None, (fewer_frames(seen), fewer_pixels(seen))))

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from mmlab.core.result import Result, counted
+from mmlab.core.messages import counted
+from mmlab.core.result import Result
 from mmlab.generate.engines.settings import Settings
 from mmlab.generate.rates import Rate
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mmlab.core.result import Result, counted
+from mmlab.core.messages import counted
+from mmlab.core.result import Result
 from mmlab.generate.engines.base import Generation
 from mmlab.models.llama4 import GUARD_CATEGORIES
 

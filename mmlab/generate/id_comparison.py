@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import clip
-from mmlab.core.result import Result, counted
+from mmlab.core.messages import counted
+from mmlab.core.result import Result
 from mmlab.generate.engines.base import Generation
 
 Match = Literal["both", "vllm", "processor", "neither", "unexpanded", "failed"]

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
+from mmlab.core.messages import counted
 from mmlab.core.request import Request
-from mmlab.core.result import Result, counted
+from mmlab.core.result import Result
 from mmlab.generate.engines.base import UNFINISHED, Generation
 from mmlab.generate.gibberish import why_gibberish
 from mmlab.generate.loops import Loop, find_loop

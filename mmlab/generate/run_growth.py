@@ -15,8 +15,8 @@ from mmlab.core.progress import Report
 from mmlab.core.request import Request
 from mmlab.generate.engines.base import Engine, Settings
 from mmlab.generate.growth import Growth, Measurement
-from mmlab.observe.observe import observe
 from mmlab.read.request import read_request
+from mmlab.simulate.simulate import simulate
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def _peak_memory(device: str | None) -> Iterator[list[int]]:
 
 def _calculated(request: Request, deployment: Deployment) -> int | None:
     try:
-        trace = observe(Case(request, deployment), download=True).trace
+        trace = simulate(Case(request, deployment), download=True).trace
     except MmlabError:
         return None
     return trace.total if trace and trace.tokenizer == "model" else None

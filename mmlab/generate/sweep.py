@@ -10,8 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from mmlab.core import storage
+from mmlab.core.messages import counted
 from mmlab.core.request import Request
-from mmlab.core.result import Result, as_recorded, counted
+from mmlab.core.result import Result, as_recorded
 from mmlab.generate.advice import Price, Recommendation, recommend
 from mmlab.generate.engines.base import Generation, Settings
 from mmlab.generate.engines.settings import FIRST_NAMES, NAMES

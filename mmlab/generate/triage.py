@@ -43,4 +43,4 @@ class Triage(Result):
 
     @property
     def cure(self) -> str:
-        return finding.CAUSES[self.cause].cure
+        return finding.CAUSES[self.cause].fix

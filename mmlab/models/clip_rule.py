@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from mmlab.core.clips import Audio, AudioCost, VideoCost
+from mmlab.core.media import Audio, AudioCost, VideoCost
 
 if TYPE_CHECKING:
     from mmlab.models.tokenizers import Tokenizer

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mmlab.core import limits
-from mmlab.core.clips import Audio, AudioCost, VideoCost
 from mmlab.core.errors import NotCovered
+from mmlab.core.media import Audio, AudioCost, VideoCost
 from mmlab.models.clip_rule import ClipRule, Frames, Received
 from mmlab.models.tokenizers import Tokenizer
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from packaging.version import Version
 
-from mmlab.core.clips import VideoCost
+from mmlab.core.media import VideoCost
 from mmlab.core.releases import NEWEST, Release
 from mmlab.models.clip_rule import ClipRule, Frames
 from mmlab.models.family import checked_setting

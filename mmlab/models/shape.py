@@ -8,13 +8,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from mmlab.core import facts
 from mmlab.core.errors import NotCovered, clip
 from mmlab.models import weights
 from mmlab.models.layers import size
 from mmlab.models.model import Model, text_config_of
 from mmlab.models.weights import Weights
 
-BUILT_IN_FILE = Path(__file__).with_name("shapes.json")  # written by scripts/record_shapes.py
+BUILT_IN_FILE = facts.FOLDER / "shapes.json"  # written by scripts/record_shapes.py
 # Other names of the same sizes, for a name in lower case with hyphens between its words.
 _SAME_SIZES = (
     (r"medgemma-(?:1-5-)?(?=\d+b(?!-text))", "gemma-3-"),

@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from mmlab.core.clips import Audio, Video
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.media import Image
+from mmlab.core.media import Audio, Image, Video
 from mmlab.core.request import PROMPT_OPTIONS
 from mmlab.read.images import read_image
 from mmlab.read.unknown import UNKNOWN, shown, unknowns_in

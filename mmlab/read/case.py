@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmlab.core import limits
-from mmlab.core.case import Case, Log
+from mmlab.core.case import Case, Log, Understood
 from mmlab.core.deployment import FOR_PRINTING, MEMORY_FLAGS, Deployment
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.flag_table import all_specs, long_flag
+from mmlab.core.flags import all_specs, long_flag
 from mmlab.core.log import format_traceback
 from mmlab.core.media import Image
-from mmlab.core.reading import Understood
 from mmlab.core.request import Request, user_turn
 from mmlab.core.secrets import Secrets, is_secret_name, without_home
 from mmlab.read.bodies import Body

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from mmlab.core import limits
-from mmlab.core.clips import Audio, Video
 from mmlab.core.errors import MmlabError, clip
+from mmlab.core.media import Audio, Video
 
 # Only formats that hold their own data: a playlist would open other files and addresses.
 _FORMATS = (

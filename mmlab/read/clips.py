@@ -10,9 +10,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from mmlab.core import limits
-from mmlab.core.clips import Audio, Video
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.media import Medium
+from mmlab.core.media import Audio, Medium, Video
 from mmlab.core.storage import remember_input
 from mmlab.read.clip_files import audio_header, video_header
 from mmlab.read.images import check_image_count, is_size, read_image

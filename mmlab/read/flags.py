@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mmlab.core.case import Flag, Launcher
 from mmlab.core.deployment import COUNTS, VARIABLES, Deployment
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.flag_table import all_specs, arguments, long_flag, resolve
-from mmlab.core.reading import Flag, Launcher
+from mmlab.core.flags import all_specs, arguments, long_flag, resolve
 from mmlab.core.secrets import HIDDEN, is_secret_name
 from mmlab.read.text import parse_value
 from mmlab.read.unknown import UNKNOWN, as_template, shown, unknowns_in

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from mmlab.core.case import Launcher
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.reading import Launcher
 from mmlab.read.flags import Launch, is_flag, keyword_flags, launch_of, settings_of, split_flags
 from mmlab.read.shell import Shell
 from mmlab.read.text import parse_yaml

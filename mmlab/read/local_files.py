@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmlab.core.clips import Audio, Video
-from mmlab.core.media import Image
+from mmlab.core.media import Audio, Image, Video
 from mmlab.read.file_names import names_a_photo
 
 _MEDIA = {"image": Image, "video": Video, "audio": Audio}

@@ -8,7 +8,7 @@ from typing import Any
 from mmlab.core import limits
 from mmlab.core.case import Log
 from mmlab.core.errors import MmlabError
-from mmlab.core.known import recognise
+from mmlab.core.known_errors import recognise
 from mmlab.core.secrets import Secrets
 from mmlab.read import log_facts
 from mmlab.read.log_failures import read_failures

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmlab.core.errors import MmlabError
-from mmlab.core.flag_table import flag_names
+from mmlab.core.flags import flag_names
 from mmlab.core.gpus import find_gpu
 from mmlab.read.flags import Launch, is_flag, keyword_flags, launch_of
 from mmlab.read.launch import (

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from mmlab.core.clips import Audio, Video
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.media import Image, Medium
+from mmlab.core.media import Audio, Image, Medium, Video
 from mmlab.core.request import Message, Part, Request
 from mmlab.read.clips import (
     is_elsewhere,

@@ -45,9 +45,9 @@ def _rules(**fields_by_rule: str) -> dict[str, Rule]:
 FIELDS = {
     "core.behaviour.Behaviour": _rules(own="dtype unchecked", error="error", plain="ids"),
     "core.behaviour.Limits": _rules(own="largest_modality profiler_counts scheduler_charges"),
-    "core.clips.AudioCost": _rules(own="error", private="name"),
-    "core.clips.VideoCost": _rules(own="error", private="name"),
-    "core.clips.Clip": _rules(private="name url path data"),
+    "core.media.AudioCost": _rules(own="error", private="name"),
+    "core.media.VideoCost": _rules(own="error", private="name"),
+    "core.media.Clip": _rules(private="name url path data"),
     "core.deployment.Deployment": _rules(
         model="model",
         version="vllm transformers",
@@ -57,12 +57,15 @@ FIELDS = {
         flags="other_flags",
         private="typed_flags environment",
     ),
-    "core.finding.Finding": _rules(own="code message fix how source error", evidence="evidence"),
+    "core.finding.Finding": _rules(
+        own="code message fix how source error", evidence="evidence", dropped="log_line"
+    ),
+    "core.finding.Change": _rules(dropped="text flags"),
     "core.log.Frame": _rules(plain="path function code"),
     "core.log.Raised": _rules(own="type message", frames="frames"),
     "core.media.Image": _rules(private="name url path", pixels="data"),
     "core.media.ImageCost": _rules(own="error", private="name"),
-    "core.reading.Understood": _rules(
+    "core.case.Understood": _rules(
         own="parts assumed unread unknown_flags",
         variables="environment",
         collect_env="collect_env",
@@ -72,8 +75,13 @@ FIELDS = {
     "core.request.Message": _rules(label="role", free="extra"),
     "core.request.Part": _rules(free="text"),
     "core.request.Request": _rules(
-        free="prompt", tokens="prompt_token_ids", model="model", options="options"
+        free="prompt",
+        tokens="prompt_token_ids",
+        model="model",
+        options="options",
+        dropped="unknown_keys",
     ),
+    "core.result.CaseResult": {},
     "core.result.Basis": _rules(model="model", version="versions", own="assumptions"),
     "core.trace.Trace": _rules(
         own="fix tokenizer content_format cause workaround",
@@ -83,42 +91,42 @@ FIELDS = {
         plain="prompt_ids ids reference_ids search_ids merged bookkeeping_ids weights expansions "
         "clip_embedding_ids",
     ),
-    "diagnosis.bisect.Bisection": {},
-    "diagnosis.budget_map.BudgetMap": _rules(
+    "analysis.bisect.Bisection": {},
+    "analysis.budget_map.BudgetMap": _rules(
         own="unit causes start_failure", plain="widths heights tiles embeddings lengths faults"
     ),
-    "diagnosis.budget_map.NamedSize": _rules(own="name cause"),
-    "diagnosis.charts.Charts": _rules(own="unit causes", plain="planes"),
-    "diagnosis.charts.Series": _rules(own="name", plain="x embeddings lengths"),
-    "diagnosis.comparison.Comparison": {},
-    "diagnosis.comparison.Curve": _rules(own="model", plain="widths lengths"),
-    "diagnosis.costs.Costs": {},
-    "diagnosis.diagnose.Diagnosis": _rules(
+    "analysis.budget_map.NamedSize": _rules(own="name cause"),
+    "analysis.charts.Charts": _rules(own="unit causes", plain="planes"),
+    "analysis.charts.Series": _rules(own="name", plain="x embeddings lengths"),
+    "analysis.cost.Comparison": {},
+    "analysis.cost.Curve": _rules(own="model", plain="widths lengths"),
+    "analysis.cost.Costs": {},
+    "analysis.diagnose.Diagnosis": _rules(
         own="sharpen symptom", model="public_model", collect_env="environment"
     ),
-    "diagnosis.fit.Fit": _rules(
+    "analysis.budget.Fit": _rules(
         own="release video_cures",
         plain="gaps nearest_sizes scaled_sizes",
         settings="flags request_kwargs request_media_kwargs",
     ),
-    "diagnosis.fit.ReleaseFit": _rules(own="release cause"),
-    "diagnosis.fit.Verdict": _rules(own="cause reason error", plain="progress"),
-    "diagnosis.matrix.Cell": _rules(own="case release measured calculated"),
-    "diagnosis.matrix.Matrix": {},
-    "diagnosis.memory.Curve": _rules(own="name", plain="x at_once"),
-    "diagnosis.memory.Memory": _rules(own="dtype"),
+    "analysis.budget.ReleaseFit": _rules(own="release cause"),
+    "analysis.budget.Verdict": _rules(own="cause reason error", plain="progress"),
+    "analysis.matrix.Cell": _rules(own="case release measured calculated"),
+    "analysis.matrix.Matrix": {},
+    "analysis.memory.Curve": _rules(own="name", plain="x at_once"),
+    "analysis.memory.Memory": _rules(own="dtype"),
     "diagnosis.memory_cures.MemoryCure": _rules(own="cost fix", settings="flags"),
-    "diagnosis.newline_grid.Layout": _rules(own="fix place verdict"),
-    "diagnosis.newline_grid.NewlineGrid": {},
-    "diagnosis.scan.Scan": _rules(
+    "analysis.newline_grid.Layout": _rules(own="fix place verdict"),
+    "analysis.newline_grid.NewlineGrid": {},
+    "analysis.scan.Scan": _rules(
         own="counts unit", plain="histogram failing tiles", settings="flags"
     ),
-    "diagnosis.scan.Scanned": _rules(private="name", own="outcome code sizes detail"),
-    "diagnosis.verification.Verification": {},
-    "diagnosis.video_map.VideoMap": _rules(
+    "analysis.scan.Scanned": _rules(private="name", own="outcome code sizes detail"),
+    "analysis.verify.Verification": {},
+    "analysis.budget_map.VideoMap": _rules(
         own="causes", plain="sizes frames most_frames lengths faults"
     ),
-    "diagnosis.worst_case.WorstCase": {},
+    "analysis.worst_case.WorstCase": {},
     "generate.advice.Recommendation": _rules(label="headline reasons setting", plain="loops"),
     "generate.engines.base.Generation": _rules(
         free="text reasoning tool_calls",

@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from mmlab.analysis.bisect import Bisection
+from mmlab.analysis.diagnose import Diagnosis
+from mmlab.analysis.verify import Verification
 from mmlab.core.deployment import Deployment
 from mmlab.core.finding import Finding
 from mmlab.core.log import format_traceback
 from mmlab.core.request import Request
 from mmlab.core.result import Result
-from mmlab.diagnosis.bisect import Bisection
-from mmlab.diagnosis.diagnose import Diagnosis
-from mmlab.diagnosis.verification import Verification
 from mmlab.reports.contents import Contents
 from mmlab.reports.logs import quoted_error
 from mmlab.reports.reproduction import WRONG_OUTPUT, Reproduction

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from mmlab.analysis.diagnose import Diagnosis
 from mmlab.core import storage
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.result import Result, as_recorded
-from mmlab.diagnosis.diagnose import Diagnosis
 from mmlab.reports import kept_images
 from mmlab.reports.allowed import FIELDS
 from mmlab.reports.reproduction import Reproduction

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mmlab.core.finding import Finding
+from mmlab.core.messages import counted
 from mmlab.core.request import Request
-from mmlab.core.result import counted
 from mmlab.core.trace import Trace
 from mmlab.diagnosis.neutral_text import is_neutral
 from mmlab.reports.allowed import Rule, map_fields, strings_of

@@ -7,8 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
-from mmlab.core.clips import Clip
-from mmlab.core.media import Image
+from mmlab.core.media import Clip, Image
 from mmlab.core.result import rewrite
 
 T = TypeVar("T")

@@ -7,10 +7,10 @@ from typing import Any
 from mmlab.core.finding import Finding
 from mmlab.core.storage import to_plain
 from mmlab.models.stand_in import stand_in_files
-from mmlab.observe.observation import Observation
-from mmlab.observe.real.job import describe_deployment, describe_request
-from mmlab.observe.real.session import HARNESS
+from mmlab.real.job import describe_deployment, describe_request
+from mmlab.real.session import HARNESS
 from mmlab.reports.literals import literal
+from mmlab.simulate.simulation import Simulation
 
 _HEADER = '''"""The fault and its passing control in the installed vLLM, with no GPU or weights.
 
@@ -34,7 +34,7 @@ FINDING and CASES below say what is run. The rest is the same for every report.
 _IMPORT = re.compile(r"(?m)^from (\w+) import (?:\([^)]*\)|.*)\n")
 
 
-def _case(seen: Observation) -> dict[str, Any]:
+def _case(seen: Simulation) -> dict[str, Any]:
     family = seen.server.family
     return {
         "request": describe_request(seen.request, seen.server),
@@ -44,7 +44,7 @@ def _case(seen: Observation) -> dict[str, Any]:
 
 
 def harness_data(
-    finding: Finding | None, observed: dict[str, Observation], public_model: str
+    finding: Finding | None, observed: dict[str, Simulation], public_model: str
 ) -> dict[str, Any]:
     server = observed["request"].server
     cases, model, files = {name: _case(each) for name, each in observed.items()}, server.model, {}

@@ -4,11 +4,11 @@ import base64
 import json
 from typing import Any
 
+from mmlab.analysis.diagnose import Diagnosis, diagnose_case
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding
 from mmlab.core.result import Result
 from mmlab.core.storage import undamaged
-from mmlab.diagnosis.diagnose import Diagnosis, diagnose_case
 from mmlab.read.case import read_case
 from mmlab.read.text import parse_value
 from mmlab.reports.contents import Contents, from_json, to_json

@@ -8,20 +8,20 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from mmlab.analysis.diagnose import Diagnosis
+from mmlab.analysis.scan import Scan, Scanned
 from mmlab.core.behaviour import Behaviour
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.gpus import find_gpu
-from mmlab.core.known import recognise
+from mmlab.core.known_errors import recognise
 from mmlab.core.media import Image
 from mmlab.core.request import Message, Request
 from mmlab.core.result import Basis, Result, rewrite
 from mmlab.core.secrets import HIDDEN
 from mmlab.core.storage import to_plain
 from mmlab.core.trace import Trace
-from mmlab.diagnosis.diagnose import Diagnosis
 from mmlab.diagnosis.neutral_text import is_neutral
-from mmlab.diagnosis.scan import Scan, Scanned
 from mmlab.reports import environment, harmless, logs
 from mmlab.reports.allowed import FIELDS, Rule, map_fields, map_strings, name_of, strings_of
 from mmlab.reports.image_metadata import without_metadata

@@ -12,17 +12,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mmlab.analysis.bisect import Bisection
+from mmlab.analysis.budget import Fit, with_charts
+from mmlab.analysis.diagnose import Diagnosis, diagnose_case
+from mmlab.analysis.verify import Verification
+from mmlab.analysis.worst_case import WorstCase
 from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError
 from mmlab.core.result import Result
 from mmlab.core.storage import check_writable, write_atomically
 from mmlab.core.trace import Trace
 from mmlab.diagnosis import shrink as shrinking
-from mmlab.diagnosis.bisect import Bisection
-from mmlab.diagnosis.diagnose import Diagnosis, diagnose_case
-from mmlab.diagnosis.fit import Fit, with_charts
-from mmlab.diagnosis.verification import Verification
-from mmlab.diagnosis.worst_case import WorstCase
 from mmlab.reports.contents import Contents, from_json
 from mmlab.reports.environment import this_machine
 from mmlab.reports.files import ENDINGS, NO_GPU, check_ending, read_report, size_warning, written

@@ -5,20 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mmlab.analysis.diagnose import Diagnosis
+from mmlab.analysis.worst_case import costliest
 from mmlab.core.case import Case
-from mmlab.core.clips import Video
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding, Passing
-from mmlab.core.media import Image, Medium
+from mmlab.core.media import Image, Medium, Video
 from mmlab.core.request import Request, user_turn
 from mmlab.diagnosis.checks import faults_of
 from mmlab.diagnosis.cures import with_fix
-from mmlab.diagnosis.diagnose import Diagnosis
-from mmlab.diagnosis.worst_case import costliest
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import observe
 from mmlab.reports.no_gpu_script import harness_data
+from mmlab.simulate.simulate import simulate
+from mmlab.simulate.simulation import Simulation
 
 WRONG_OUTPUT = ("float16-overflow", "attention-config", "token-drift", "bos-missing", "bos-doubled")
 _BY_MEMORY = ("kv-cache-too-small", "out-of-memory")
@@ -55,13 +54,13 @@ def _as_file(medium: Medium) -> Medium:
     return medium
 
 
-def _observe(request: Request, deployment: Deployment, model: str) -> Observation:
+def _observe(request: Request, deployment: Deployment, model: str) -> Simulation:
     if request.messages:
         request = request.map_media(_as_file)
-    return observe(Case(request, replace(deployment, model=model), tokenizer="outline"))
+    return simulate(Case(request, replace(deployment, model=model), tokenizer="outline"))
 
 
-def _examples(seen: Observation) -> Iterator[Request]:
+def _examples(seen: Simulation) -> Iterator[Request]:
     model, limits = seen.server.model, seen.limits
     if model.takes_images and not model.uncounted:
         yield user_turn(_QUESTION, _PHOTO)
@@ -73,7 +72,7 @@ def _examples(seen: Observation) -> Iterator[Request]:
         yield user_turn("word " * 2 * limits.max_model_len)
 
 
-def _other_cases(finding: Finding, seen: Observation, given: Deployment) -> Iterator[Passing]:
+def _other_cases(finding: Finding, seen: Simulation, given: Deployment) -> Iterator[Passing]:
     """For a finding that rests on a log, or on a GPU, release or image that was not given."""
     requests, deployments = [seen.request], [given]
     if passing := finding.passing:
@@ -89,7 +88,7 @@ def _other_cases(finding: Finding, seen: Observation, given: Deployment) -> Iter
             yield Passing(request, deployment)
 
 
-def _showing(finding: Finding, seen: Observation, given: Deployment) -> Observation | None:
+def _showing(finding: Finding, seen: Simulation, given: Deployment) -> Simulation | None:
     if finding.code in faults_of(seen):
         return seen
     for case in _other_cases(finding, seen, given) if finding.code != "unknown-error" else ():
@@ -100,14 +99,14 @@ def _showing(finding: Finding, seen: Observation, given: Deployment) -> Observat
     return None
 
 
-def _harness_sees(finding: Finding, showing: Observation | None) -> bool:
+def _harness_sees(finding: Finding, showing: Simulation | None) -> bool:
     """It sees what stops a request, and the ids, dtype and attention that the model would get."""
     if showing is None or finding.code in _BY_MEMORY:
         return False
     return finding.code in WRONG_OUTPUT or finding.code == showing.cause
 
 
-def _attempt(seen: Observation, public_model: str) -> Attempt:
+def _attempt(seen: Simulation, public_model: str) -> Attempt:
     request = (seen.case.request or seen.request).map_images(seen.server.as_received)
     return Attempt(request, replace(seen.server.deployment, model=public_model), seen.limits.batch)
 

@@ -8,18 +8,17 @@ from typing import Any
 
 import jinja2
 
-from mmlab.core.clips import Audio, Video
-from mmlab.core.media import Image
+from mmlab.core.media import Audio, Image, Video
 from mmlab.core.request import Request
 from mmlab.core.result import Result
 from mmlab.generate.sweep import Sweep
-from mmlab.observe.calculated.clips import assumed
-from mmlab.observe.server import ASSUMED_SIZE
 from mmlab.reports.harmless import ENGINE_FLAGS, SAMPLING_OPTIONS
 from mmlab.reports.kept_images import file_name
 from mmlab.reports.literals import Source, comment, literal
 from mmlab.reports.public_names import LOCAL_MODEL
 from mmlab.reports.reproduction import WRONG_OUTPUT, Attempt, Reproduction
+from mmlab.simulate.clips import assumed
+from mmlab.simulate.server import ASSUMED_SIZE
 
 TIMEOUT = 120  # seconds
 _BY_BATCH = ("encoder-hang", "encoder-rejected", "item-over-batch")

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from mmlab.analysis.verify import Verification
 from mmlab.core.request import Request
 from mmlab.core.result import rewrite
 from mmlab.core.trace import Trace
-from mmlab.diagnosis.verification import Verification
 from mmlab.generate.engines.base import Generation
 from mmlab.reports.allowed import strings_of
 

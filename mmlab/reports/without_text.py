@@ -5,6 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
+from mmlab.analysis.bisect import Bisection
+from mmlab.analysis.diagnose import Diagnosis, diagnose_case
+from mmlab.analysis.memory import Memory
+from mmlab.analysis.scan import Scan
+from mmlab.analysis.verify import Verification
 from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding
@@ -12,18 +17,13 @@ from mmlab.core.request import Request
 from mmlab.core.result import Result
 from mmlab.core.secrets import HIDDEN
 from mmlab.core.trace import Trace
-from mmlab.diagnosis.bisect import Bisection
 from mmlab.diagnosis.checks import faults_of
 from mmlab.diagnosis.cures import workaround
-from mmlab.diagnosis.diagnose import Diagnosis, diagnose_case
-from mmlab.diagnosis.memory import Memory
 from mmlab.diagnosis.neutral_text import TEXT_OPTIONS, NeutralText, is_neutral
-from mmlab.diagnosis.scan import Scan
-from mmlab.diagnosis.verification import Verification
-from mmlab.observe.calculated.prompt import choose_tools
-from mmlab.observe.observation import Observation
-from mmlab.observe.observe import observe, vary
 from mmlab.reports.allowed import strings_of
+from mmlab.simulate.prompt import choose_tools
+from mmlab.simulate.simulate import simulate, vary
+from mmlab.simulate.simulation import Simulation
 
 R = TypeVar("R", bound=Result)
 _RECALCULATED = (
@@ -50,12 +50,12 @@ def _needs_the_words(code: str | None) -> MmlabError:
     )
 
 
-def _neutral(case: Case) -> tuple[NeutralText, Observation | None]:
+def _neutral(case: Case) -> tuple[NeutralText, Simulation | None]:
     """Return the replacement, and the neutral request's observation where mmlab can make one."""
     request, model = case.request, case.deployment.model
     assert request
     try:
-        original = observe(case)
+        original = simulate(case)
     except MmlabError:
         return NeutralText(model), None
     if original.server.model.uncounted:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from itertools import groupby
 
+from mmlab.analysis.budget import Fit
+from mmlab.analysis.budget_map import BudgetMap
+from mmlab.analysis.cost import Costs
 from mmlab.core.media import Cost
-from mmlab.diagnosis.budget_map import BudgetMap
-from mmlab.diagnosis.costs import Costs
-from mmlab.diagnosis.fit import Fit
 from mmlab.show import blocks as b
 
 OUTCOMES: dict[str, tuple[b.Tone, str]] = {

@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from mmlab.analysis.cost import Comparison
+from mmlab.analysis.scan import Scan
 from mmlab.core.errors import MmlabError
-from mmlab.core.result import counted
-from mmlab.diagnosis.comparison import Comparison
-from mmlab.diagnosis.scan import Scan
+from mmlab.core.messages import counted
 from mmlab.show import canvas
 from mmlab.show.blocks import shorten
 from mmlab.show.datasets import percentile_name

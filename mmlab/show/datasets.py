@@ -1,9 +1,9 @@
 """A scan, a worst case and a comparison, as blocks."""
 
-from mmlab.core.result import counted
-from mmlab.diagnosis.comparison import Comparison
-from mmlab.diagnosis.scan import Scan
-from mmlab.diagnosis.worst_case import WorstCase
+from mmlab.analysis.cost import Comparison
+from mmlab.analysis.scan import Scan
+from mmlab.analysis.worst_case import WorstCase
+from mmlab.core.messages import counted
 from mmlab.show import blocks as b
 
 _SHOWN = 10  # of each kind of problem

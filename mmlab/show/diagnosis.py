@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from mmlab.analysis.diagnose import Diagnosis
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding
 from mmlab.core.result import Result
-from mmlab.diagnosis.diagnose import Diagnosis
 from mmlab.show import blocks as b
 from mmlab.show.catalogue import draw
 from mmlab.show.reading import reading_blocks

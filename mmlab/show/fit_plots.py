@@ -9,15 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
+from mmlab.analysis.budget import Fit
+from mmlab.analysis.charts import Charts
 from mmlab.core.errors import MmlabError
-from mmlab.core.result import counted
-from mmlab.diagnosis.charts import Charts
-from mmlab.diagnosis.fit import Fit
-from mmlab.observe.calculated.scheduler import beside_text
+from mmlab.core.messages import counted
 from mmlab.show import canvas
 from mmlab.show.blocks import GLYPHS
 from mmlab.show.budget import OUTCOMES, release_spans, verdict_of
 from mmlab.show.patches_plot import Placed, draw_regions, fitted, reach
+from mmlab.simulate.scheduler import beside_text
 
 
 def charts_of(fit: Fit) -> Charts:

@@ -10,7 +10,7 @@ from typing import Any
 
 from mmlab.core.case import FIXES
 from mmlab.core.deployment import Deployment
-from mmlab.core.flag_table import all_specs, long_flag
+from mmlab.core.flags import all_specs, long_flag
 from mmlab.core.result import Basis, Result
 from mmlab.core.secrets import HIDDEN, redact
 from mmlab.show.blocks import shorten

@@ -11,8 +11,8 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from mmlab.diagnosis.budget_map import BudgetMap
-from mmlab.diagnosis.fit import Fit
+from mmlab.analysis.budget import Fit
+from mmlab.analysis.budget_map import BudgetMap
 from mmlab.show import canvas
 from mmlab.show.budget import verdict_of
 from mmlab.show.fit_plots import charts_of, verdict_sentence

@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from mmlab.diagnosis.matrix import Cell, Matrix
+from mmlab.analysis.matrix import Cell, Matrix
 from mmlab.show import canvas
 from mmlab.show.verification import case_groups, releases_of, stretches, tone_of
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from mmlab.core.result import counted
-from mmlab.diagnosis.memory import Load, Memory
-from mmlab.observe.memory.verdict import gib
+from mmlab.analysis.memory import Load, Memory
+from mmlab.core.messages import counted
 from mmlab.show import blocks as b
+from mmlab.simulate.memory.verdict import gib
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,11 +6,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
+from mmlab.analysis.memory import Memory
 from mmlab.core.errors import MmlabError
-from mmlab.diagnosis.memory import Memory
-from mmlab.observe.memory.flags import GIB
-from mmlab.observe.memory.verdict import gib
 from mmlab.show import canvas as c
+from mmlab.simulate.memory.flags import GIB
+from mmlab.simulate.memory.verdict import gib
 
 _STYLES = {
     "weights": (c.BLUE, ""),

@@ -3,8 +3,8 @@
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from mmlab.analysis.newline_grid import PLACES, NewlineGrid
 from mmlab.core.case import FIXES
-from mmlab.diagnosis.newline_grid import PLACES, NewlineGrid
 from mmlab.show import canvas
 from mmlab.show.blocks import GLYPHS
 from mmlab.show.trace import VERDICTS

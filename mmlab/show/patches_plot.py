@@ -14,8 +14,8 @@ from matplotlib.transforms import offset_copy
 
 from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
+from mmlab.core.messages import counted
 from mmlab.core.patches import Patches, Region
-from mmlab.core.result import counted
 from mmlab.core.trace import Trace
 from mmlab.show import canvas
 

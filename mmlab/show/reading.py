@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Any
 
+from mmlab.analysis.diagnose import Diagnosis
+from mmlab.core.case import Understood
 from mmlab.core.deployment import Deployment
-from mmlab.core.reading import Understood
+from mmlab.core.messages import counted
 from mmlab.core.request import Request
-from mmlab.core.result import counted
-from mmlab.diagnosis.diagnose import Diagnosis
 from mmlab.show import blocks as b
 
 _LONGEST = 400

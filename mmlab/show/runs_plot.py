@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mmlab.diagnosis.bisect import Bisection
-from mmlab.diagnosis.verification import Verification
+from mmlab.analysis.bisect import Bisection
+from mmlab.analysis.verify import Verification
 from mmlab.show import canvas
 from mmlab.show.blocks import GLYPHS
 from mmlab.show.budget import OUTCOMES

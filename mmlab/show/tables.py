@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmlab.analysis.bisect import Bisection
+from mmlab.analysis.budget import Fit
+from mmlab.analysis.budget_map import BudgetMap
+from mmlab.analysis.cost import Comparison, Costs
+from mmlab.analysis.diagnose import Diagnosis
+from mmlab.analysis.matrix import Cell, Matrix
+from mmlab.analysis.newline_grid import Layout, NewlineGrid
+from mmlab.analysis.scan import Scan, Scanned
+from mmlab.analysis.verify import Verification
+from mmlab.analysis.worst_case import WorstCase
 from mmlab.core.behaviour import Behaviour
 from mmlab.core.media import Cost
 from mmlab.core.result import Result
-from mmlab.diagnosis.bisect import Bisection
-from mmlab.diagnosis.budget_map import BudgetMap
-from mmlab.diagnosis.comparison import Comparison
-from mmlab.diagnosis.costs import Costs
-from mmlab.diagnosis.diagnose import Diagnosis
-from mmlab.diagnosis.fit import Fit
-from mmlab.diagnosis.matrix import Cell, Matrix
-from mmlab.diagnosis.newline_grid import Layout, NewlineGrid
-from mmlab.diagnosis.scan import Scan, Scanned
-from mmlab.diagnosis.verification import Verification
-from mmlab.diagnosis.worst_case import WorstCase
 
 Row = dict[str, Any]
 _FINDING = ("code", "severity", "message", "fix", "evidence", "how", "source", "outcome", "image")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from mmlab.analysis.newline_grid import PLACES, NewlineGrid
 from mmlab.core.case import FIXES
 from mmlab.core.request import Message
 from mmlab.core.trace import Range, Trace
-from mmlab.diagnosis.newline_grid import PLACES, NewlineGrid
 from mmlab.show import blocks as b
 from mmlab.show.chips import chips, label
 

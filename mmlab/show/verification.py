@@ -5,11 +5,11 @@ from itertools import groupby
 
 from packaging.version import Version
 
+from mmlab.analysis.bisect import Bisection
+from mmlab.analysis.matrix import Cell, Matrix
+from mmlab.analysis.matrix_cases import EDGE_CASES
+from mmlab.analysis.verify import Verification
 from mmlab.core.behaviour import Behaviour
-from mmlab.diagnosis.bisect import Bisection
-from mmlab.diagnosis.matrix import Cell, Matrix
-from mmlab.diagnosis.matrix_cases import EDGE_CASES
-from mmlab.diagnosis.verification import Verification
 from mmlab.show import blocks as b
 
 STATES: dict[str, b.Tone] = {"ok": "good", "rejected": "warn", "float16": "warn", "drift": "warn"}

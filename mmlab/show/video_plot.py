@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from mmlab.core.clips import VideoCost
+from mmlab.analysis.budget import Fit
+from mmlab.analysis.budget_map import VideoMap
 from mmlab.core.errors import MmlabError
-from mmlab.diagnosis.fit import Fit
-from mmlab.diagnosis.video_map import VideoMap
+from mmlab.core.media import VideoCost
 from mmlab.show import canvas
 from mmlab.show.budget import verdict_of
 

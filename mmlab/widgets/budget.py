@@ -6,18 +6,18 @@ from typing import Any
 
 import ipywidgets as w
 
+from mmlab.analysis.budget import Fit
+from mmlab.analysis.budget_map import BudgetMap
+from mmlab.analysis.memory import Memory
 from mmlab.api.calculate import budget
 from mmlab.core.case import Case
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.gpus import GPUS, memory_sizes
 from mmlab.core.media import Image
-from mmlab.core.result import counted
-from mmlab.diagnosis.budget_map import BudgetMap
-from mmlab.diagnosis.fit import Fit
-from mmlab.diagnosis.memory import Memory
-from mmlab.observe.observe import observe, require_counts
+from mmlab.core.messages import counted
 from mmlab.read.serve import read_deployment
+from mmlab.simulate.simulate import require_counts, simulate
 from mmlab.widgets.call import Call, api, stated
 from mmlab.widgets.controls import (
     as_text,
@@ -202,7 +202,7 @@ class BudgetExplorer(Explorer):
         assert request
         if not request.images and not photos:
             raise MmlabError("That request has no image. mmlab.diagnose checks one without.")
-        text = sum(require_counts(observe(case)).gaps)
+        text = sum(require_counts(simulate(case)).gaps)
         self.controls["text_tokens"].value = str(text)
         self._photos.load(request.images or [Image()])
         self._photos.fill(photos)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from mmlab.analysis.budget import Fit
 from mmlab.core.errors import MmlabError
-from mmlab.diagnosis.fit import Fit
 from mmlab.generate.engines.base import Engine
 from mmlab.widgets.budget import BudgetExplorer, explore_map, explore_memory
 from mmlab.widgets.conversation import ConversationExplorer

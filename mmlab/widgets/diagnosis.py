@@ -5,10 +5,10 @@ from typing import Any
 
 import ipywidgets as w
 
+from mmlab.analysis.diagnose import Diagnosis
 from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
-from mmlab.core.result import counted
-from mmlab.diagnosis.diagnose import Diagnosis
+from mmlab.core.messages import counted
 from mmlab.show import blocks as b
 from mmlab.show.to_html import to_html
 from mmlab.widgets.call import Call, Named, api

@@ -7,15 +7,15 @@ import anywidget
 import numpy as np
 import traitlets
 
+from mmlab.analysis.budget import Fit
+from mmlab.analysis.budget_map import BudgetMap
 from mmlab.core import limits
 from mmlab.core.case import Case
 from mmlab.core.media import Image
-from mmlab.diagnosis.budget_map import BudgetMap
-from mmlab.diagnosis.fit import Fit
 from mmlab.models.family import Family
-from mmlab.observe.server import resolve
 from mmlab.show.blocks import GLYPHS
 from mmlab.show.budget import verdict_of
+from mmlab.simulate.server import resolve
 from mmlab.widgets.call import Call, api, stated
 from mmlab.widgets.files import thumbnail
 from mmlab.widgets.page import SCRIPTS

@@ -10,8 +10,8 @@ import ipywidgets as w
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
+from mmlab.core.messages import counted
 from mmlab.core.request import Message, Part, Request
-from mmlab.core.result import counted
 from mmlab.read.file_names import names_a_photo
 from mmlab.read.images import read_image
 from mmlab.read.text import parse_value

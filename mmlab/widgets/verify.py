@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from mmlab.analysis.matrix import Matrix
+from mmlab.analysis.matrix_cases import CASES
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.releases import RELEASES
-from mmlab.diagnosis.matrix import Matrix
-from mmlab.diagnosis.matrix_cases import CASES
 from mmlab.read.serve import read_deployment
 from mmlab.widgets.call import Call, api
 from mmlab.widgets.controls import as_text, choice, choose, field, row, text_in

@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from mmlab.analysis.budget import Fit
 from mmlab.core.gpus import GPUS
 from mmlab.core.media import Image, Medium
-from mmlab.diagnosis.fit import Fit
 from mmlab.read.text import parse_value
 from mmlab.widgets.call import Call, api, stated
 from mmlab.widgets.controls import choice, field, number_in, row, text_in

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import mmlab
 from mmlab.generate.engines.served import _free_port
-from mmlab.runtime.child import Child, child_environment
+from mmlab.real.child import Child, child_environment
 from scripts.notebooks import NOTEBOOKS
 from tests.support import assets
 from tests.support.explorers import run_code

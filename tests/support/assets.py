@@ -149,7 +149,7 @@ def cpu_vllm_python():
     """An environment with a third-party CPU build of vLLM, the only kind that generates here."""
     import uv
 
-    from mmlab.runtime.install import SHARED_TORCH
+    from mmlab.real.install import SHARED_TORCH
 
     def build(folder):
         command = [uv.find_uv_bin(), "--quiet"]
@@ -190,8 +190,8 @@ def real_vllm(version, transformers=""):
     """The cached front end of an official release."""
     from mmlab import MmlabError
     from mmlab.core.progress import silent
-    from mmlab.observe.versions import installable
-    from mmlab.runtime.install import front_end
+    from mmlab.core.releases import installable
+    from mmlab.real.install import front_end
 
     try:
         return front_end(*installable(version), transformers, silent)

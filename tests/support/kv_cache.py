@@ -12,11 +12,11 @@ from packaging.version import Version
 from mmlab.core.progress import silent
 from mmlab.models.shape import shape_of
 from mmlab.models.stand_in import write_folder
-from mmlab.observe.observe import observe
-from mmlab.observe.real.job import describe_deployment
-from mmlab.observe.real.session import WARM
-from mmlab.observe.server import resolve
 from mmlab.read.case import read_case
+from mmlab.real.job import describe_deployment
+from mmlab.real.session import WARM
+from mmlab.simulate.server import resolve
+from mmlab.simulate.simulate import simulate
 from tests.support.assets import real_vllm
 
 RECORD = Path(__file__).parents[1] / "data" / "kv-cache-runs.json"
@@ -58,7 +58,7 @@ def run_real(name, release):
 
 def calculated(name, release):
     """What `run_real` returns, by mmlab's arithmetic."""
-    setting = observe(case_of(name, release)).startup.memory.account.setting
+    setting = simulate(case_of(name, release)).startup.memory.account.setting
     length, stages = setting.limits.max_model_len, setting.stages()
     caches = [setting.kv_cache(stage) for stage in stages]
     return {

@@ -24,7 +24,13 @@ def commands():
     lines["cost video"] = ["cost", "qwen3-vl", "1280x720x900@30"]
     for vllm in ("0.9.2", "0.35.0"):
         settings = ["--vllm", vllm, "--gpu", "A100 40GB"]
-        lines[f"scan {vllm}"] = ["scan", house, "--serve", f"{_GUARD} --max-model-len 8192", *settings]
+        lines[f"scan {vllm}"] = [
+            "scan",
+            house,
+            "--serve",
+            f"{_GUARD} --max-model-len 8192",
+            *settings,
+        ]
         for flags in ("--max-model-len 8192", "--max-model-len 8192 -tp 2", "--dtype float32"):
             serve = f"{_GUARD} {flags}"
             lines[f"memory {vllm} {flags}"] = ["memory", "--serve", serve, *settings]

@@ -8,8 +8,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from mmlab.observe.observe import observe
 from mmlab.read.case import read_case
+from mmlab.simulate.simulate import simulate
 
 GIB = 2**30
 LOGS = json.loads((Path(__file__).parents[1] / "data" / "startup-logs.json").read_text("utf-8"))
@@ -27,7 +27,7 @@ def account_for(entry, folder):
     case = read_case(
         serve=serve_command(entry, folder), gpu=entry["gpu"], vllm=entry["vllm"], log=log
     )
-    return observe(case).startup.memory.account
+    return simulate(case).startup.memory.account
 
 
 def logged_overhead(entry):

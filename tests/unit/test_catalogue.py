@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import mmlab
-from mmlab.core import known
+from mmlab.core import known_errors as known
 from mmlab.core.finding import CAUSES
 from mmlab.core.releases import NEWEST, RELEASES
 
@@ -32,7 +32,7 @@ def test_the_list_reaches_from_the_oldest_release_to_the_newest():
 
 def test_each_wording_gives_the_values_that_its_entry_speaks_of():
     for entry, wording in WORDINGS:
-        used = set(re.findall(r"\{([a-z_]+)\}", entry.cause + entry.cure))
+        used = set(re.findall(r"\{([a-z_]+)\}", entry.cause + entry.fix))
         assert used <= set(re.findall(r"\{#?([a-z_]+)\}", wording)), wording
         assert entry.code in CAUSES
 

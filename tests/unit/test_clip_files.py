@@ -8,7 +8,7 @@ import PIL.Image
 import pytest
 
 from mmlab import MmlabError
-from mmlab.core.clips import Audio, Video
+from mmlab.core.media import Audio, Video
 from mmlab.read.clips import read_audio, read_media, read_medium, read_video
 from mmlab.read.request import read_request
 from tests.support.clips import write_sound, write_video

@@ -3,8 +3,9 @@ import json
 import pytest
 
 import mmlab
-from mmlab.core import known, vllm_errors
+from mmlab.core import known_errors as known
 from mmlab.core.finding import CAUSES
+from mmlab.core.messages import say
 from mmlab.generate import triage
 
 CASES = sorted(mmlab.sample("gemma3-translation.json").parent.glob("*.json"))
@@ -246,18 +247,18 @@ def test_collect_env_gives_the_versions_and_the_gpu():
     ("line", "code", "words"),
     [
         (
-            vllm_errors.ITEM_OVER_BATCH.format(item=2496, batch=2048),
+            say("vllm.item-over-batch", item=2496, batch=2048),
             "item-over-batch",
             "--max-num-batched-tokens 2496",
         ),
         (
-            vllm_errors.OVER_BUDGET_EMBEDDINGS.format(modality="image", charge=3744, budget=2448),
+            say("vllm.over-budget-embeddings", modality="image", charge=3744, budget=2448),
             "encoder-rejected",
             "3744",
         ),
-        (vllm_errors.NO_MARKER.format(modality="image", found=0), "marker-missing", "index 0"),
+        (say("vllm.no-marker", modality="image", found=0), "marker-missing", "index 0"),
         (
-            vllm_errors.NOT_FOUND_APPLY.format(modality="image", count=1, found=0),
+            say("vllm.not-found-apply", modality="image", count=1, found=0),
             "newline-merge",
             "found 0 of 1",
         ),

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import mmlab
-from mmlab.core.flag_table import parsers, parsers_for
-from mmlab.core.reading import Understood
-from mmlab.diagnosis.flag_checks import refusals
-from mmlab.diagnosis.matrix import matrix_releases
+from mmlab.analysis.matrix import matrix_releases
+from mmlab.core.case import Understood
+from mmlab.core.flags import parsers, parsers_for
 from mmlab.read.flags import split_flags
 from mmlab.read.serve import read_deployment
+from mmlab.simulate.command_checks import refusals
 
 VERDICTS = json.loads((Path(__file__).parents[1] / "data" / "parser-verdicts.json").read_text())
 GEMMA, GUARD = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B"

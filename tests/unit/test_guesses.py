@@ -3,7 +3,7 @@
 import pytest
 
 import mmlab
-from mmlab.core import known
+from mmlab.core import known_errors as known
 from mmlab.core.finding import CAUSES
 from mmlab.diagnosis.stages import NARROW_STAGES, WIDE_STAGES
 from mmlab.diagnosis.topics import TOPICS

@@ -8,7 +8,7 @@ import pytest
 
 import mmlab
 from mmlab.cli import main
-from mmlab.observe.memory.verdict import MEMORY_CODES
+from mmlab.simulate.memory.verdict import MEMORY_CODES
 from tests.support.figures import flaws
 
 GIB = 2**30

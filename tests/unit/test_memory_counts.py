@@ -10,7 +10,7 @@ import mmlab
 from mmlab.core.releases import RELEASES
 from mmlab.models.registry import find_model
 from mmlab.models.shape import built_in, shape_of
-from mmlab.observe.memory import rules, verdict
+from mmlab.simulate.memory import rules, verdict
 from tests.support import kv_cache
 from tests.support.startup_logs import GIB, LOGS
 

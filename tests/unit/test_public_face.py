@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import mmlab
-from mmlab.diagnosis.matrix import open_records
+from mmlab.analysis.matrix import open_records
 from tests.support.docstrings import EXAMPLES, run_example
 from tests.support.public_face import json_keys, offline_commands, public_face
 

@@ -6,9 +6,9 @@ import pytest
 from packaging.version import Version
 
 import mmlab
+from mmlab.analysis import matrix
 from mmlab.core.releases import RELEASES, RULE_CHANGES
-from mmlab.diagnosis import matrix
-from mmlab.observe import server
+from mmlab.simulate import server
 
 RECORDS = matrix.open_records(mmlab.sample("matrix.json"))[1]
 CHANGES = [(name, rule) for name, rules in RULE_CHANGES.items() for rule in rules]

@@ -11,12 +11,12 @@ import pytest
 
 import mmlab
 from mmlab.core.progress import silent
-from mmlab.runtime import cache
-from mmlab.runtime.child import Child, child_environment
+from mmlab.real import cache
+from mmlab.real.child import Child, child_environment
 
 PARENT = """
 import time
-from mmlab.runtime.child import Child, child_environment
+from mmlab.real.child import Child, child_environment
 with Child(["sh", "-c", "sleep 60 & echo started; sleep 60"], child_environment()) as child:
     while not child.last_line:
         time.sleep(0.01)

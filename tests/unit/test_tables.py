@@ -6,7 +6,7 @@ import PIL.Image
 import pytest
 
 import mmlab
-from mmlab.diagnosis import scan as scanning
+from mmlab.analysis import scan as scanning
 from mmlab.show.catalogue import _VIEWS, _load
 
 SIDES = ["left", "top", "right", "bottom"]

@@ -8,7 +8,7 @@ import PIL.Image
 import pytest
 
 import mmlab
-from mmlab.diagnosis import matrix
+from mmlab.analysis import matrix
 from tests.support import assets, families
 
 SIZES = [(640, 480), (333, 1000), (1500, 1500), (2000, 90)]

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import mmlab
-from mmlab.diagnosis.part_types import LATER_TYPES, NEVER_TYPES
+from mmlab.simulate.request_checks import LATER_TYPES, NEVER_TYPES
 from tests.support import assets
 
 EDGES = ["0.9.1", "0.10.0", "0.11.1", "0.12.0"]

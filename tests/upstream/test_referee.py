@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 import mmlab
+from mmlab.analysis.bisect import search
+from mmlab.analysis.newline_grid import PLACES, layout_request
 from mmlab.core.deployment import Deployment
-from mmlab.diagnosis.bisect import search
-from mmlab.diagnosis.newline_grid import PLACES, layout_request
 from mmlab.models.registry import FAMILIES, find_model
 from mmlab.read.request import read_request
 from tests.support import assets, generators

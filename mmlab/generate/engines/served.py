@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from mmlab.core.errors import MmlabError
-from mmlab.core.flag_table import arguments
+from mmlab.core.flags import arguments
 from mmlab.core.progress import Report
 from mmlab.generate.engines.remote import RemoteEngine
-from mmlab.runtime.child import Child, child_environment
+from mmlab.real.child import Child, child_environment
 
 _HOST = "127.0.0.1"
 _NO_GPU = " It found no GPU. `mmlab.verify` runs a request without one."

@@ -1,0 +1,1 @@
+"""One file for each question that mmlab answers by calculation or by a real run."""

@@ -1,1 +1,0 @@
-"""From a case to an observation of what vLLM does with it."""

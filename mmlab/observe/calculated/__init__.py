@@ -1,1 +1,0 @@
-"""vLLM's rules, restated for each release."""

@@ -1,1 +1,0 @@
-"""A real vLLM release. Only `harness/` knows its internals."""

@@ -1,0 +1,92 @@
+"""A deployment and a request, as the harness takes them."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from mmlab.core import limits
+from mmlab.core.errors import MmlabError
+from mmlab.core.flags import arguments
+from mmlab.core.media import Audio, Image, Video
+from mmlab.core.request import PROMPT_OPTIONS, Request
+from mmlab.simulate.clips import assumed
+from mmlab.simulate.request_checks import refused_fields
+from mmlab.simulate.server import ASSUMED_SIZE, Server
+from mmlab.simulate.tool_calls import TOOL_FLAGS
+
+_FIXED_FLAGS = {
+    "served_model_name": "model",
+    "host": "127.0.0.1",
+    "port": 0,
+    "disable_log_stats": True,
+    "enforce_eager": True,
+}
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+
+
+def describe_deployment(server: Server, trust_remote_code: bool = False) -> dict[str, Any]:
+    """Only the flags that mmlab knows are passed on: others, such as plugins, could run code."""
+    deployment = server.deployment
+    for_tools = {n: value for n, value in deployment.other_flags.items() if n in TOOL_FLAGS}
+    flags = replace(deployment, other_flags=for_tools).flags() | _FIXED_FLAGS
+    if trust_remote_code:
+        flags["trust_remote_code"] = True
+    if deployment.offline and server.release.has_trust_kwargs_flag:  # the LLM class trusts them
+        flags["trust_request_mm_kwargs"] = True
+    return {
+        "arguments": arguments(flags, server.release.name),
+        "architectures": server.model.config.get("architectures") or [],
+        "gpu": vars(server.gpu),
+        "env": deployment.variables(),
+        "offline": deployment.offline,
+        "find_largest_item": not server.family.has_formula,
+    }
+
+
+def _describe_image(image: Image) -> dict[str, Any]:
+    return {"size": image.size if image.known else ASSUMED_SIZE, "rotated": image.rotated}
+
+
+def why_unsendable(request: Request) -> str | None:
+    for clip in map(assumed, request.clips):
+        if not isinstance(clip, Video):
+            return (
+                "A real run takes no audio, since the releases are installed without their audio "
+                "extra. Remove it to check the rest."
+            )
+        if math.prod(clip.size) > limits.DECODED_PIXELS:
+            return f"A real run would take too long to decode {clip}. Give a shorter video."
+    return None
+
+
+def _describe_clip(clip: Video | Audio) -> dict[str, Any]:
+    video = assumed(clip)
+    assert isinstance(video, Video)
+    return {"size": video.size, "fps": video.fps, "stills": video.stills}
+
+
+def _passed_settings(request: Request, server: Server) -> dict[str, Any]:
+    """The stand-in core gives one plain answer, so n or a schema goes only to be refused."""
+    doubtful = (name for each in refused_fields(request, server) for name in each.fields)
+    names = {*_SAMPLING, *doubtful}
+    settings = {name: value for name, value in request.options.items() if name in names}
+    if request.max_tokens or not request.messages:  # the default for a raw prompt could overflow
+        settings.setdefault("max_tokens", request.max_tokens or 1)
+    return settings
+
+
+def describe_request(request: Request, server: Server) -> dict[str, Any]:
+    if why := why_unsendable(request):
+        raise MmlabError(why)
+    passed = (*PROMPT_OPTIONS, "truncate_prompt_tokens")
+    options = {name: value for name, value in request.options.items() if name in passed}
+    body = replace(request, model=None, options=options).body(_describe_image, _describe_clip)
+    if "prompt_token_ids" in body and not request.media:
+        body["prompt"] = body.pop("prompt_token_ids")
+    settings = _passed_settings(request, server)
+    if request.attached:
+        return body | {"sampling_params": settings}
+    return body | settings | {"model": "model"}

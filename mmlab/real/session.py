@@ -1,0 +1,151 @@
+"""A release kept warm in a child process, with the servers that were last asked."""
+
+import atexit
+import json
+import re
+import select
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mmlab.core.errors import MmlabError
+from mmlab.core.progress import Report
+from mmlab.core.samples import sample
+from mmlab.real.child import Child, child_environment
+from mmlab.real.install import FrontEnd
+
+HARNESS = Path(__file__).with_name("harness")
+_SILENCE_SECONDS = 600
+_IDLE_SECONDS = 900  # a warm release holds about 1.5 GB
+_WARM_SERVERS = 3
+
+
+def _patched_files(release: FrontEnd, scratch: Path) -> dict[str, str]:
+    """The shipped patch, applied to copies of the files that it touches."""
+    patch = sample("gemma3-newlines.patch")
+    names = re.findall(r"(?m)^\+\+\+ b/(\S+)", patch.read_text())
+    for name in names:
+        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(release.path[-2] / name, scratch / name)
+    tool = ["git", "apply"] if shutil.which("git") else ["patch", "-p1", "-F0", "-i"]
+    if subprocess.run([*tool, patch], cwd=scratch, capture_output=True, check=False).returncode:
+        raise MmlabError("Could not run: the patch does not apply to this release. Use 0.35.0.")
+    return {name.removesuffix(".py").replace("/", "."): str(scratch / name) for name in names}
+
+
+class Session:
+    def __init__(self, release: FrontEnd, patched: bool) -> None:
+        self.key = (release, patched)
+        self._scratch = tempfile.TemporaryDirectory(prefix="mmlab-")
+        self.folder = Path(self._scratch.name)
+        self._servers: dict[str, tuple[socket.socket, dict[str, Any]]] = {}
+        own = {
+            "PYTHONPATH": ":".join(map(str, release.path)),
+            "HF_HOME": str(self.folder / "hub"),
+            "VLLM_CACHE_ROOT": str(self.folder / "cache"),
+        }
+        # Without bytecode, torch and vLLM are compiled anew at each start, which doubles it.
+        dropped = ("VLLM_", "HF_TOKEN", "HUGGING_FACE_", "PYTHONDONTWRITEBYTECODE")
+        patches = json.dumps(_patched_files(release, self.folder) if patched else {})
+        command = [release.python, HARNESS / "listener.py", patches]
+        self.child = Child(command, child_environment(own, dropped), self.folder)
+
+    def _exchange(
+        self, connection: socket.socket, message: Any, doing: str, report: Report
+    ) -> dict[str, Any]:
+        line, deadline = b"", time.monotonic() + _SILENCE_SECONDS
+        connection.sendall(json.dumps(message).encode() + b"\n")
+        while not line.endswith(b"\n"):
+            if time.monotonic() > deadline:
+                raise MmlabError(f"Could not run: vLLM was silent for {_SILENCE_SECONDS} s.")
+            if not select.select([connection], [], [], 0.25)[0]:
+                report(doing, None)
+            elif chunk := connection.recv(1 << 20):
+                line += chunk
+            else:
+                raise ConnectionError
+        answer: dict[str, Any] = json.loads(line)
+        if "could_not_run" in answer:
+            raise MmlabError(f"Could not run: {answer['could_not_run']}")
+        return answer
+
+    def start(self, deployment: dict[str, Any], report: Report) -> dict[str, Any]:
+        """What the deployment's server settled when it started. One that runs already is kept."""
+        key = json.dumps(deployment)
+        if key not in self._servers:
+            while len(self._servers) >= _WARM_SERVERS:
+                self._servers.pop(next(iter(self._servers)))[0].close()
+            while not (self.folder / "socket").exists():
+                if self.child.wait(0.1) is not None:
+                    raise MmlabError(f"Could not run: {self.child.cause()}")
+                report("Importing vLLM", None)
+            connection = socket.socket(socket.AF_UNIX)
+            self._servers[key] = connection, {}
+            connection.connect(str(self.folder / "socket"))
+            self._servers[key][1].update(
+                self._exchange(connection, deployment, "Starting vLLM", report)
+            )
+        return self._servers[key][1]
+
+    def send(
+        self, deployment: dict[str, Any], body: dict[str, Any], report: Report
+    ) -> dict[str, Any]:
+        """What a started server does with a request."""
+        return self._exchange(
+            self._servers[json.dumps(deployment)][0], body, "Running vLLM", report
+        )
+
+    def close(self) -> None:
+        for connection, _ in self._servers.values():
+            connection.close()
+        self.child.close()
+        self._scratch.cleanup()
+
+
+class _Warm:
+    """The one session of this process. It ends with the process, or when it has long been idle."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._session: Session | None = None
+        self._timer = threading.Timer(_IDLE_SECONDS, self.close)
+
+    def close(self) -> None:
+        with self._lock:
+            self._timer.cancel()
+            if self._session:
+                self._session.close()
+            self._session = None
+
+    @contextmanager
+    def session(self, release: FrontEnd, patched: bool) -> Iterator[Session]:
+        with self._lock:
+            self._timer.cancel()
+            last = self._session
+            if last is None or last.key != (release, patched) or last.child.wait(0) is not None:
+                self.close()
+                last = self._session = Session(release, patched)
+            try:
+                yield last
+            except ConnectionError:
+                self.close()
+                raise MmlabError(
+                    "Could not run: vLLM's process died, most likely for lack of memory."
+                ) from None
+            except BaseException:  # an answer may still be on its way, and would go to the next
+                self.close()
+                raise
+            self._timer = threading.Timer(_IDLE_SECONDS, self.close)
+            self._timer.daemon = True
+            self._timer.start()
+
+
+WARM = _Warm()
+atexit.register(WARM.close)

@@ -1,1 +1,0 @@
-"""Child processes and the cached environments in which vLLM runs."""

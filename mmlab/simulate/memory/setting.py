@@ -1,0 +1,144 @@
+"""A deployment in the terms that decide its memory, and each GPU's share of the model."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from mmlab.core.behaviour import Limits
+from mmlab.core.errors import NotCovered
+from mmlab.models.family import Item
+from mmlab.models.layers import Layer, layers_of, size, state_bytes
+from mmlab.models.shape import Shape, bits_in
+from mmlab.models.weights import DTYPE_BYTES, MATRICES, QUANTISED_BYTES
+from mmlab.simulate.memory.flags import Flags
+from mmlab.simulate.memory.kv_cache import KvCache
+from mmlab.simulate.memory.rules import Rules
+
+_MOST_BYTES = {4: 0.65, 8: 1.03}  # of a quantised weight, with small groups and their scales
+_WHOLE_ENCODERS = ("gemma4",)  # vLLM runs transformers' own tower, which it cannot split
+
+
+class Span(NamedTuple):
+    """Bytes: an estimate, and the range around it. All three are equal where they are exact."""
+
+    low: int
+    estimate: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Setting:
+    shape: Shape
+    rules: Rules
+    flags: Flags
+    limits: Limits
+    items: tuple[Item, ...]
+    dtype: str
+    max_num_seqs: int
+
+    @property
+    def number_bytes(self) -> int:
+        return DTYPE_BYTES[self.dtype]
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        return layers_of(self.shape.text)
+
+    @property
+    def encoder_shards(self) -> int:
+        vision, flags = self.shape.vision, self.flags
+        heads = size(vision, "num_attention_heads", size(vision, "num_heads", 1))
+        is_whole = self.shape.config.get("model_type") in _WHOLE_ENCODERS or heads % flags.tensor
+        return 1 if is_whole or not flags.shards_encoder else flags.tensor
+
+    @property
+    def bits(self) -> tuple[int, ...]:
+        """Of a quantised weight, where the checkpoint's own bytes have not been counted."""
+        method = self.flags.quantization
+        if self.shape.weights.packed or not method:
+            return self.shape.bits
+        return self.shape.bits or bits_in(method) or (4, 8)
+
+    def stages(self) -> list[range]:
+        """The layers of each pipeline stage. The spare ones go to the stages before the last."""
+        count, flags = len(self.layers), self.flags
+        heads = size(self.shape.text, "num_attention_heads")
+        if heads % flags.tensor or count < flags.pipeline:
+            raise NotCovered(
+                f"vLLM cannot split {heads} heads and {count} layers by --tensor-parallel-size "
+                f"{flags.tensor} and --pipeline-parallel-size {flags.pipeline}."
+            )
+        each, spare = divmod(count, flags.pipeline)
+        stages, start = [], 0
+        for from_last in reversed(range(flags.pipeline)):
+            end = start + each + (1 if 0 < from_last <= spare else 0)
+            stages.append(range(start, end))
+            start = end
+        return stages
+
+    def _shares(self, stage: range) -> dict[str, float]:
+        """How much of each role's weights a GPU holds."""
+        tensor, count = self.flags.tensor, len(self.layers)
+        depth = len(stage) / count
+        has_encoder = self.limits.max_images or self.items or not self.rules.drops_unused_encoder
+        return {
+            "encoder": 1 / self.encoder_shards if has_encoder else 0,
+            "embedding": 1 / tensor,
+            "head": 1 / tensor if stage.stop == count else 0,
+            "whole": depth,
+            "kv": depth / min(tensor, max(1, *(layer.heads for layer in self.layers))),
+            "linear": depth / tensor,
+            "experts": depth / (tensor * self.flags.data),
+        }
+
+    def weights(self, stage: range) -> Span:
+        """A checkpoint chooses what it quantises, so without its headers there is a range."""
+        shares, weights, bits = self._shares(stage), self.shape.weights, self.bits
+        if not bits:
+            exact = weights.bytes(self.dtype, shares=shares)
+            span = Span(exact, exact, exact)
+        else:
+            fewest_roles = ("experts",) if "experts" in weights.floats else MATRICES
+            span = Span(
+                weights.bytes(self.dtype, bits[0] / 8, shares, (*MATRICES, "encoder", "head")),
+                weights.bytes(self.dtype, QUANTISED_BYTES[bits[0]], shares),
+                weights.bytes(self.dtype, _MOST_BYTES[bits[-1]], shares, fewest_roles),
+            )
+        return Span(*(max(0, each - self.flags.offloaded_bytes) for each in span))
+
+    def loading_bytes(self, stage: range) -> int:
+        """What an early release holds before it quantises a plain checkpoint to fp8."""
+        is_plain = not self.shape.bits and not self.shape.weights.packed
+        if self.flags.quantization != "fp8" or not is_plain or self.rules.streams_fp8:
+            return 0
+        return replace(self, flags=replace(self.flags, quantization=None)).weights(stage).low
+
+    def _steps_in_flight(self) -> int:
+        if not self.rules.counts_steps_in_flight:
+            return 1
+        return self.flags.pipeline + 1 if self.flags.is_async else self.flags.pipeline
+
+    def kv_cache(self, stage: range) -> KvCache:
+        flags, rules = self.flags, self.rules
+        if self.limits.runs_v0:
+            rules = Rules()
+        elif not flags.hybrid_manager:
+            rules = replace(rules, frees_windows=False, frees_chunks=False)
+        caches_states = flags.caches_prefixes
+        if caches_states is None:
+            caches_states = rules.caches_states
+        split = {
+            layer: layer._replace(heads=max(1, layer.heads // flags.tensor))
+            for layer in set(self.layers)
+        }
+        return KvCache(
+            rules=rules,
+            layers=tuple(split[layer] for layer in self.layers),
+            stage=stage,
+            number_bytes=1 if flags.one_byte_cache else self.number_bytes,
+            state_bytes=state_bytes(self.shape.text, self.number_bytes) // flags.tensor,
+            block_size=flags.block_size or rules.block_size,
+            in_flight=self._steps_in_flight() * self.limits.batch,
+            states=rules.cached_states if caches_states else 1,
+            spread=flags.context,
+        )

@@ -1,0 +1,135 @@
+"""Which of a video's frames vLLM's loader hands to the processor."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmlab.core.errors import MmlabError, clip
+from mmlab.core.media import Video
+from mmlab.core.request import Request
+from mmlab.models.clip_rule import Frames
+from mmlab.simulate.server import Server
+
+_DEFAULT_FRAMES = 32
+_NUMBERS = ("num_frames", "fps", "min_frames", "max_frames")
+# These choose a decoder, or bear only on other loaders or on damaged files.
+_HARMLESS = ("backend", "max_duration", "frame_recovery", "num_ffmpeg_threads", "seek_mode")
+_QWEN_LOADERS = ("qwen2_vl", "qwen3_vl")
+_QWEN_MOST = {"fps": 30, "max_frames": 768}  # only some releases let a setting go beyond these
+
+
+def _video_part(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    given = kwargs.get("video") or {}
+    if not isinstance(given, Mapping):
+        raise MmlabError('media_io_kwargs are by modality, such as {"video": {"num_frames": 16}}.')
+    for name in _NUMBERS:
+        value = given.get(name, 0)
+        if type(value) not in (int, float) or not abs(value) < 2**31:
+            raise MmlabError(f"{name} in media_io_kwargs must be a number, not {clip(value)}.")
+    return dict(given)
+
+
+def loader_settings(request: Request, server: Server) -> dict[str, Any]:
+    """--media-io-kwargs for video, under the request's own where the release reads those."""
+    settings = _video_part(server.deployment.media_io_kwargs)
+    if not server.release.reads_request_media_kwargs:
+        return settings
+    own = _video_part(request.option("media_io_kwargs"))
+    if "num_frames" in own or "fps" in own:  # either one takes the place of both
+        settings = {name: v for name, v in settings.items() if name not in ("num_frames", "fps")}
+    return settings | own
+
+
+def loader_of(settings: Mapping[str, Any], server: Server) -> str:
+    """The loader's name in vLLM. "opencv" is the one that takes frames at even steps."""
+    formula = server.family.video
+    own = formula.loader if formula and server.release.video_loader == "by model" else "opencv"
+    return str(settings.get("video_backend") or own)
+
+
+def unfollowed_settings(request: Request, server: Server) -> list[str]:
+    settings = loader_settings(request, server)
+    loader = loader_of(settings, server)
+    names = [name for name in settings if name not in (*_NUMBERS, *_HARMLESS, "video_backend")]
+    if loader in _QWEN_LOADERS:
+        names += [name for name, most in _QWEN_MOST.items() if settings.get(name, 0) > most]
+    elif loader != "opencv":
+        names.append("video_backend")
+    return names
+
+
+def _evenly(video: Video, settings: Mapping[str, Any], takes_fps: bool) -> Sequence[int]:
+    count, wanted = video.frames, int(settings.get("num_frames", _DEFAULT_FRAMES))
+    if wanted > 0:
+        count = min(count, wanted)
+    if takes_fps and settings.get("fps", 0) > 0:
+        count = max(1, min(count, math.floor(video.frames / video.fps * settings["fps"])))
+    if count == video.frames:
+        return range(count)
+    return tuple(np.linspace(0, video.frames - 1, count, dtype=int).tolist())
+
+
+def _by_rate(video: Video, settings: Mapping[str, Any], in_pairs: bool) -> Sequence[int]:
+    """Qwen's own way: so many a second, whatever num_frames says."""
+    wanted = video.frames / video.fps * settings.get("fps", 2)
+    least, most = settings.get("min_frames", 4), settings.get("max_frames", 768)
+    count = int(min(max(wanted, least), most, video.frames))
+    count = max(1, count - count % 2 if in_pairs else count)
+    return tuple(np.linspace(0, video.frames - 1, count).round().astype(int).tolist())
+
+
+def whole(video: Video) -> Frames:
+    """All of a video's frames, for a processor that samples by itself."""
+    frames = Frames(video.width, video.height, range(video.frames))
+    if not video.fps:
+        return frames
+    return replace(frames, fps=video.fps, file_frames=video.frames, may_resample=True)
+
+
+def load(video: Video, request: Request, server: Server) -> Frames:
+    frames, generation = whole(video), server.release.video_loader
+    if not video.fps and not video.stills:
+        return frames
+    settings = loader_settings(request, server)
+    if video.stills:
+        wanted = int(settings.get("num_frames", _DEFAULT_FRAMES))
+        indices = frames.indices[:wanted] if wanted > 0 else frames.indices
+        fps = settings["fps"] if settings.get("fps", 0) > 0 else 1.0
+        return replace(frames, indices=indices, fps=fps, file_frames=video.frames)
+    loader = loader_of(settings, server)
+    if loader in _QWEN_LOADERS:
+        indices = _by_rate(video, settings, in_pairs=loader == "qwen2_vl")
+    else:
+        indices = _evenly(video, settings, takes_fps=generation in ("fps", "by model"))
+    frames = replace(frames, indices=indices, may_resample=len(indices) == video.frames)
+    if generation == "num_frames":  # it numbers the frames anew, at the rate that is left
+        rate = len(indices) / (video.frames / video.fps)
+        return replace(frames, indices=range(len(indices)), fps=rate)
+    return frames
+
+
+def sampling_note(request: Request, server: Server) -> str:
+    settings, name = loader_settings(request, server), server.release.name
+    if loader_of(settings, server) in _QWEN_LOADERS:
+        ignored = " It ignores num_frames." if "num_frames" in settings else ""
+        return (
+            f"vLLM {name} takes {settings.get('fps', 2):g} frames a second from a video for this "
+            f"model, {settings.get('max_frames', 768)} at most.{ignored}"
+        )
+    wanted = settings.get("num_frames", _DEFAULT_FRAMES)
+    taken = f"up to {wanted} frames at even steps" if wanted > 0 else "every frame"
+    note = f"vLLM {name} takes {taken} from a video"
+    if settings.get("fps", 0) <= 0:
+        return f"{note}."
+    if server.release.video_loader in ("fps", "by model"):
+        return f"{note}, and at most {settings['fps']:g} a second."
+    return f"{note}. It ignores fps."
+
+
+def frames_setting(request: Request, server: Server) -> str:
+    """The key of media_io_kwargs that caps the frames of this request's videos."""
+    by_rate = loader_of(loader_settings(request, server), server) in _QWEN_LOADERS
+    return "max_frames" if by_rate and not all(v.stills for v in request.videos) else "num_frames"
