@@ -43,6 +43,7 @@ MEMORY_FLAGS = (
 )
 _DTYPES = {"half": "float16", "float": "float32"}
 _FLAG_NAMES = {"content_format": "chat_template_content_format"}
+_FIELD_NAMES = {flag: name for name, flag in _FLAG_NAMES.items()}
 # These hold what only a printed command needs, so no check and no stored report depends on them.
 FOR_PRINTING = ("typed_flags", "environment")
 _NOT_FLAGS = (
@@ -152,14 +153,18 @@ class Deployment:
         return replace(other, **own)
 
     def changed(self, **settings: Any) -> "Deployment":
-        """With other values for fields or for MEMORY_FLAGS. None takes such a flag away."""
-        flags = dict(settings.pop("other_flags", self.other_flags))
-        for name in MEMORY_FLAGS:
-            if name in settings:
-                flags[name] = settings.pop(name)
-                if flags[name] is None:
-                    del flags[name]
-        return replace(self, other_flags=flags, **settings)
+        """Return a copy with other fields, or other flags by vLLM's names. None removes a flag."""
+        other_flags = dict(settings.pop("other_flags", self.other_flags))
+        own = {}
+        for name, value in settings.items():
+            name = _FIELD_NAMES.get(name, name)
+            if name in _DEFAULTS:
+                own[name] = _DEFAULTS[name] if value is None else value
+            elif value is None:
+                other_flags.pop(name, None)
+            else:
+                other_flags[name] = value
+        return replace(self, other_flags=other_flags, **own)
 
     def without(self, flag: str) -> "Deployment":
         """Return this deployment without a flag that has no field of its own."""
@@ -224,3 +229,6 @@ def whole_number(value: Any, name: str, least: int = 1) -> int:
     if not whole or not least <= value < 2**31:
         raise MmlabError(f"{name} must be a whole number from {least} to 2³¹, not {clip(value)}.")
     return int(value)
+
+
+_DEFAULTS = vars(Deployment(""))

@@ -3,21 +3,22 @@
 import difflib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mmlab.core import known_errors as known
-from mmlab.core.case import Flag, Understood
+from mmlab.core.case import Case, Flag, Understood
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.finding import Finding, finding
+from mmlab.core.finding import Finding, finding, not_checked
 from mmlab.core.flags import Parser, Spec, all_specs, long_flag, parsers, parsers_for
+from mmlab.core.messages import say
 from mmlab.core.releases import parse_version
 from mmlab.core.secrets import HIDDEN
 from mmlab.models.registry import find_model
 from mmlab.read.flags import flag_name, launch_of, settings_of
-from mmlab.simulate.server import releases_for
+from mmlab.simulate.server import Server, releases_for
 
 _FORMS = {
     "whole": r"\+?\d[\d_]*",
@@ -170,8 +171,7 @@ def mended(deployment: Deployment, flag: Flag, meant: Flag | None) -> Deployment
     name, _ = flag_name(flag.spelling)
     if meant == flag:
         return deployment
-    kept = {key: value for key, value in deployment.other_flags.items() if key != name}
-    deployment = replace(deployment, other_flags=kept)
+    deployment = deployment.without(name)
     try:
         return launch_of(settings_of([meant] if meant else [])).deployment.over(deployment)
     except MmlabError:  # a mistyped --model without its value
@@ -207,3 +207,37 @@ def who_knows(architecture: str) -> str:
     if surveyed[-1] not in having:
         return f"vLLM {having[-1]} has it, and later releases have dropped it."
     return f"vLLM {having[0]} and later have it."
+
+
+unsupported_model = too_old
+
+
+def check_command(case: Case) -> Case:
+    """Return the case as it was meant, with a finding for each flag that the parser refuses."""
+    deployment, findings = case.deployment, []
+    release = deployment.vllm or parsers()[-1].release
+    for flag, refusal in refusals(case.reading, deployment.vllm):
+        deployment = mended(deployment, flag, refusal.meant)
+        message = say("command.refused", release=release, why=refusal.why)
+        if refusal.is_certain:
+            findings.append(finding("flag-refused", message, outcome="error"))
+        else:
+            findings.append(not_checked(message))
+    return replace(case, deployment=deployment, input_findings=(*case.input_findings, *findings))
+
+
+def check_deployment(server: Server) -> Iterable[Finding]:
+    """Return what stops this server from starting, and the flags that were not checked."""
+    specs = parsers_for(server.release.name)[0].specs
+    for name in server.deployment.flags():
+        if name in all_specs() and name not in specs:
+            flag = long_flag(name)
+            why = f"has no {flag}."
+            message = say("command.refused", release=server.release.name, why=why)
+            error = say("vllm.unknown-flag", flag=flag)
+            yield finding("flag-refused", message, outcome="error", error=error)
+
+
+def cannot_matter(name: str, value: Any) -> bool:
+    """Return whether a flag is listed as unable to change the verdict."""
+    return name in ("host", "port", "served_model_name", "seed")

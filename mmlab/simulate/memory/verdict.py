@@ -39,6 +39,7 @@ class MemoryCheck:
     notes: tuple[str, ...] = ()
     unchecked: str = ""  # why there is no account
     is_wanted: bool = True
+    unchecked_findings: tuple[Finding, ...] = ()  # for what was given and could not be counted
 
 
 def gib(size: int) -> str:
