@@ -5,11 +5,14 @@ import re
 from collections.abc import Iterator
 from urllib.parse import unquote, urlsplit
 
+from mmlab.core.case import Case
 from mmlab.core.errors import clip
-from mmlab.core.finding import Finding, finding
+from mmlab.core.finding import Change, Finding, finding
+from mmlab.core.messages import say
 from mmlab.core.request import Request
 from mmlab.models.hints import hint_for
 from mmlab.read.images import why_undecodable
+from mmlab.simulate.server import Server
 from mmlab.simulate.simulation import Simulation
 
 _ADDRESS = re.compile(r"(?i)https?://|file:")
@@ -21,27 +24,47 @@ def local_paths(request: Request) -> list[str]:
     return [posixpath.normpath(unquote(urlsplit(url).path) or "/") for url in urls]
 
 
+def _allowing(paths: list[str], server: Server) -> tuple[Change, ...]:
+    folders = [posixpath.dirname(path) for path in paths]
+    if not all(folder.startswith("/") and folder != "/" for folder in folders):
+        return ()
+    flag, deployment = (
+        {"allowed_local_media_path": posixpath.commonpath(folders)},
+        server.deployment,
+    )
+    text = say("request.allow-folder", flag=deployment.spell(flag))
+    return (Change(text, {"other_flags": deployment.other_flags | flag}),)
+
+
 def local_files(seen: Simulation) -> Iterator[Finding]:
-    request = seen.case.request
-    if request is None or not request.messages or not (paths := local_paths(request)):
+    return check_local_files(seen.case, seen.case.request or seen.request, seen.server)
+
+
+def check_local_files(case: Case, request: Request, server: Server) -> Iterator[Finding]:
+    if not request.messages or not (paths := local_paths(request)):
         return
-    allowed = str(seen.server.deployment.other_flags.get("allowed_local_media_path") or "")
-    if not allowed and not seen.case.knows_flags:
+    allowed = str(server.deployment.other_flags.get("allowed_local_media_path") or "")
+    changes = _allowing(paths, server)
+    if not allowed and not case.knows_flags:
         message = "A file:// address is refused unless the server has --allowed-local-media-path."
-        yield finding("media-not-allowed", message, "warning")
+        yield finding("media-not-allowed", message, "warning", changes=changes)
     elif not allowed:
         message = "The request has a file:// address, and the server may read no local files."
-        yield finding("media-not-allowed", message, outcome="rejected")
+        yield finding("media-not-allowed", message, outcome="rejected", changes=changes)
     elif allowed.startswith("/"):  # a relative one depends on where the server was started
         inside = posixpath.normpath(allowed).rstrip("/") + "/"
         if not all(path.startswith(inside) for path in paths if path != "/"):
             message = "A file:// address lies outside --allowed-local-media-path."
-            yield finding("media-not-allowed", message, outcome="rejected")
+            yield finding("media-not-allowed", message, outcome="rejected", changes=changes)
 
 
 def typed_markers(seen: Simulation) -> Iterator[Finding]:
+    return check_markers(seen.request, seen.server)
+
+
+def check_markers(request: Request, server: Server) -> Iterator[Finding]:
     """For a model whose prompt mmlab cannot follow, and whose marker it knows by its name."""
-    request, model = seen.request, seen.server.model
+    model = server.model
     hint = hint_for(model.known_as) if model.uncounted and request.images else None
     if hint is None:
         return

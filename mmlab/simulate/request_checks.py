@@ -2,17 +2,24 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from packaging.version import Version
 
 from mmlab.core.case import Case
 from mmlab.core.errors import NotCovered, clip
-from mmlab.core.finding import Finding, finding
+from mmlab.core.finding import Change, Finding, finding, not_checked
+from mmlab.core.messages import say
 from mmlab.core.releases import Release, find_release
-from mmlab.core.request import Request
+from mmlab.core.request import Part, Request
+from mmlab.models.registry import full_name
+from mmlab.simulate.limits import item_limit
+from mmlab.simulate.media_checks import check_local_files, check_markers, unreadable_images
 from mmlab.simulate.server import Server
+from mmlab.simulate.tool_calls import tool_findings
 
 _FORMATS = ("text", "json_object", "json_schema", "structural_tag")
 _DEFAULT_MAX_LOGPROBS = 20
@@ -185,3 +192,70 @@ def refused_parts(case: Case, vllm: str | None) -> Iterator[Finding]:
             continue
         yield finding("request-invalid", message, fix=fix, outcome="rejected")
         return
+
+
+def _check_model_name(case: Case, request: Request) -> Iterator[Finding]:
+    asked, served = request.model, case.reading.served_names
+    if not asked or not served or case.deployment.offline or any("$" in name for name in served):
+        return
+    if full_name(asked) not in map(full_name, served):
+        message = say("request.other-model", asked=asked, served=served[0])
+        fix = say("request.use-served-name", asked=asked, served=served[0])
+        yield finding("model-not-served", message, fix=fix, outcome="rejected")
+
+
+def check_client(case: Case, request: Request) -> Iterator[Finding]:
+    """Yield the faults in how a request is written and sent. This needs no model."""
+    yield from _check_model_name(case, request)
+    yield from refused_parts(case, case.deployment.vllm)
+    yield from unreadable_images(request)
+
+
+def _check_modalities(request: Request, server: Server) -> Iterator[Finding]:
+    model = server.model
+    for modality, count in Counter(medium.modality for medium in request.media).items():
+        if modality != "image" and model.takes(modality) is False:
+            message = say("request.modality-unsupported", modality=modality, model=model.name)
+            without = request.map_parts(
+                lambda part: (
+                    Part("text") if part.medium and model.takes(part.kind) is False else part
+                )
+            )
+            change = Change(say("request.leave-out-media", modality=modality), request=without)
+            yield finding("modality-unsupported", message, outcome="rejected", changes=(change,))
+        elif modality == "image" and not model.takes_images:
+            message = say("request.text-model", model=model.name)
+            yield finding("too-many-images", message, outcome="rejected")
+        elif count > (limit := item_limit(server, modality)):
+            message = say("request.too-many", count=count, modality=modality, limit=limit)
+            yield finding("too-many-images", message, outcome="rejected")
+
+
+def check_request(case: Case, request: Request, server: Server) -> Iterator[Finding]:
+    """Yield what this server refuses in a request before it builds the prompt."""
+    deployment, release = server.deployment, server.release
+    yield from tool_findings(case, request, server)
+    if refusals := refused_fields(request, server):
+        what = ". It also refuses ".join(refusal.what for refusal in refusals)
+        options, steps = mended_fields(request, server)
+        change = Change(", and ".join(steps), request=replace(request, options=options))
+        message = f"vLLM {release.name} refuses {what}."
+        yield finding("request-invalid", message, outcome="rejected", changes=(change,))
+    is_trusted = deployment.trust_request_mm_kwargs or deployment.offline or request.attached
+    own = next(
+        (name for name in ("mm_processor_kwargs", "media_io_kwargs") if request.option(name)), None
+    )
+    if own and release.has_trust_kwargs_flag and not is_trusted:
+        message = say("request.untrusted-kwargs", release=release.name, name=own)
+        error = say("vllm.untrusted-kwargs", name=own)
+        yield finding("request-kwargs-refused", message, outcome="rejected", error=error)
+    yield from _check_modalities(request, server)
+    yield from check_local_files(case, request, server)
+    yield from check_markers(request, server)
+    for kind in request.unjudged:
+        yield not_checked(say("request.part-not-followed", kind=kind))
+    if request.options.get("chat_template"):
+        yield not_checked(say("request.own-template"))
+    kwargs = deployment.mm_processor_kwargs | request.processor_kwargs
+    for name in server.family.unknown_settings(kwargs) if request.media else ():
+        yield not_checked(say("request.unknown-processor-setting", name=name))

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.finding import Finding, finding, not_checked
+from mmlab.core.finding import Change, Finding, finding, not_checked
 from mmlab.core.messages import say
 from mmlab.core.request import Message, Request
 from mmlab.models.template import load_template
@@ -81,9 +82,11 @@ def tool_findings(case: Case, request: Request, server: Server) -> Iterator[Find
     if not case.knows_flags:
         yield not_checked(f"whether the server has {needs}, which the request's tools need.")
         return
+    without_choice = replace(request, options=request.options | {"tool_choice": "none"})
     yield finding(
         "flag-missing",
         f"vLLM refuses a request with tools, since the server lacks {needs}.",
         outcome="rejected",
         error=say("vllm.auto-tool-choice"),
+        changes=(Change(say("request.enable-tools"), request=without_choice),),
     )
