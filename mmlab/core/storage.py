@@ -1,10 +1,9 @@
-"""Results as versioned JSON, and files that are written whole or not at all."""
+"""Stores results as versioned JSON, and writes files without harming the user's own."""
 
 import base64
 import dataclasses
 import json
 import os
-import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +22,7 @@ from mmlab.core.errors import MmlabError, clip
 _OUTPUT_ENDINGS = (".csv", ".json", ".md", ".py", ".ipynb", ".html", ".zip")
 _input_files: set[Path] = set()
 _input_folders: set[str] = set()
-_opened_kinds: dict[Path, str] = {}  # a file that mmlab saved, it may save again
+_opened_kinds: dict[Path, str] = {}  # stored files, which may be saved again in the same format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +52,7 @@ def _adapter(hint: Any) -> Any:
 
 
 def to_plain(value: Any) -> Any:
-    """Results, and containers of them, as JSON values."""
+    """Return a result, or a container of results, as JSON values."""
     if isinstance(value, Mapping):
         return {str(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -64,7 +63,7 @@ def to_plain(value: Any) -> Any:
 
 @contextmanager
 def undamaged(where: object) -> Iterator[None]:
-    """For work on stored values, which only fails if the file was changed."""
+    """Report any failure of the block, which works on stored values, as a damaged file."""
     try:
         yield
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
@@ -73,18 +72,19 @@ def undamaged(where: object) -> Iterator[None]:
 
 
 def restore(hint: Any, value: Any, where: object) -> Any:
-    """The inverse of `to_plain`. The file chooses no class and runs no code."""
+    """Undo `to_plain`. The caller names the type, so a file can never run code."""
     with undamaged(where):
         return _adapter(hint).validate_python((value,))[0]
 
 
 def dump(kind: str, version: int, body: Mapping[str, Any]) -> bytes:
+    """Return the JSON file of a stored format."""
     document = {"format": f"mmlab-{kind}", "version": version, **to_plain(body)}
     return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 
 
 def check_format(document: Any, kind: str, version: int, where: object) -> dict[str, Any]:
-    """`version` is the newest. Earlier ones pass too."""
+    """Return the document if it is of this kind, and of this version or an earlier one."""
     if not isinstance(document, dict) or document.get("format") != f"mmlab-{kind}":
         raise MmlabError(f"{where} is not an mmlab {kind}. Give the .json file that mmlab saved.")
     if document.get("version") not in range(1, version + 1):
@@ -142,10 +142,10 @@ def check_writable(path: str | os.PathLike[str], kind: str | None = None) -> Non
     target = _real(path)
     if not os.path.isdir(target.parent):
         raise MmlabError(f"Cannot write {path}: its folder does not exist. Create it first.")
-    if os.path.isdir(target):
-        raise MmlabError(f"Cannot write {path}: it is a folder. Give a file name.")
-    if not os.path.isfile(target):
+    if not os.path.exists(target):
         return
+    if not target.is_file():
+        raise MmlabError(f"Cannot write {path}: it is not a regular file. Choose another name.")
     if _is_input(target) or (kind and _opened_kinds.get(target, kind) != kind):
         raise MmlabError(f"{path} is one of the inputs, and would be lost. Choose another name.")
     # The mode is read too, since root may write to anything.
@@ -153,25 +153,14 @@ def check_writable(path: str | os.PathLike[str], kind: str | None = None) -> Non
         raise MmlabError(f"{path} is read-only. Choose another name, or make it writable.")
 
 
-def _put_in_place(scratch: Path, target: Path) -> None:
-    if target.exists():
-        old, new = target.stat(), scratch.stat()
-        has_same_owner = (old.st_uid, old.st_gid) == (new.st_uid, new.st_gid)
-        if old.st_nlink > 1 or not has_same_owner or not stat.S_ISREG(old.st_mode):
-            # A rename would part the file from its other names, or from its owner.
-            shutil.copyfile(scratch, target)
-            return
-    scratch.replace(target)
-
-
 @contextmanager
 def atomic_file(path: str | os.PathLike[str], mode: str, **options: Any) -> Iterator[IO[Any]]:
-    """A new file that takes the place of `path` only if the block ends well.
+    """Yield a new file that replaces `path` only if the block succeeds.
 
-    A file that is there keeps its mode and its links, and an input or a read-only one is refused.
+    An existing file keeps its mode. A symbolic link is followed.
     """
     target = _real(path)
-    scratch = target.parent / f".mmlab-{secrets.token_hex(6)}.part"
+    scratch = target.parent / f".mmlab-{os.urandom(6).hex()}.part"
     try:
         check_writable(path)
         with scratch.open(mode, **options) as file:
@@ -181,7 +170,7 @@ def atomic_file(path: str | os.PathLike[str], mode: str, **options: Any) -> Iter
             file.flush()
             os.fsync(file.fileno())
         check_writable(path)  # the block may have read it
-        _put_in_place(scratch, target)
+        scratch.replace(target)
     except OSError as error:
         raise MmlabError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
     finally:
@@ -190,12 +179,14 @@ def atomic_file(path: str | os.PathLike[str], mode: str, **options: Any) -> Iter
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> Path:
+    """Write a file whole or not at all, and return its path."""
     with atomic_file(path, "xb") as file:
         file.write(data)
     return Path(path).expanduser()
 
 
 def cache_folder() -> Path:
+    """Return mmlab's cache folder, which MMLAB_CACHE overrides."""
     import platformdirs
 
     chosen = os.environ.get("MMLAB_CACHE") or platformdirs.user_cache_dir("mmlab")

@@ -9,7 +9,7 @@ from mmlab.core.storage import to_plain
 from mmlab.models.stand_in import stand_in_files
 from mmlab.real.job import describe_deployment, describe_request
 from mmlab.real.session import HARNESS
-from mmlab.reports.literals import literal
+from mmlab.show.python_source import literal
 from mmlab.simulate.simulation import Simulation
 
 _HEADER = '''"""The fault and its passing control in the installed vLLM, with no GPU or weights.

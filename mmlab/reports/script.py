@@ -14,9 +14,9 @@ from mmlab.core.result import Result
 from mmlab.generate.sweep import Sweep
 from mmlab.reports.harmless import ENGINE_FLAGS, SAMPLING_OPTIONS
 from mmlab.reports.kept_images import file_name
-from mmlab.reports.literals import Source, comment, literal
 from mmlab.reports.public_names import LOCAL_MODEL
 from mmlab.reports.reproduction import WRONG_OUTPUT, Attempt, Reproduction
+from mmlab.show.python_source import Source, comment, literal
 from mmlab.simulate.clips import assumed
 from mmlab.simulate.server import ASSUMED_SIZE
 

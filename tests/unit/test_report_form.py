@@ -11,7 +11,7 @@ import pytest
 
 import mmlab
 from mmlab.read.clips import read_audio
-from mmlab.reports.literals import literal
+from mmlab.show.python_source import literal
 
 GEMMA = "google/gemma-3-4b-it"
 LOOK = [{"role": "user", "content": ["Acme's plan", (640, 480)]}]
@@ -135,7 +135,7 @@ def test_the_script_makes_the_video_and_sound_that_it_sends():
     [
         ["it's", 'a "b"', "'\"\\", "\n    x\n", "\0\u2028", None, 1.5, {1: [True]}],
         {"role": "user", "content": [{"text": "long " * 9 + "\n    text"}] * 9},
-        ["ab" * 50 + "c", "\\" * 41],
+        ["ab" * 50 + "c", "\\" * 41, "<bos>\n" + "word " * 99 + "end", "", ("a",), (640, 480)],
     ],
 )
 def test_a_literal_reads_back_as_its_value(value):

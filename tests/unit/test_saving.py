@@ -40,16 +40,15 @@ def test_a_report_that_was_opened_can_be_saved_again(case, tmp_path):
     assert mmlab.open_report(mmlab.open_report(path).save(path)).results[0].errors
 
 
-@pytest.mark.parametrize("link", [os.symlink, os.link])
-def test_a_replaced_file_keeps_its_mode_and_links(tmp_path, link):
+def test_a_replaced_file_keeps_its_mode_and_its_symbolic_link(tmp_path):
     file, other = tmp_path / "bug.md", tmp_path / "other.md"
     file.write_text("old")
     file.chmod(0o600)
-    link(file, other)
+    os.symlink(file, other)
     write_atomically(other, b"new")
     assert (file.read_text(), file.stat().st_mode & 0o777) == ("new", 0o600)
     assert other.samefile(file)
-    assert other.is_symlink() == (link is os.symlink)
+    assert other.is_symlink()
     assert len(list(tmp_path.iterdir())) == 2
 
 
@@ -147,3 +146,17 @@ def test_a_photo_that_was_read_from_python_is_never_replaced(photos):
     sweep = mmlab.open_sweep(Path(__file__).parents[1] / "formats" / "sweep-1.json")
     with pytest.raises(mmlab.MmlabError, match="one of the inputs"):
         sweep.save(photos)
+
+
+def test_a_hard_link_that_the_user_did_not_name_keeps_its_contents(tmp_path):
+    (tmp_path / "backup.md").write_text("old")
+    os.link(tmp_path / "backup.md", tmp_path / "bug.md")
+    write_atomically(tmp_path / "bug.md", b"new")
+    assert [(tmp_path / name).read_text() for name in ("backup.md", "bug.md")] == ["old", "new"]
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe.md")
+    with pytest.raises(mmlab.MmlabError, match="not a regular file"):
+        write_atomically(tmp_path / "pipe.md", b"new")
+    assert (tmp_path / "pipe.md").is_fifo()
