@@ -11,7 +11,9 @@ from packaging.version import Version
 
 from mmlab.core.attention import LayerKind, layers_in
 from mmlab.core.errors import MmlabError, clip
+from mmlab.core.facts import read_facts
 from mmlab.core.media import Image, ImageCost
+from mmlab.core.messages import fixed, say
 from mmlab.core.patches import Region
 from mmlab.core.releases import Release
 
@@ -20,6 +22,12 @@ if TYPE_CHECKING:
     from mmlab.models.tokenizers import Tokenizer
 
 Ints = NDArray[np.integer[Any]]
+
+
+def overflows_in_float16(model_type: str) -> str | None:
+    """Return "always", "with images" or "sometimes", or None if no overflow is known."""
+    table: dict[str, str] = read_facts("models/float16.toml")
+    return table.get(max(filter(model_type.startswith, table), key=len, default=""))
 
 
 class CostGrid(NamedTuple):
@@ -47,8 +55,8 @@ class Family:
 
     has_formula: ClassVar[bool] = False
     key: ClassVar[str] = ""  # its name in the release table
-    title: ClassVar[str] = "this model"
-    float16_overflows: ClassVar[bool] = False
+    title: ClassVar[str] = fixed("this model")
+    model_types: ClassVar[tuple[str, ...]] = ()  # "model_type" in config.json
     unit: ClassVar[str] = "tile"  # what the grid counts
     knobs: ClassVar[tuple[str, ...]] = ()  # the settings that explorers offer
     aliases: ClassVar[Mapping[str, str]] = {}  # settings by their place in a nested value
@@ -61,6 +69,16 @@ class Family:
     phrases: ClassVar[Mapping[str, tuple[tuple[str, int], ...]]] = {}
     # Where transformers insists on a byte-level tokenizer class: that class's pattern for words.
     byte_level_split: ClassVar[str] = ""
+
+    @property
+    def float16_overflows(self) -> bool:
+        """Whether every request overflows in float16."""
+        return "always" in map(overflows_in_float16, self.model_types)
+
+    @property
+    def float16_overflows_with_images(self) -> bool:
+        """Whether the vision encoder overflows in float16, though text alone may work."""
+        return "with images" in map(overflows_in_float16, self.model_types)
 
     @property
     def marker(self) -> str:
@@ -177,7 +195,7 @@ class Family:
 
     def refusal(self, width: int, height: int) -> str:
         """The processor's error for a size that costs 0."""
-        return f"The processor refuses a {width}×{height} image."
+        return say("models.size-rejected", width=width, height=height)
 
     def regions(self, width: int, height: int) -> list[Region]:
         """What the encoder gets of an image, in the order of the prompt. Empty if not known."""
@@ -221,7 +239,6 @@ class Formula(Family):
     """A family whose costs are calculated: at slider speed, and with no files."""
 
     has_formula = True
-    model_types: ClassVar[tuple[str, ...]]  # "model_type" in config.json
     name_pattern: ClassVar[str]  # finds the family in a hub id
     short_names: ClassVar[Mapping[str, str]]
 

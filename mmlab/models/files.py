@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmlab.core.errors import MmlabError
+from mmlab.core.messages import say
 from mmlab.read.text import parse_value, read_text
 
 SETTINGS_FILES = (
@@ -17,7 +18,6 @@ SETTINGS_FILES = (
 )
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 _GATED_OWNERS = ("google", "meta-llama")
-_GATED = "its repository is gated. Accept its licence on huggingface.co and run `hf auth login`."
 
 
 def small_files(folder: Path, with_code: bool = False) -> list[Path]:
@@ -63,7 +63,7 @@ def download_folder(name: str, with_code: bool) -> Path | str:
     from huggingface_hub import errors
 
     if name.split("/")[0] in _GATED_OWNERS and not hub.get_token():
-        return _GATED
+        return say("models.gated")
     try:
         # A quick look first, so that a dead network costs seconds and not the client's retries.
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=5)
@@ -71,14 +71,14 @@ def download_folder(name: str, with_code: bool) -> Path | str:
         with no_progress_bars():
             return Path(hub.snapshot_download(name, allow_patterns=patterns))
     except errors.GatedRepoError:
-        return _GATED
+        return say("models.gated")
     except errors.HfHubHTTPError as error:
         status = getattr(error.response, "status_code", None)
         if status in (401, 404):
-            return "the hub has no such model, or it is private. Check its name."
-        return f"the hub refuses its files (HTTP {status}). Give a folder with them."
+            return say("models.not-on-hub")
+        return say("models.hub-refuses", status=status)
     except Exception:  # each client version has its own classes for a dead network
-        return "the hub is out of reach. Go online, or give a folder with its files."
+        return say("models.hub-unreachable")
 
 
 def read_json(folder: Path | None, name: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from mmlab.core.attention import LOCAL_AND_GLOBAL, LayerKind
+from mmlab.core.messages import fixed, say
 from mmlab.core.patches import Region, grid_of
 from mmlab.core.releases import Release
 from mmlab.models.family import (
@@ -55,13 +56,12 @@ class Gemma3(Formula):
     image_seq_length: int = 256
 
     key = "gemma3"
-    title = "Gemma 3"
+    title = fixed("Gemma 3")
     model_types = ("gemma3", "gemma3_text")
     name_pattern = r"(?<!pali)gemma[-_ ]?3(?![n\d]|\.\d)|medgemma"
     short_names: ClassVar = {"gemma3": "google/gemma-3-4b-it"} | {
         f"gemma3{size}": f"google/gemma-3-{size}-it" for size in ("27b", "12b", "4b", "1b", "270m")
     }
-    float16_overflows = True
     unit = "crop"
     knobs = ("do_pan_and_scan",)
     marker = "<start_of_image>"
@@ -100,15 +100,13 @@ class Gemma3(Formula):
         local = ropes.get("sliding_attention") if isinstance(ropes, dict) else None
         theta = local.get("rope_theta") if isinstance(local, dict) else None
         if not text_config.get("sliding_window", 1):
-            return (
-                f"sliding_window is {json.dumps(text_config['sliding_window'])}, not 512 or 1024."
-            )
+            return say("models.no-sliding-window", value=json.dumps(text_config["sliding_window"]))
         if isinstance(kinds, list) and len(kinds) >= 6 and len(set(map(str, kinds))) == 1:
-            return f"Every layer is {kinds[0]}; 5 in 6 should be sliding_attention."
+            return say("models.one-layer-type", layer_type=str(kinds[0]))
         if (pattern := text_config.get("sliding_window_pattern", 6)) != 6:
-            return f"sliding_window_pattern is {json.dumps(pattern)}, not 6."
+            return say("models.wrong-window-pattern", value=json.dumps(pattern))
         if (theta := text_config.get("rope_local_base_freq", theta or 10_000)) != 10_000:
-            return f"The local layers' RoPE theta is {theta}, not 10000."
+            return say("models.wrong-local-theta", value=json.dumps(theta))
         return None
 
     def _crops(self, width: Ints, height: Ints) -> Ints:

@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from mmlab.core.attention import LOCAL_AND_GLOBAL, LayerKind
 from mmlab.core.errors import MmlabError
+from mmlab.core.messages import fixed, say
 from mmlab.core.releases import Release
 from mmlab.models.family import (
     CostGrid,
@@ -36,7 +37,7 @@ class Gemma4(Formula):
     caps_slivers: bool = field(default=True, repr=False)
 
     key = "gemma4"
-    title = "Gemma 4"
+    title = fixed("Gemma 4")
     model_types = ("gemma4",)
     name_pattern = r"gemma[-_ ]?4(?![\db]|[-_]?bit)"
     short_names: ClassVar = {"gemma4": "google/gemma-4-26B-A4B-it"}
@@ -111,7 +112,7 @@ class Gemma4(Formula):
         return Item("image", image, image, declared=True), video
 
     def outline_caveat(self) -> str:
-        return "The built-in turn format leaves out Gemma 4's thinking channel."
+        return say("models.gemma4-template")
 
     @property
     def template(self) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from mmlab.core.errors import NotCovered, clip
+from mmlab.core.errors import NotCovered
+from mmlab.core.messages import fixed, say
 
 _SYNONYMS = {
     "hidden_size": ("n_embd", "d_model"),
@@ -36,7 +37,7 @@ def size(config: Mapping[str, Any], key: str, default: int | None = None) -> int
         if type(value := config.get(name)) is int and 0 < value < 2**31:
             return value
     if default is None:
-        raise NotCovered(f"its config.json gives no {key}.")
+        raise NotCovered(say("models.config-lacks-key", name=fixed(key)))
     return default
 
 
@@ -45,7 +46,7 @@ def _kinds(text: Mapping[str, Any], count: int) -> list[str]:
         return list(map(str, listed))
     model_type = str(text.get("model_type"))
     if any(key.startswith(("mamba_d", "ssm_", "hybrid_override")) for key in text):
-        raise NotCovered("mmlab does not count the state of Mamba layers.")
+        raise NotCovered(say("models.mamba-layers"))
     local, period = "full_attention", count + 1
     if "full_attention_interval" in text:
         local, period = "linear_attention", size(text, "full_attention_interval")
@@ -62,7 +63,7 @@ def _kinds(text: Mapping[str, Any], count: int) -> list[str]:
 def _layer(text: Mapping[str, Any], name: str) -> Layer:
     kind = _KINDS.get(name)
     if kind is None or (kind == "state" and "linear_num_value_heads" not in text):
-        raise NotCovered(f"mmlab does not count the cache of {clip(name)} layers.")
+        raise NotCovered(say("models.unknown-layers", layer_type=name[:80]))
     if kind == "state":
         return Layer(kind)
     if rank := size(text, "kv_lora_rank", 0):  # latent attention keeps one vector for all heads
@@ -81,7 +82,7 @@ def _layer(text: Mapping[str, Any], name: str) -> Layer:
 def layers_of(text: Mapping[str, Any]) -> tuple[Layer, ...]:
     count = size(text, "num_hidden_layers")
     if count > _MOST_LAYERS or text.get("is_encoder_decoder") or text.get("cross_attention_layers"):
-        raise NotCovered(f"mmlab counts decoders of up to {_MOST_LAYERS} self-attention layers.")
+        raise NotCovered(say("models.not-a-plain-decoder", limit=_MOST_LAYERS))
     names, shared = _kinds(text, count), size(text, "num_kv_shared_layers", 0)
     own = {name: _layer(text, name) for name in set(names)}
     return (*(own[name] for name in names[: count - shared]), *[Layer("shared")] * shared)

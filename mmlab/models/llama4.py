@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from mmlab.core.attention import LayerKind
+from mmlab.core.messages import fixed, say
 from mmlab.core.patches import Region, grid_of
 from mmlab.core.releases import Release
 from mmlab.models.family import (
@@ -78,7 +79,7 @@ class Llama4(Formula):
     is_guard: bool = field(default=False, repr=False)
 
     key = "llama4"
-    title = "Llama 4"
+    title = fixed("Llama 4")
     model_types = ("llama4",)
     name_pattern = r"llama[-_ ]?(?:guard[-_ ]?)?4(?![\db]|\.\d|[-_]?bit)"
     short_names: ClassVar = {
@@ -190,10 +191,7 @@ class Llama4(Formula):
     def outline_caveat(self) -> str | None:
         if not self.is_guard:
             return None
-        return (
-            "Without access to Meta's repository we approximate its chat template, so text counts "
-            "may differ."
-        )
+        return say("models.guard-template")
 
     @property
     def template(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from mmlab.core.messages import fixed, say
 from mmlab.core.releases import Release
 from mmlab.models.family import (
     REQUIRE_ALTERNATION,
@@ -30,7 +31,7 @@ class Pixtral(Formula):
     cell: int = field(default=28, repr=False)
 
     key = "pixtral"
-    title = "Pixtral and Mistral Small 3"
+    title = fixed("Pixtral and Mistral Small 3")
     model_types = ("mistral3", "pixtral")
     name_pattern = r"pixtral|mistral[-_ ]?small[-_ ]?3[._][12]"
     short_names: ClassVar = {
@@ -77,7 +78,7 @@ class Pixtral(Formula):
         return "<image>" if release.llava_string_is_fixed else self.marker
 
     def notes(self) -> tuple[str, ...]:
-        return ("This is transformers' processor; Mistral's own format rounds some sides up.",)
+        return (say("models.mistral-rounding"),)
 
     def costs(self, width: Ints, height: Ints) -> CostGrid:
         ratio = np.maximum(np.maximum(width, height) / self.longest_edge, 1)
@@ -85,7 +86,7 @@ class Pixtral(Formula):
         return uniform_costs(rows, columns, rows, rows * columns > 0)
 
     def refusal(self, width: int, height: int) -> str:
-        return f"A {width}×{height} image is scaled to a side of 0 px."
+        return say("models.scaled-to-nothing", width=width, height=height)
 
     def expansion(self, width: int, height: int) -> str:
         rows, columns = self.cost(width, height)[:2]
@@ -95,7 +96,7 @@ class Pixtral(Formula):
         return (self.item(self.longest_edge, self.longest_edge),)
 
     def outline_caveat(self) -> str:
-        return "The built-in turn format leaves out Mistral's default system prompt."
+        return say("models.mistral-template")
 
     @property
     def template(self) -> str:

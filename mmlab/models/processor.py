@@ -13,6 +13,7 @@ import numpy as np
 
 from mmlab.core.errors import MmlabError, NotCovered
 from mmlab.core.media import blank
+from mmlab.core.messages import say
 from mmlab.core.progress import reporting
 from mmlab.models.family import CostGrid, Family, Ints
 from mmlab.models.processor_clips import marker_for, part_for
@@ -33,7 +34,7 @@ def _process(family: "ProcessorFamily", width: int, height: int) -> tuple[int, .
     except (ValueError, RuntimeError, ArithmeticError, MmlabError) as error:
         return str(error) or type(error).__name__
     except Exception as error:  # no refusal of this size: the processor or its settings are broken
-        raise NotCovered(f"the model's processor fails with {error!r}.") from error
+        raise NotCovered(say("models.processor-fails", reason=repr(error))) from error
     return tuple(map(int, output["input_ids"][0]))
 
 
@@ -54,7 +55,7 @@ class ProcessorFamily(Family):
             return ""
         ids = _process(replace(self, kwargs="{}"), *_PROBE_SIZE)
         if isinstance(ids, str):
-            raise NotCovered(f"the model's processor refuses a plain image: {ids}")
+            raise NotCovered(say("models.processor-rejects-probe", modality="image", reason=ids))
         return str(
             self.processor.tokenizer.convert_ids_to_tokens(Counter(ids).most_common(1)[0][0])
         )
@@ -77,7 +78,7 @@ class ProcessorFamily(Family):
         return []
 
     def notes(self) -> tuple[str, ...]:
-        return ("Image tokens were counted by the model's own processor, which reports no grid.",)
+        return (say("models.counted-by-processor"),)
 
     def costs(self, width: Ints, height: Ints) -> CostGrid:
         widths, heights = np.broadcast_arrays(width, height)
@@ -92,7 +93,9 @@ class ProcessorFamily(Family):
         return CostGrid(np.sign(length), np.sign(length), embeddings, length)
 
     def refusal(self, width: int, height: int) -> str:
-        return str(_process(self, width, height))
+        error = _process(self, width, height)
+        assert isinstance(error, str)
+        return error
 
     def expansion(self, width: int, height: int) -> str:
         return self.own_tokenizer().decode(self.expansion_ids(width, height, self.own_tokenizer()))
@@ -121,10 +124,7 @@ def load_processor(
     try:
         import transformers
     except ImportError as error:
-        raise NotCovered(
-            "mmlab has no formula for this model, and its own processor needs transformers. "
-            'Install mmlab\'s "transformers" extra: in a clone, pip install ".[transformers]"'
-        ) from error
+        raise NotCovered(say("models.needs-transformers")) from error
     options = {"trust_remote_code": trust_remote_code}
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -134,7 +134,7 @@ def load_processor(
         family = ProcessorFamily(processor, _image_token(processor, config.to_dict()))
     except Exception as error:  # each processor class fails in its own way
         raise NotCovered(
-            f"its processor does not load: {' '.join(str(error).split())[:200]}"
+            say("models.processor-does-not-load", reason=" ".join(str(error).split())[:200])
         ) from error
     finally:
         transformers.logging.set_verbosity(verbosity)

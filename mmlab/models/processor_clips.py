@@ -12,6 +12,7 @@ import numpy as np
 from mmlab.core import limits
 from mmlab.core.errors import NotCovered
 from mmlab.core.media import Audio, AudioCost, VideoCost
+from mmlab.core.messages import say
 from mmlab.models.clip_rule import ClipRule, Frames, Received
 from mmlab.models.tokenizers import Tokenizer
 
@@ -47,8 +48,13 @@ def _video_inputs(clip: Frames) -> dict[str, Any]:
     shape = (len(clip.indices), clip.height, clip.width, 3)
     if shape[0] * clip.height * clip.width > limits.PROCESSED_PIXELS:
         raise NotCovered(
-            f"{shape[0]} frames of {clip.width}×{clip.height} are over the limit of "
-            f"{limits.PROCESSED_PIXELS:,} pixels that mmlab gives a processor. Use fewer frames."
+            say(
+                "models.too-many-pixels",
+                frames=shape[0],
+                width=clip.width,
+                height=clip.height,
+                limit=limits.PROCESSED_PIXELS,
+            )
         )
     return {
         "videos": [np.zeros(shape, np.uint8)],
@@ -73,7 +79,7 @@ def _process(rule: "ProcessorClips", clip: Received) -> tuple[int, ...] | str:
     except (ValueError, RuntimeError, ArithmeticError) as error:
         return str(error) or type(error).__name__
     except Exception as error:  # no refusal of this size: the processor or its settings are broken
-        raise NotCovered(f"the model's processor fails with {error!r}.") from error
+        raise NotCovered(say("models.processor-fails", reason=repr(error))) from error
     return tuple(map(int, output["input_ids"][0]))
 
 
@@ -97,9 +103,11 @@ class ProcessorClips(ClipRule):
         """The commonest token of an expansion, which need not be the marker."""
         ids = _process(replace(self, kwargs="{}"), _PROBES[self.modality])
         if isinstance(ids, str):
-            raise NotCovered(f"the model's processor refuses a plain {self.modality}: {ids}")
+            raise NotCovered(
+                say("models.processor-rejects-probe", modality=self.modality, reason=ids)
+            )
         if len(ids) == 1:
-            raise NotCovered(f"the model's processor leaves the {self.modality}'s marker to vLLM.")
+            raise NotCovered(say("models.marker-not-expanded", modality=self.modality))
         return Counter(ids).most_common(1)[0][0]
 
     def _taken(self, clip: Received) -> Received:

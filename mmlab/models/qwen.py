@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from packaging.version import Version
 
+from mmlab.core.messages import fixed, say
 from mmlab.core.releases import Release
 from mmlab.models.clip_rule import Frames
 from mmlab.models.family import CostGrid, Formula, Ints, Item, content_template, uniform_costs
@@ -53,7 +54,7 @@ class Qwen2(Formula):
     video_formula: Qwen2Video = field(default=Qwen2Video(), repr=False)
 
     key = "qwen2"
-    title = "Qwen2-VL and Qwen2.5-VL"
+    title = fixed("Qwen2-VL and Qwen2.5-VL")
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl", "qwen2_5_vl")
     name_pattern = r"qwen[-_ ]?2(?:[._]?5)?[-_ ]?vl"
     short_names: ClassVar = {
@@ -113,7 +114,7 @@ class Qwen2(Formula):
         return replace(self, small_side_word="and" if transformers >= Version("4.51") else "or")
 
     def notes(self) -> tuple[str, ...]:
-        old = f"This is transformers before 4.53, which refuses a side under {self.cell} px."
+        old = say("models.qwen-small-sides", cell=self.cell)
         return (old,) if self.small_side_word else ()
 
     def costs(self, width: Ints, height: Ints) -> CostGrid:
@@ -139,10 +140,14 @@ class Qwen2(Formula):
     def refusal(self, width: int, height: int) -> str:
         ratio = max(width, height) / min(width, height)
         if self.small_side_word and min(width, height) < self.cell:
-            sides = f"height:{height} {self.small_side_word} width:{width}"
-            return f"{sides} must be larger than factor:{self.cell}"
+            key = (
+                "upstream.side-too-small-and"
+                if self.small_side_word == "and"
+                else "upstream.side-too-small-or"
+            )
+            return say(key, height=height, width=width, cell=self.cell)
         if ratio > MOST_RATIO:
-            return f"absolute aspect ratio must be smaller than {MOST_RATIO}, got {ratio}"
+            return say("upstream.aspect-ratio", limit=MOST_RATIO, ratio=ratio)
         return super().refusal(width, height)
 
     def expansion(self, width: int, height: int) -> str:
@@ -232,7 +237,7 @@ class Qwen3(Qwen2):
     video_formula: Qwen3Video = field(default=Qwen3Video(), repr=False)
 
     key = "qwen3"
-    title = "Qwen3-VL"
+    title = fixed("Qwen3-VL")
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl", "qwen3_vl_moe")
     name_pattern = r"qwen[-_ ]?3[-_ ]?vl"
     short_names: ClassVar = {"qwen3vl": "Qwen/Qwen3-VL-8B-Instruct"}
@@ -268,7 +273,7 @@ class Qwen35(Qwen3):
     """The later models share Qwen3-VL's processor, under a larger vocabulary."""
 
     key = "qwen35"
-    title = "Qwen3.5 and later"
+    title = fixed("Qwen3.5 and later")
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_moe")
     name_pattern = r"qwen[-_ ]?3[._][5-9]"
     short_names: ClassVar = {"qwen35": "Qwen/Qwen3.5-9B"}

@@ -10,6 +10,7 @@ import numpy as np
 from packaging.version import Version
 
 from mmlab.core.media import VideoCost
+from mmlab.core.messages import say
 from mmlab.core.releases import NEWEST, Release
 from mmlab.models.clip_rule import ClipRule, Frames
 from mmlab.models.family import checked_setting
@@ -43,7 +44,7 @@ def _without_pixels(kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 def _refuse_ratio(width: int, height: int) -> None:
     if (ratio := max(width, height) / min(width, height)) > MOST_RATIO:
-        raise ValueError(f"absolute aspect ratio must be smaller than {MOST_RATIO}, got {ratio}")
+        raise ValueError(say("upstream.aspect-ratio", limit=MOST_RATIO, ratio=ratio))
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class Qwen2Video(ClipRule):
         try:
             rows, columns = self._grid(clip.width, clip.height, frames)
         except ValueError as error:
-            return clip.cost(frames, error=str(error))
+            return clip.cost(frames, error=error.args[0])
         embeddings = math.ceil(frames / _PAIR) * rows * columns
         length = embeddings + self._bookkeeping(taken)
         return clip.cost(frames, grid=(rows, columns), embeddings=embeddings, length=length)
@@ -201,11 +202,11 @@ class Qwen3Video(Qwen2Video):
         cell, most = self.cell, self.max_pixels
         rounds_up = Version("5") <= self.transformers < Version("5.15")
         if frames < _PAIR and not rounds_up:
-            raise ValueError(f"t:{frames} must be larger than temporal_factor:{_PAIR}")
+            raise ValueError(say("upstream.too-few-frames", frames=frames, minimum=_PAIR))
         if min(width, height) < cell:
             if self.transformers < Version("5.15"):
                 raise ValueError(
-                    f"height:{height} or width:{width} must be larger than factor:{cell}"
+                    say("upstream.side-too-small-or", height=height, width=width, cell=cell)
                 )
             scale = cell / min(width, height)
             width, height = int(width * scale), int(height * scale)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmlab.core.errors import NotCovered, clip
+from mmlab.core.errors import NotCovered
+from mmlab.core.messages import say
 from mmlab.models import files, qwen
 from mmlab.models.family import Family, Formula
 from mmlab.models.gemma3 import Gemma3
@@ -24,10 +25,6 @@ FAMILIES: tuple[Formula, ...] = (
     *qwen.FAMILIES,
     SmolVlm(),
     Pixtral(),
-)
-_NEEDS_CODE = (
-    "its processor is code in the model's repository, which mmlab runs only if you ask: "
-    "trust_remote_code=True, or --trust-remote-code."
 )
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _VISION_KEY = re.compile(r"vision|visual|image|img|^mm_|thinker")
@@ -60,11 +57,11 @@ def _find_folder(name: str, download: bool, with_code: bool) -> Path | str:
     if os.path.isdir(name):
         return Path(name)
     if not _HUB_ID.fullmatch(name):
-        return "it is neither a folder on this machine nor a hub id."
+        return say("models.not-a-model-name")
     cached = files.cached_folder(name)
     is_whole = cached is not None and (cached / "tokenizer.json").is_file() and not with_code
     if is_whole or not download:
-        return cached or "it is not in the hub's cache."
+        return cached or say("models.not-cached")
     fetched = files.download_folder(name, with_code)
     return fetched if isinstance(fetched, Path) else cached or fetched
 
@@ -96,15 +93,15 @@ def _by_processor(name: str, folder: Path, own: dict[str, Any], trust_remote_cod
     if not own["preprocessor_config.json"] and not own["processor_config.json"]:
         if not any(map(_VISION_KEY.search, model.config)):
             return replace(model, takes_images=False)
-        return replace(model, uncounted="its files hold no preprocessor_config.json.")
+        return replace(model, uncounted=say("models.no-processor-config"))
     try:
         family, defaults = load_processor(folder, model.signature, trust_remote_code)
         if family.marker:
             family.cost(64, 64)  # a broken processor shows here, not in the middle of a diagnosis
     except NotCovered as reason:
         if trust_remote_code or not any("auto_map" in each for each in own.values()):
-            return replace(model, uncounted=str(reason))
-        return replace(model, uncounted=_NEEDS_CODE)
+            return replace(model, uncounted=reason.args[0])
+        return replace(model, uncounted=say("models.needs-remote-code"))
     return replace(model, family=family, text_defaults=defaults, takes_images=bool(family.marker))
 
 
@@ -129,8 +126,8 @@ def find_model(
         return _by_formula(name, known_as, family, folder, own)
     if folder and own["config.json"]:
         return _by_processor(name, folder, own, trust_remote_code)
-    why = "the folder holds no config.json." if folder else found
+    why = say("models.no-config") if folder else found
     uncounted = (
-        f"the files of {clip(name)} are not at hand: {why}" if name else "no model is named."
+        say("models.no-files", model=name[:80], reason=why) if name else say("models.no-model")
     )
     return Model(name, Family(), None, {}, name, uncounted=uncounted)

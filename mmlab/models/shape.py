@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from mmlab.core import facts
-from mmlab.core.errors import NotCovered, clip
+from mmlab.core.errors import NotCovered
+from mmlab.core.messages import fixed, say
 from mmlab.models import weights
 from mmlab.models.layers import size
 from mmlab.models.model import Model, text_config_of
@@ -136,16 +137,19 @@ def _from_name(model: Model) -> Shape:
     if not (found := _by_name(model.known_as)):
         if model.uncounted and not model.config:
             raise NotCovered(model.uncounted)
-        raise NotCovered(
-            f"the size of {clip(model.name)} is not known. Give its hub id, or a folder with "
-            "its config.json."
-        )
+        raise NotCovered(say("models.size-unknown", model=model.name[:80]))
     name, is_whole_name = found
     entry, bits, doubt = built_in()[name], bits_in(model.name) or bits_in(model.known_as), ""
     if model.name != model.known_as or not (is_whole_name or bits):
-        doubt = f"the model is taken to be {name} by its name alone"
+        doubt = say("models.assumed-by-name", model=fixed(name))
     config = merged(model.config, entry["config"])
-    return Shape(config, Weights(entry["floats"]), f"the built-in sizes of {name}", bits, doubt)
+    return Shape(
+        config,
+        Weights(entry["floats"]),
+        say("models.from-built-in-sizes", model=fixed(name)),
+        bits,
+        doubt,
+    )
 
 
 def _from_files(model: Model, folder: Path) -> Shape:
@@ -158,13 +162,13 @@ def _from_files(model: Model, folder: Path) -> Shape:
         tensors = weights.hub_tensors(model.name)
     if tensors:
         is_tied = text_config_of(config).get("tie_word_embeddings") is True
-        return Shape(config, weights.add_up(tensors, is_tied), "the safetensors headers")
+        return Shape(config, weights.add_up(tensors, is_tied), say("models.from-headers"))
     counted = (
         Weights(built_in()[name]["floats"])
         if name
         else weights.add_up(weights.config_tensors(model.config))
     )
-    return Shape(config, counted, "config.json", bits)
+    return Shape(config, counted, say("models.from-config"), bits)
 
 
 def shape_of(model: Model) -> Shape:
@@ -178,7 +182,7 @@ def shape_of(model: Model) -> Shape:
             else:
                 _KNOWN[key] = _from_name(model)
         except NotCovered as reason:
-            _KNOWN[key] = str(reason)
+            _KNOWN[key] = reason.args[0]
     if isinstance(known := _KNOWN[key], str):
         raise NotCovered(known)
     return known

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from mmlab.core.messages import fixed, say
 from mmlab.core.patches import Region, grid_of
 from mmlab.core.releases import Release
 from mmlab.models.family import CostGrid, Formula, Ints, Item, at_most, content_template
@@ -35,7 +36,7 @@ class SmolVlm(Formula):
     labels_known: bool = field(default=True, repr=False)
 
     key = "smolvlm"
-    title = "SmolVLM and Idefics3"
+    title = fixed("SmolVLM and Idefics3")
     model_types = ("idefics3", "smolvlm")
     name_pattern = r"smolvlm|idefics[-_ ]?3"
     short_names: ClassVar = {"smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct"}
@@ -72,8 +73,7 @@ class SmolVlm(Formula):
         return super(SmolVlm, family).for_model(name, files)
 
     def notes(self) -> tuple[str, ...]:
-        guess = "Without this model's tokenizer a tile's label counts as one token; it may be more."
-        return () if self.labels_known else (guess,)
+        return () if self.labels_known else (say("models.smolvlm-labels"),)
 
     def costs(self, width: Ints, height: Ints) -> CostGrid:
         wide, edge = width >= height, self.longest_edge

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from mmlab.core.messages import Text, join, say
 from mmlab.models.files import read_json, read_template, small_files
 from mmlab.models.model import Model
 from mmlab.models.stand_in_tokenizer import stand_in_tokenizer
@@ -49,6 +50,17 @@ def _copy_own_files(source: Path, folder: Path, with_code: bool) -> None:
             (folder / path.name).write_text(json.dumps(settings))
         elif not path.name.endswith(".index.json"):  # it names weights that are not there
             shutil.copyfile(path, folder / path.name)
+
+
+def describe_stand_ins(parts: Iterable[str]) -> Text:
+    """Put the parts that `write_folder` returned into words."""
+    names = {
+        "config": say("models.stand-in-config"),
+        "tokenizer": say("models.stand-in-tokenizer"),
+        "processor settings": say("models.stand-in-processor"),
+        "chat template": say("models.stand-in-template"),
+    }
+    return join((names[part] for part in parts), ", ")
 
 
 def write_folder(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmlab.core.errors import MmlabError, NotCovered
+from mmlab.core.messages import say
 from mmlab.models import files
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -143,16 +144,11 @@ def config_tensors(config: dict[str, Any]) -> list[Tensor]:
         import torch
         import transformers
     except ImportError:
-        raise NotCovered(
-            "its weights are not at hand, and counting them from config.json needs torch and "
-            "transformers."
-        ) from None
+        raise NotCovered(say("models.weights-need-torch")) from None
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
     try:
         built = transformers.AutoConfig.for_model(**json.loads(json.dumps(plain)))
         with torch.device("meta"):
             return model_tensors(getattr(transformers, config["architectures"][0])(built))
     except Exception:  # each model class has its own ways to refuse a config
-        raise NotCovered(
-            "its weights are not at hand, and transformers cannot build it from config.json."
-        ) from None
+        raise NotCovered(say("models.cannot-build")) from None
