@@ -1,4 +1,7 @@
-"""What each release's own parser takes, as scripts/record_flags.py recorded it."""
+"""vLLM's flags: what each release's parser takes, and how values are read and written.
+
+scripts/record_flags.py records the parsers.
+"""
 
 import json
 import re
@@ -8,6 +11,8 @@ from functools import cache, cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 from mmlab.core import facts
+from mmlab.core.errors import MmlabError
+from mmlab.core.releases import vllm_version
 
 TABLE = facts.FOLDER / "flags.json"
 # One sample for each form of value. The recording tries them all on every flag.
@@ -24,6 +29,13 @@ FORMS = {
     "pairs": "image=1",
     "word": "abc",
 }
+_SCALES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_SCALES |= {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_NUMBER = re.compile(
+    r"([-+]?(?:\d[\d_]{0,20}(?:\.\d{0,20})?|\.\d{1,20})(?:[eE]-?\d\d?)?)([kmgtKMGT]?)", re.ASCII
+)
+_PAIRS = re.compile(r"\w+=\d{1,9}(?:, ?\w+=\d{1,9})*", re.ASCII)
+_WORDS = {"true": True, "false": False, "none": None}
 
 
 class Spec(NamedTuple):
@@ -56,50 +68,45 @@ class Parser:
         }
 
     def completions(self, spelling: str) -> list[str]:
-        """argparse takes a flag whole, or a beginning that only one flag has."""
+        """Return the flags that a spelling may stand for. argparse takes a unique prefix."""
         if spelling in self.spellings:
             return [spelling]
-        return [each for each in self.spellings if each.startswith(spelling) and len(spelling) > 2]
+        return [flag for flag in self.spellings if flag.startswith(spelling) and len(spelling) > 2]
 
 
 @cache
 def parsers() -> tuple[Parser, ...]:
-    """Oldest first. The file holds what changed from one release to the next."""
-    found, specs, keywords = [], dict[str, Spec](), frozenset[str]()
-    for row in json.loads(TABLE.read_text("utf-8"))["releases"]:
+    """Return the parsers, oldest first. The file holds what changed from one to the next."""
+    recorded, specs, keywords = [], dict[str, Spec](), frozenset[str]()
+    for row in facts.read_facts(TABLE.name)["releases"]:
         specs = {name: spec for name, spec in specs.items() if name not in row["gone"]}
         for name, entry in row["flags"].items():
-            lists: Any = {key: tuple(each) for key, each in entry.items() if key != "values"}
+            lists: Any = {key: tuple(words) for key, words in entry.items() if key != "values"}
             specs[name] = Spec(name, entry.get("values", "one"), **lists)
         keywords ^= frozenset(row["keywords_added_or_gone"])
-        found.append(Parser(row["release"], specs, keywords, row["dotted"], row["model_flag"]))
-    return tuple(found)
+        recorded.append(Parser(row["release"], specs, keywords, row["dotted"], row["model_flag"]))
+    return tuple(recorded)
 
 
-def _numbers(version: str | None) -> tuple[int, ...]:
-    found = re.search(r"(\d{1,6})\.(\d{1,6})(?:\.(\d{1,6}))?", version or "")
-    return tuple(int(each or 0) for each in found.groups()) if found else ()
+@lru_cache
+def parsers_for(vllm: str | None) -> tuple[Parser, ...]:
+    """Return a release's parser or, if it was not recorded, those on either side of it.
 
-
-@cache
-def parsers_for(version: str | None) -> tuple[Parser, ...]:
-    """The release's own or, for one that was not recorded, those on either side of it.
-
-    With no version that is the newest. Outside the recorded range there is none.
+    Outside the recorded releases that is the nearest one. Without a version it is the newest.
     """
-    asked = _numbers(version)
-    if not asked:
+    try:
+        version = vllm_version(vllm)
+    except MmlabError:  # find_release reports it, and a command can be printed without
         return parsers()[-1:]
-    before = [each for each in parsers() if _numbers(each.release) < asked]
-    rest = parsers()[len(before) :]
-    if rest and _numbers(rest[0].release) == asked and not re.search("dev|rc", version or ""):
-        return rest[:1]
-    return (before[-1], rest[0]) if before and rest else ()
+    before = [parser for parser in parsers() if vllm_version(parser.release) <= version]
+    if before and vllm_version(before[-1].release) == version:
+        return (before[-1],)
+    return (*before[-1:], *parsers()[len(before) :][:1])
 
 
 @cache
 def all_specs() -> dict[str, Spec]:
-    """Every flag that any release has, as the last to have it takes it."""
+    """Return every flag of any release, as the last release to have it defines it."""
     return {name: spec for parser in parsers() for name, spec in parser.specs.items()}
 
 
@@ -109,15 +116,39 @@ def flag_names() -> frozenset[str]:
 
 @lru_cache(maxsize=1024)
 def resolve(spelling: str) -> tuple[str, bool] | None:
-    """The name that a spelling such as -tp has in some release, and whether it turns it off."""
+    """Return the flag that a spelling such as -tp means, and whether it turns that flag off."""
     if (name := spelling.removeprefix("--").replace("-", "_")) in all_specs():
         return name, False
     exact = [parser for parser in parsers() if spelling in parser.spellings]
     for parser in reversed(exact or parsers()):
-        if len(found := parser.completions(spelling)) == 1:
-            spec = parser.spellings[found[0]]
-            return spec.name, found[0] in spec.off
+        if len(flags := parser.completions(spelling)) == 1:
+            spec = parser.spellings[flags[0]]
+            return spec.name, flags[0] in spec.off
     return None
+
+
+def read_value(value: Any) -> Any:
+    """Return a flag's value as vLLM reads it. A text that is none of these stays as it is.
+
+    >>> [read_value(text) for text in ("8k", "8K", "0.9", "True", "image=4", '{"a": [1]}', "auto")]
+    [8000, 8192, 0.9, True, {'image': 4}, {'a': [1]}, 'auto']
+    """
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if number := _NUMBER.fullmatch(text):
+        digits, suffix = number[1].replace("_", ""), number[2]
+        if digits.lstrip("+-").isdigit():
+            return int(digits) * _SCALES[suffix]
+        return round(float(digits) * _SCALES[suffix]) if suffix else float(digits)
+    if _PAIRS.fullmatch(text):
+        return {key: int(count) for key, count in re.findall(r"(\w+)=(\d+)", text)}
+    if text.startswith(("{", "[")):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            return value
+    return _WORDS.get(text.lower(), value)
 
 
 def _switch(flag: str, is_on: bool, spec: Spec | None) -> list[str]:
@@ -133,13 +164,14 @@ def _word(value: Any, spec: Spec | None) -> str:
         return ",".join(f"{key}={count}" for key, count in value.items())
     if value == "auto" and spec and spec.forms and "auto" not in spec.forms:
         return "-1"
+    if isinstance(value, float) and value.is_integer() and spec and "fraction" not in spec.forms:
+        return str(int(value))
     return json.dumps(value, default=str) if isinstance(value, (dict, list)) else str(value)
 
 
 def arguments(flags: Mapping[str, Any], vllm: str | None) -> list[str]:
-    """Keyword flags as the words of a command line that this release's parser accepts."""
-    is_older = bool(_numbers(vllm)) and _numbers(vllm) < _numbers(parsers()[1].release)
-    parser = (parsers_for(vllm) or (parsers()[0 if is_older else -1],))[0]
+    """Return flags as the words of a command line that this release's parser accepts."""
+    parser = parsers_for(vllm)[0]
     words = []
     for name, value in flags.items():
         flag, spec = long_flag(name), parser.specs.get(name)
@@ -148,7 +180,7 @@ def arguments(flags: Mapping[str, Any], vllm: str | None) -> list[str]:
         elif isinstance(value, bool):
             words += _switch(flag, value, spec)
         elif isinstance(value, (list, tuple)) and (spec is None or spec.values == "many"):
-            words += [flag, *(_word(each, None) for each in value)] if value else []
+            words += [flag, *(_word(item, None) for item in value)] if value else []
         elif value is not None:
             word = _word(value, spec)
             words += [f"{flag}={word}"] if re.match(r"-\D", word) else [flag, word]

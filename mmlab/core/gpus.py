@@ -1,10 +1,21 @@
-"""GPUs by the names that people and nvidia-smi give them."""
+"""Recognizes a GPU by the name that a person or nvidia-smi gives it."""
 
 import re
 import subprocess
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+
+from mmlab.core.facts import read_facts
+
+GIB = 2**30
+_TABLE = read_facts("gpus.toml")
+_REPORTED_SHARE = 0.98  # of a card's advertised size, where the table has no figure
+_SIZE = re.compile(r"(?<![a-z0-9])(\d{1,3})\s?Gi?B?\b", re.IGNORECASE)
+# A part of a card: the MIG profile 3g.40gb, or the vGPU profile A10-8Q.
+_SLICE = re.compile(r"\dg\.(\d{1,3})gb|-(\d{1,3})[CQ]\b", re.IGNORECASE)
+_COUNT = re.compile(r"\A(\d{1,3}) ?[x×*]|\s[x×*] ?(\d{1,2})\Z", re.IGNORECASE)
+
+Sizes = dict[int, float]  # the GiB that CUDA reports, by the advertised GB
 
 
 @dataclass(frozen=True)
@@ -18,111 +29,83 @@ class Gpu:
         return self.capability >= (8, 0)
 
 
-# From NVIDIA's data sheets. Where a card comes in two sizes, this is the smaller one.
-GPUS = (
-    Gpu("T4", 15, (7, 5)),
-    Gpu("V100", 16, (7, 0)),
-    Gpu("RTX 2080", 8, (7, 5)),
-    Gpu("Quadro RTX", 24, (7, 5)),
-    Gpu("TITAN RTX", 24, (7, 5)),
-    Gpu("L4", 22, (8, 9)),
-    Gpu("L20", 45, (8, 9)),
-    Gpu("L40", 45, (8, 9)),
-    Gpu("A10", 22, (8, 6)),
-    Gpu("A30", 24, (8, 0)),
-    Gpu("A40", 45, (8, 6)),
-    Gpu("A100", 40, (8, 0)),
-    Gpu("A800", 80, (8, 0)),
-    Gpu("A4000", 16, (8, 6)),
-    Gpu("A5000", 24, (8, 6)),
-    Gpu("A6000", 48, (8, 6)),
-    Gpu("RTX 3060", 12, (8, 6)),
-    Gpu("RTX 3080", 10, (8, 6)),
-    Gpu("RTX 3090", 24, (8, 6)),
-    Gpu("RTX 4060", 8, (8, 9)),
-    Gpu("RTX 4070", 12, (8, 9)),
-    Gpu("RTX 4080", 16, (8, 9)),
-    Gpu("RTX 4090", 24, (8, 9)),
-    Gpu("RTX 5080", 16, (12, 0)),
-    Gpu("RTX 5090", 32, (12, 0)),
-    Gpu("RTX 6000 Ada", 48, (8, 9)),
-    Gpu("RTX PRO 6000", 95, (12, 0)),
-    Gpu("H20", 95, (9, 0)),
-    Gpu("H100", 80, (9, 0)),
-    Gpu("H800", 80, (9, 0)),
-    Gpu("H200", 140, (9, 0)),
-    Gpu("GH200", 95, (9, 0)),
-    Gpu("B200", 179, (10, 0)),
-    Gpu("GB200", 185, (10, 0)),
-    Gpu("B300", 268, (10, 3)),
-    Gpu("GB10", 119, (12, 1)),
+GPUS = tuple(
+    Gpu(name, card["memory_gib"], tuple(card["capability"])) for name, card in _TABLE.items()
 )
-DEFAULT_GPU = Gpu("L4", 22, (8, 9))
+DEFAULT_GPU = next(gpu for gpu in GPUS if gpu.name == "L4")
 
-# The GiB that CUDA reports, by the size on the box, as vLLM's logs show them. A card that is not
-# listed is taken to report all but 2% of its `memory_gib`.
-_REPORTED_GIB: dict[str, dict[int, float]] = {
-    "T4": {16: 14.6},
-    "V100": {16: 15.77, 32: 31.73},
-    "RTX 2080": {8: 7.6, 11: 10.6, 22: 21.5},
-    "Quadro RTX": {8: 7.6, 16: 15.6, 24: 23.5, 48: 47.3},
-    "L4": {24: 22.05},
-    "L20": {48: 44.4},
-    "L40": {48: 44.4},
-    "A10": {24: 22.05},
-    "A40": {48: 44.4},
-    "A100": {40: 39.5, 80: 79.2},
-    "A800": {40: 39.5, 80: 79.2},
-    "RTX 3080": {10: 9.7, 12: 11.6, 20: 19.6},
-    "RTX 3090": {24: 23.6},
-    "RTX 4060": {8: 7.6, 16: 15.6},
-    "RTX 4070": {12: 11.6, 16: 15.6},
-    "RTX 4090": {24: 23.6},
-    "RTX 5090": {32: 31.4},
-    "RTX PRO 6000": {96: 95.0},
-    "H20": {96: 95.0, 141: 139.8},
-    "H100": {80: 79.2},
-    "H800": {80: 79.2},
-    "H200": {141: 139.8},
-    "GH200": {96: 94.5, 144: 142.5},
-    "B200": {180: 178.4},
-    "GB10": {128: 119.7},
-}
-_SIZE = re.compile(r"(?<![a-z0-9])(\d{1,3})\s?Gi?B?\b", re.IGNORECASE)
+
+def _has_words(name: str, words: str) -> bool:
+    if words.upper().replace(" ", "") not in re.sub(r"[\s_-]", "", name.upper()):
+        return False  # without compiling the pattern
+    pattern = r"[\s_-]*".join(words.split())
+    return bool(re.search(rf"(?:(?<![a-z0-9])|(?<=\dx)){pattern}(?!\d)", name, re.IGNORECASE))
+
+
+def _card(name: str) -> Gpu | None:
+    return next((gpu for gpu in GPUS if _has_words(name, gpu.name)), None)
+
+
+def _sizes(row: dict[str, float]) -> Sizes:
+    return {int(size): gib for size, gib in row.items()}
+
+
+def _usual_sizes(card: Gpu) -> Sizes:
+    listed = _sizes(_TABLE[card.name].get("sizes", {}))
+    return listed or {card.memory_gib: _REPORTED_SHARE * card.memory_gib}
+
+
+def _stated_size(size: int, known: Sizes) -> Sizes:
+    """Return the size in a name. A name like "L4 22GB" rounds what CUDA reports."""
+    if not size or size > 2.2 * max(known, default=size):  # modified cards have twice the memory
+        return {}
+    rounded = (gib for gib in known.values() if round(gib) == size)
+    return {size: known.get(size) or next(rounded, _REPORTED_SHARE * size)}
+
+
+def _named_sizes(name: str, card: Gpu | None) -> Sizes | None:
+    """Return the sizes that a name tells. That is None if it is silent, and {} if it is unclear."""
+    if part := _SLICE.search(name):
+        return _stated_size(int(part[1] or part[2]), {})
+    if _has_words(name, "MIG"):
+        return {}
+    variants = _TABLE[card.name].get("variants", {}) if card else {}
+    variant = next((_sizes(row) for words, row in variants.items() if _has_words(name, words)), {})
+    if stated := _SIZE.search(name):
+        if cpu_variant := variants.get(f"{stated[1]}gb"):
+            return _sizes(cpu_variant)
+        return _stated_size(int(stated[1]), _usual_sizes(card) | variant if card else {})
+    if _has_words(name, "laptop") or _has_words(name, "mobile"):
+        return _sizes(variants.get("laptop", {}))
+    return variant or None
 
 
 @lru_cache
 def find_gpu(name: str) -> Gpu | None:
-    """The card in a name such as "4x NVIDIA A100-SXM4-80GB", or None."""
-    for gpu in GPUS:
-        words = r"[\s_-]*".join(gpu.name.split())
-        if re.search(rf"(?:(?<![a-z0-9])|(?<=\dx)){words}(?![0-9])", name, re.IGNORECASE):
-            memory = _SIZE.search(name)
-            return replace(gpu, memory_gib=int(memory[1])) if memory else gpu
-    return None
+    """Return the card in a name such as "4x NVIDIA A100-SXM4-80GB", or None."""
+    card = _card(name)
+    sizes = _named_sizes(name, card)
+    return replace(card, memory_gib=min(sizes)) if card and sizes else card
 
 
+@lru_cache
 def memory_sizes(name: str) -> dict[int, int]:
-    """The bytes that a card may have, by the size on its box. A name can leave several open."""
-    gpu, stated = find_gpu(name), _SIZE.search(name)
-    sizes = _REPORTED_GIB.get(gpu.name, {}) if gpu else {}
-    if stated:
-        size = int(stated[1])
-        sizes = {size: sizes.get(size) or _reported(size, sizes.values())}
-    elif gpu and gpu.name == "H100" and "nvl" in name.lower():
-        sizes = {94: 93.1}
-    elif gpu and not sizes:
-        sizes = {gpu.memory_gib: _reported(gpu.memory_gib, ())}
-    return {size: int(gib * 2**30) for size, gib in sizes.items()}
+    """Return the bytes that a GPU may have, by its advertised GB. A name can leave several open."""
+    card = _card(name)
+    sizes = _named_sizes(name, card)
+    if sizes is None:
+        sizes = _usual_sizes(card) if card else {}
+    return {size: int(gib * GIB) for size, gib in sizes.items()}
 
 
-def _reported(size: int, known: Iterable[float]) -> float:
-    """A name like "L4 22GB" rounds what CUDA reports, and is no size on a box."""
-    return next((gib for gib in known if round(gib) == size), 0.98 * size)
+def gpu_count(name: str) -> int | None:
+    """Return the number of GPUs in a name such as "4x A100" or "H100 x8", if it has one."""
+    count = _COUNT.search(name.strip())
+    return int(count[1] or count[2]) if count else None
 
 
 def local_gpu() -> str | None:
-    """This machine's first GPU as nvidia-smi names it, without starting CUDA."""
+    """Return this machine's first GPU as nvidia-smi names it, without starting CUDA."""
     command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     try:
         names = subprocess.run(

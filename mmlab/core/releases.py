@@ -1,25 +1,58 @@
-"""Every vLLM release from 0.8.0, each with the rules that changed in it.
+"""The rules of each vLLM and transformers release, and the one way to read a version.
 
-The rules were read from the released wheels; the comment on each field of `Release` names the
-place. Each change is pinned by a real run in data/matrix.json.
+facts/releases.toml says in which release each rule changed. The comment on a rule names the place
+in vLLM from which it was read.
 """
 
 import math
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from packaging.version import InvalidVersion, Version
 
 from mmlab.core.errors import MmlabError, NotCovered, clip
+from mmlab.core.facts import read_facts
+from mmlab.core.messages import Text, say
 
 Measure = Literal["length", "embeddings"]
-_MEDIA_BYTES = 715_827_880
+_TABLE = read_facts("releases.toml")
+_LATEST = ("latest", "newest")
+
+
+@dataclass(frozen=True)
+class MemoryRules:
+    """How a release counts GPU memory. tests/data/kv-cache-runs.json pins the KV cache's rules."""
+
+    # v1/core/kv_cache_utils.py, later kv_cache_planning.py
+    start_checks: Literal["whole layers", "layers", "first group", "groups"] = "whole layers"
+    frees_windows: bool = False  # the hybrid manager: a local layer keeps only its window
+    frees_chunks: bool = False  # Llama 4's local attention
+    checks_chunks: bool = False  # the start counts on their being freed, even if they are not
+    pads_up_to: float = 1  # kinds of layers whose numbers differ by less make one group each
+    reserves_null_block: bool = False
+    # config/vllm.py, max_in_flight_tokens: a window also holds the tokens of the steps under way
+    counts_steps_in_flight: bool = False
+    caches_states: bool = False  # prefix caching is on by default for linear attention too
+    cached_states: int = 2  # how many states a request then holds in each layer
+    # config/cache.py
+    block_size: int = 16
+    utilization: float = 0.9
+    # v1/worker/gpu_worker.py and gpu_model_runner.py
+    counts_graphs: bool = False
+    fills_encoder_cache: bool = False  # the profiler pads its item to the whole encoder budget
+    sorts_logits: bool = True  # for top-p, where FlashInfer is not installed
+    drops_unused_encoder: bool = False
+    # model_executor/layers/quantization
+    has_bitsandbytes: bool = True
+    streams_fp8: bool = False  # before, all weights were first loaded unquantized
 
 
 @dataclass(frozen=True, eq=False)
 class Release:
+    """A vLLM release with its rules. The defaults are those of the first release."""
+
     name: str
     date: str
     # multimodal/profiling.py, later multimodal/encoder_budget.py
@@ -100,9 +133,29 @@ class Release:
     # multimodal/media/base.py and processing/context.py, in bytes a request; 0 is no limit
     max_decode_bytes: int = 0
     max_preprocessing_bytes: int = 0
+    # models/qwen3_vl.py: a frame's time stamp comes from the sampling rate, not from its index
+    qwen3_times_frames_by_sampling_rate: bool = True
+    # renderers/hf.py, _detect_content_format
+    format_trusts_content_name: bool = False  # any loop over a variable called `content` counts
+    format_follows_macros: bool = False
+    format_follows_namespaces: bool = False
+    # tokenizers/registry.py: consolidated weights in a repository choose Mistral's own tokenizer
+    prefers_mistral_format: bool = False
+    # models/vision.py: the attention backend that was chosen also applies to the vision encoder
+    encoder_follows_backend: bool = True
+    # sampling_params.py and entrypoints/openai/protocol.py
+    has_repetition_detection: bool = False
+    returns_token_ids: bool = False
+    # The wheel's own torch has kernels for compute capability 10 and above.
+    runs_on_blackwell: bool = False
+    # Versions of transformers that differ from what the wheel requires. 0.9.x registers "aimv2"
+    # a second time, and releases to 0.11.2 read the tokenizer's all_special_tokens_extended.
+    breaks_with_transformers: str = ">=5"
+    also_runs_with_transformers: str = ""  # as the matrix's real runs show
     # The transformers of the release's day, where it matters to a formula.
     transformers: str = "4.50"
     families: tuple[str, ...] = ("gemma3", "qwen2")  # those whose formulas hold for it
+    memory: MemoryRules = MemoryRules()
 
     @property
     def has_media_io_flag(self) -> bool:
@@ -113,213 +166,72 @@ class Release:
         return Version(self.name)
 
 
-# A release, its date, and the rules that changed in it.
-_ROWS: list[tuple[str, str, dict[str, Any]]] = [
-    ("0.8.0", "2025-03-18", {}),
-    (
-        "0.8.1",
-        "2025-03-19",
-        {"gemma3_runs_on_v1": True, "gemma3_merges_newlines": True, "gemma3_range_trim": 1},
-    ),
-    ("0.8.2", "2025-03-25", {}),
-    ("0.8.3", "2025-04-06", {"transformers": "4.51", "families": ("llama4", "pixtral", "smolvlm")}),
-    (
-        "0.8.4",
-        "2025-04-15",
-        {
-            "default_seqs": "by GPU",
-            "profiler_counts": "embeddings",
-            "default_image_limit": 999,
-            "gemma3_range_trim": 0,
-            "max_repetition_penalty": math.inf,
-        },
-    ),
-    ("0.8.5", "2025-04-28", {"auto_dtype": "text config", "large_batch_by": "memory"}),
-    ("0.8.5.post1", "2025-05-02", {}),
-    (
-        "0.9.0",
-        "2025-05-28",
-        {
-            "without_window_pattern": "loses",
-            "auto_dtype": "fallback",
-            "large_batch_by": "memory except A100",
-            "not_found_error": "vllm.not-found-forgot",
-            "takes_top_k_zero": True,
-        },
-    ),
-    ("0.9.0.1", "2025-05-30", {}),
-    (
-        "0.9.1",
-        "2025-06-10",
-        {"auto_dtype": "first valid", "refuses_float16": ("gemma2", "gemma3", "glm4")},
-    ),
-    (
-        "0.9.2",
-        "2025-07-08",
-        {
-            "llava_string_is_fixed": True,
-            "v0_for_float32": False,
-            "transformers": "4.53",
-            "video_loader": "num_frames",
-        },
-    ),
-    ("0.10.0", "2025-07-25", {"without_window_pattern": "crashes", "has_interleave_flag": True}),
-    (
-        "0.10.1",
-        "2025-08-19",
-        {
-            "without_window_pattern": "keeps",
-            "default_seqs": "within batch",
-            "profiler_counts": "length",
-        },
-    ),
-    ("0.10.1.1", "2025-08-20", {}),
-    (
-        "0.10.2",
-        "2025-09-13",
-        {
-            "refuses_float16": ("gemma3_text",),
-            "no_marker_error": "vllm.no-marker",
-            "v0_below_ampere": False,
-            "qwen_video_leaves_room_for_image": False,
-        },
-    ),
-    (
-        "0.11.0",
-        "2025-10-04",
-        {"v0": "refused", "qwen_video_frame_pairs": 7, "families": ("qwen3",)},
-    ),
-    (
-        "0.11.1",
-        "2025-11-19",
-        {
-            "v0": "ignored",
-            "video_loader": "fps",
-            "transformers": "4.57",
-            "chunking_is_optional": True,
-            "caps_default_batch": True,
-            "not_found_error": "vllm.not-found-call",
-        },
-    ),
-    ("0.11.2", "2025-11-20", {}),
-    ("0.12.0", "2025-12-03", {}),
-    (
-        "0.13.0",
-        "2025-12-19",
-        {
-            "profiler_counts": "embeddings",
-            "scheduler_charges": "embeddings",
-            "gemma3_is_bidirectional": True,
-            "gemma3_profiled_side": 896,
-            "qwen_profiles_a_square": False,
-            "qwen3_video_has_margin": False,
-        },
-    ),
-    ("0.14.0", "2026-01-20", {}),
-    ("0.14.1", "2026-01-24", {}),
-    ("0.15.0", "2026-01-29", {}),
-    ("0.15.1", "2026-02-05", {}),
-    (
-        "0.16.0",
-        "2026-02-26",
-        {
-            "over_budget_error": "vllm.over-budget-length",
-            "newline_after_lone_image": False,
-            "qwen_profiles_its_setting": False,
-        },
-    ),
-    (
-        "0.17.0",
-        "2026-03-07",
-        {
-            "has_performance_mode": True,
-            "qwen_profiles_its_setting": True,
-            "qwen3_profiles_video_by": "size",
-            "families": ("qwen35",),
-        },
-    ),
-    ("0.17.1", "2026-03-11", {}),
-    ("0.18.0", "2026-03-20", {"reads_request_media_kwargs": True}),
-    ("0.18.1", "2026-03-31", {}),
-    ("0.19.0", "2026-04-03", {"families": ("gemma4",)}),
-    ("0.19.1", "2026-04-18", {}),
-    (
-        "0.20.0",
-        "2026-04-27",
-        {
-            "over_budget_error": "vllm.over-budget-embeddings",
-            "gemma4_is_bidirectional": True,
-            "refuses_empty_tools": True,
-            "transformers": "5.7",
-        },
-    ),
-    ("0.20.1", "2026-05-03", {}),
-    ("0.20.2", "2026-05-10", {}),
-    (
-        "0.21.0",
-        "2026-05-15",
-        {"gemma4_caps_slivers": True, "gemma4_profiles_its_setting": True},
-    ),
-    ("0.22.0", "2026-05-29", {"raises_default_batch": True}),
-    ("0.22.1", "2026-06-05", {}),
-    ("0.23.0", "2026-06-13", {"developer_is_system": True}),
-    (
-        "0.24.0",
-        "2026-06-30",
-        {"applies_exif_rotation": True, "video_loader": "by model", "max_temperature": 2},
-    ),
-    ("0.25.0", "2026-07-11", {}),
-    ("0.25.1", "2026-07-14", {}),
-    ("0.26.0", "2026-07-25", {"qwen3_video_follows_processor": True, "transformers": "5.14"}),
-    ("0.27.0", "2026-08-10", {"transformers": "5.15"}),
-    ("0.27.1", "2026-08-11", {}),
-    ("0.28.0", "2026-08-26", {"has_160_gib_tier": True}),
-    ("0.29.0", "2026-09-09", {"not_found_error": "vllm.not-found-apply"}),
-    ("0.30.0", "2026-09-22", {}),
-    ("0.31.0", "2026-10-05", {"has_trust_kwargs_flag": True}),
-    ("0.32.0", "2026-10-18", {"clamps_max_tokens": True, "qwen3_profiles_video_by": "max_pixels"}),
-    (
-        "0.33.0",
-        "2026-11-02",
-        {"waits_for_whole_item": True, "gb10_is_small": True, "max_decode_bytes": _MEDIA_BYTES},
-    ),
-    ("0.34.0", "2026-11-16", {"refuses_empty_tools": False}),
-    (
-        "0.35.0",
-        "2026-12-08",
-        {
-            "no_marker_is_client_error": True,
-            "has_encoder_cache_flag": True,
-            "llama4_places_request_tiles": True,
-            "qwen_video_fills_context": True,
-            "max_preprocessing_bytes": _MEDIA_BYTES,
-            "auto_needs_tools": False,
-            "transformers": "5.25",
-        },
-    ),
-]
+@dataclass(frozen=True)
+class TransformersRules:
+    """What differs between releases of transformers."""
+
+    is_known: bool = True
+    families: tuple[str, ...] = ("qwen2", "pixtral", "smolvlm")  # whose configs it can read
+    has_sliding_window_pattern: bool = True  # in Gemma 3's config class
+    qwen_small_side_error: str = "upstream.side-too-small-or"  # "" where it takes such an image
+    qwen_video_takes_max_pixels: bool = True
+    qwen3_video_pads_odd_frames: bool = False
+    qwen3_video_scales_small_sides: bool = False
+    qwen3_video_keeps_wrapper: bool = False
 
 
-def _accumulate() -> tuple[Release, ...]:
-    releases = [Release("", "")]
-    for name, date, changes in _ROWS:
-        last = releases[-1]
-        # A row adds to a list, and replaces any other value.
-        added = {k: getattr(last, k) + v for k, v in changes.items() if isinstance(v, tuple)}
-        releases.append(replace(last, name=name, date=date, **changes | added))
-    return tuple(releases[1:])
+Rules = TypeVar("Rules", Release, MemoryRules, TransformersRules)
 
 
-RELEASES = _accumulate()
+def _changed(rules: Rules, changes: dict[str, Any]) -> Rules:
+    """Return the rules after a row of the table. A list adds to the earlier one."""
+    values = {
+        name: (*getattr(rules, name), *value) if isinstance(value, list) else value
+        for name, value in changes.items()
+    }
+    return replace(rules, **values) if values else rules
+
+
+def _pinned_rules(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name not in ("date", "read", "memory")}
+
+
+def _all_releases() -> tuple[Release, ...]:
+    releases, release = [], Release("", "")
+    for name, row in _TABLE["vllm"].items():
+        memory = _changed(release.memory, row.get("memory", {}))
+        own = {"name": name, "date": row["date"], "memory": memory}
+        release = _changed(release, own | _pinned_rules(row) | row.get("read", {}))
+        releases.append(release)
+    return tuple(releases)
+
+
+RELEASES = _all_releases()
 NEWEST = RELEASES[-1]
-RULE_CHANGES = {name: tuple(changes) for name, _, changes in _ROWS if changes}
+# By release, the rules whose change the matrix has to pin with a real run.
+RULE_CHANGES = {
+    name: tuple(rules) for name, row in _TABLE["vllm"].items() if (rules := _pinned_rules(row))
+}
 
 
 def first_with(rule: str) -> str:
+    """Return the name of the first release in which a rule is on."""
     return next(release.name for release in RELEASES if getattr(release, rule))
 
 
+@lru_cache
+def transformers_rules(version: Version) -> TransformersRules:
+    """Return the rules of a transformers version. A pre-release counts as its release."""
+    rules = TransformersRules()
+    for name, changes in _TABLE["transformers"].items():
+        if Version(name) <= Version(version.base_version):
+            rules = _changed(rules, changes)
+    return rules
+
+
+@lru_cache
 def parse_version(text: str, package: str) -> Version:
+    """Return the version in a text such as "0.9.2", "v0.9.2+cu128" or "vLLM 0.9.2"."""
     bare = re.sub(rf"(?i)^{package}[\s:=-]*(?:version[\s:]*)?", "", text.strip())
     try:
         return Version(bare.split("+")[0].split(" ")[0])
@@ -329,36 +241,38 @@ def parse_version(text: str, package: str) -> Version:
         ) from error
 
 
-@lru_cache
-def find_release(text: str | None) -> tuple[Release, tuple[str, ...]]:
-    """The release whose rules apply, and what was assumed to choose it."""
-    if not text:
-        return NEWEST, (f"No vLLM release was given: {NEWEST.name}, the newest known, is assumed.",)
-    if text.lower() in ("latest", "newest"):
-        return NEWEST, ()
+def vllm_version(text: str | None) -> Version:
+    """Return the version that a text names. A release candidate counts as its release."""
+    if not text or text.lower() in _LATEST:
+        return NEWEST.version
     version = parse_version(text, "vllm")
-    if version.pre and version.dev is None:
-        version = Version(version.base_version)
+    return Version(version.base_version) if version.pre and version.dev is None else version
+
+
+@lru_cache
+def is_recorded(text: str | None) -> bool:
+    """Return whether the text names a release in the table, so that nothing is assumed of it."""
+    return bool(text) and any(vllm_version(text) == release.version for release in RELEASES)
+
+
+@lru_cache
+def find_release(text: str | None) -> tuple[Release, tuple[Text, ...]]:
+    """Return the release whose rules apply, and what was assumed to choose it."""
+    if not text:
+        return NEWEST, (say("release.assumed", release=NEWEST.name),)
+    version = vllm_version(text)
     if version < RELEASES[0].version:
-        raise NotCovered(f"mmlab covers vLLM from {RELEASES[0].name}; {text} is older.")
-    release = next(each for each in reversed(RELEASES) if each.version <= version)
-    if version > NEWEST.version:
-        return release, (
-            f"vLLM {text} is newer than any release that mmlab knows, and is treated as "
-            f"{NEWEST.name}. mmlab.verify runs the real one.",
-        )
-    if version != release.version:
-        return release, (
-            f"vLLM {text} is not a release. It is treated as {release.name}, the last before it, "
-            "though it may hold changes from the next.",
-        )
-    return release, ()
+        raise NotCovered(say("release.too-old", first=RELEASES[0].name, version=text))
+    release = next(release for release in reversed(RELEASES) if release.version <= version)
+    if version == release.version:
+        return release, ()
+    return release, (say("release.treated-as", version=text, release=release.name),)
 
 
 def installable(text: str | None) -> tuple[str, str | None]:
-    """The version to install for `text`, and its date where the table has it."""
+    """Return the version to install for `text`, and its date if the table has it."""
     release, _ = find_release(text)
-    asked = parse_version(text, "vllm") if text and text[-1:].isdigit() else release.version
-    if asked > NEWEST.version and not asked.is_prerelease:
-        return str(asked), None
+    version = parse_version(text, "vllm") if text and text[-1:].isdigit() else release.version
+    if version > NEWEST.version and not version.is_prerelease:
+        return str(version), None
     return release.name, release.date

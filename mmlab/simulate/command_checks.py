@@ -154,7 +154,7 @@ def refusal_of(flag: Flag, launcher: str, parser: Parser) -> Refusal | None:
 def refusals(reading: Understood, vllm: str | None) -> Iterator[tuple[Flag, Refusal]]:
     """Between two recorded releases, only what both refuse. Outside them, or with no release
     given, only what all refuse is certain."""
-    sides = parsers_for(vllm) if vllm and re.search(r"\d\.\d", vllm) else ()
+    sides = parsers_for(vllm) if vllm and re.match(r"v?0\.([89]|[12]\d|3[0-5])\b", vllm) else ()
     for flag in reading.flags:
         asked = (refusal_of(flag, reading.launcher, each) for each in sides or parsers()[::-1])
         if (first := next(asked)) is None:

@@ -3,6 +3,7 @@
 import json
 import struct
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -10,7 +11,7 @@ import mmlab
 from mmlab.core.releases import RELEASES
 from mmlab.models.registry import find_model
 from mmlab.models.shape import built_in, shape_of
-from mmlab.simulate.memory import rules, verdict
+from mmlab.simulate.memory import verdict
 from tests.support import kv_cache
 from tests.support.startup_logs import GIB, LOGS
 
@@ -73,15 +74,17 @@ def test_weights_and_cache_are_those_of_a_recorded_real_run(run):
 
 
 @pytest.mark.parametrize(
-    ("name", "rule"),
-    [(name, rule) for name, new in rules.CHANGES.items() for rule in new if rule in CACHE_RULES],
+    ("before", "release", "rule"),
+    [
+        pytest.param(before, release, rule, id=f"{release.name} {rule}")
+        for before, release in pairwise(RELEASES)
+        for rule in CACHE_RULES
+        if getattr(before.memory, rule) != getattr(release.memory, rule)
+    ],
 )
-def test_a_real_run_pins_each_change_in_the_count(name, rule, monkeypatch):
-    at = [release.name for release in RELEASES].index(name)
-    before, now = rules.rules_of(RELEASES[at - 1]), rules.rules_of(RELEASES[at])
-    monkeypatch.setattr(
-        verdict, "rules_of", lambda _: replace(now, **{rule: getattr(before, rule)})
-    )
+def test_a_real_run_pins_each_change_in_the_count(before, release, rule, monkeypatch):
+    name, frozen = release.name, replace(release.memory, **{rule: getattr(before.memory, rule)})
+    monkeypatch.setitem(vars(release), "memory", frozen)
     runs = [run for run in RUNS if run["release"] == name]
     assert not all(
         kv_cache.has_the_same_cache(kv_cache.calculated(r["case"], name), r) for r in runs
@@ -106,13 +109,13 @@ def test_a_public_log_lies_inside_the_range_and_gets_no_wrong_verdict(log):
 
 
 def write_checkpoint(folder, tensors, **config):
-    """Only the header: mmlab must not read past it."""
+    """Write a checkpoint whose tensors are all zeros."""
     header, end = {"__metadata__": {"format": "pt"}}, 0
     for name, (dtype, shape, size) in tensors.items():
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
         end += size
     text = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text)
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + bytes(end))
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
     plain = {"model_type": "llama", "max_position_embeddings": 4096, "torch_dtype": "float16"}
     (folder / "config.json").write_text(json.dumps(sizes | plain | config))

@@ -1,13 +1,13 @@
 """The release table against the recorded real runs."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 from packaging.version import Version
 
 import mmlab
 from mmlab.analysis import matrix
-from mmlab.core.releases import RELEASES, RULE_CHANGES
+from mmlab.core.releases import RELEASES, RULE_CHANGES, find_release, is_recorded
 from mmlab.simulate import server
 
 RECORDS = matrix.open_records(mmlab.sample("matrix.json"))[1]
@@ -24,7 +24,26 @@ def test_the_calculation_agrees_with_every_recorded_cell():
 
 
 def test_every_rule_changes_in_some_release():
-    assert {rule for _, rule in CHANGES} == vars(RELEASES[0]).keys() - {"name", "date", "version"}
+    for rules in (RELEASES, [release.memory for release in RELEASES]):
+        for rule in fields(rules[0]):
+            assert len({getattr(release, rule.name) for release in rules}) > 1, rule.name
+
+
+@pytest.mark.parametrize(
+    ("text", "release", "recorded"),
+    [
+        ("v0.9.2+cu128", "0.9.2", True),
+        ("vLLM 0.11", "0.11.0", True),
+        ("0.10.1rc1", "0.10.1", True),
+        ("latest", "0.35.0", True),
+        ("0.9.3.dev7+g1", "0.9.2", False),
+        ("0.12.7", "0.12.0", False),
+        ("9.2", "0.35.0", False),
+        (None, "0.35.0", False),
+    ],
+)
+def test_a_version_is_read_as_people_write_it(text, release, recorded):
+    assert (find_release(text)[0].name, is_recorded(text)) == (release, recorded)
 
 
 def test_the_tables_transformers_is_the_one_that_each_release_ran_with():

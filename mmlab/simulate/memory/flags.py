@@ -6,8 +6,8 @@ from typing import Any
 
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import NotCovered, clip
+from mmlab.core.gpus import GIB as GIB
 
-GIB = 2**30
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": GIB}
 _ONE_BYTE_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc")
 _MOST_GPUS = 1024

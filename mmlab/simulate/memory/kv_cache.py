@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from mmlab.core.releases import MemoryRules
 from mmlab.models.layers import Layer
-from mmlab.simulate.memory.rules import Rules
 
 
 def _pages(tokens: int, page_tokens: int) -> int:
@@ -25,7 +25,7 @@ class _Group(NamedTuple):
 
 @dataclass(frozen=True)
 class KvCache:
-    rules: Rules
+    rules: MemoryRules
     layers: tuple[Layer, ...]  # of the whole model, with the heads that one GPU holds
     stage: range  # the layers on this GPU
     number_bytes: int

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from mmlab.core.behaviour import Limits
 from mmlab.core.errors import NotCovered
+from mmlab.core.releases import MemoryRules
 from mmlab.models.family import Item
 from mmlab.models.layers import Layer, layers_of, size, state_bytes
 from mmlab.models.shape import Shape, bits_in
 from mmlab.models.weights import DTYPE_BYTES, MATRICES, QUANTISED_BYTES
 from mmlab.simulate.memory.flags import Flags
 from mmlab.simulate.memory.kv_cache import KvCache
-from mmlab.simulate.memory.rules import Rules
 
 _MOST_BYTES = {4: 0.65, 8: 1.03}  # of a quantised weight, with small groups and their scales
 _WHOLE_ENCODERS = ("gemma4",)  # vLLM runs transformers' own tower, which it cannot split
@@ -29,7 +29,7 @@ class Span(NamedTuple):
 @dataclass(frozen=True)
 class Setting:
     shape: Shape
-    rules: Rules
+    rules: MemoryRules
     flags: Flags
     limits: Limits
     items: tuple[Item, ...]
@@ -121,7 +121,7 @@ class Setting:
     def kv_cache(self, stage: range) -> KvCache:
         flags, rules = self.flags, self.rules
         if self.limits.runs_v0:
-            rules = Rules()
+            rules = MemoryRules()
         elif not flags.hybrid_manager:
             rules = replace(rules, frees_windows=False, frees_chunks=False)
         caches_states = flags.caches_prefixes

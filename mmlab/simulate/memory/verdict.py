@@ -21,7 +21,6 @@ from mmlab.simulate.memory.account import (
     measurement_in,
 )
 from mmlab.simulate.memory.flags import GIB, read_flags
-from mmlab.simulate.memory.rules import rules_of
 from mmlab.simulate.memory.setting import Setting, Span
 from mmlab.simulate.server import Server
 
@@ -140,7 +139,7 @@ def _setting(server: Server, limits: Limits, items: tuple[Item, ...], dtype: str
     if limits.runs_v0 and not server.deployment.max_num_seqs:
         requests = _V0_REQUESTS
     dtype = dtype if dtype and dtype in DTYPE_BYTES else "bfloat16"
-    return Setting(shape, rules_of(server.release), flags, limits, items, dtype, requests)
+    return Setting(shape, server.release.memory, flags, limits, items, dtype, requests)
 
 
 def check_memory(
