@@ -13,10 +13,10 @@ def _show_results_in_ipython() -> None:
     if shell is None:
         return
     result, formatter = "mmlab.core.result.Result", shell.display_formatter
-    formatter.formatters["text/html"].for_type(result, lambda each: __getattr__("html")(each))
+    formatter.formatters["text/html"].for_type(result, lambda value: __getattr__("html")(value))
     # IPython's pretty-printer prefers a subclass's __repr__, so the text goes in as a bundle.
     formatter.mimebundle_formatter.for_type(
-        result, lambda each: {"text/plain": __getattr__("text")(each)}
+        result, lambda value: {"text/plain": __getattr__("text")(value)}
     )
 
 

@@ -6,6 +6,10 @@ from .api.calculate import diagnose as diagnose
 from .api.calculate import newline_grid as newline_grid
 from .api.calculate import tokens as tokens
 from .api.compare_ids import compare_ids as compare_ids
+from .api.datasets import compare as compare
+from .api.datasets import memory as memory
+from .api.datasets import scan as scan
+from .api.datasets import worst_case as worst_case
 from .api.generate import best_engine as best_engine
 from .api.generate import classify as classify
 from .api.generate import connect as connect
@@ -16,10 +20,6 @@ from .api.generate import replay as replay
 from .api.generate import serve as serve
 from .api.generate import sweep as sweep
 from .api.generate import triage as triage
-from .api.memory import memory as memory
-from .api.scan import compare as compare
-from .api.scan import scan as scan
-from .api.scan import worst_case as worst_case
 from .api.show import html as html
 from .api.show import plot as plot
 from .api.show import table as table

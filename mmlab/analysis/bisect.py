@@ -1,15 +1,15 @@
-"""The releases at which a request's outcome changes, in as few real runs as may be."""
+"""Which release changed this? Where a request's outcome changes, in few real runs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from mmlab.analysis.verify import Verification, verify_case
+from mmlab.analysis.verify import Verification, verify_case, versions_run
 from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError
-from mmlab.core.messages import counted
+from mmlab.core.messages import counted, join, say
 from mmlab.core.progress import Report
-from mmlab.core.releases import find_release
+from mmlab.core.releases import RELEASES, find_release
 from mmlab.core.result import Basis, Result
 from mmlab.real.run import FIRST_WITH_VIDEO
 from mmlab.simulate.server import releases_for
@@ -29,21 +29,26 @@ class Edge:
 @dataclass(frozen=True)
 class Bisection(Result):
     runs: tuple[Verification, ...]  # in release order
-    searched: bool  # the calculation was wrong somewhere, so a true search ran
+    searched: bool  # the calculation was wrong somewhere, so a binary search ran
 
     @property
     def edges(self) -> tuple[Edge, ...]:
         return tuple(
-            Edge(a.deployment.vllm or "", b.deployment.vllm or "", a.state, b.state)
-            for a, b in pairwise(self.runs)
-            if a.state != b.state
+            Edge(older.deployment.vllm or "", newer.deployment.vllm or "", older.state, newer.state)
+            for older, newer in pairwise(self.runs)
+            if older.state != newer.state
         )
 
     @property
     def summary(self) -> str:
-        changes = "; ".join(f"{e.was} → {e.becomes} at {e.after}" for e in self.edges)
-        found = changes or f"The outcome is {self.runs[0].state} at both ends"
-        return f"{found} ({counted(len(self.runs), 'real run')})."
+        runs = counted(len(self.runs), "real run")
+        if not self.edges:
+            return say("real.no-edge", state=self.runs[0].state, runs=runs)
+        edges = (
+            say("real.edge", was=edge.was, becomes=edge.becomes, release=edge.after)
+            for edge in self.edges
+        )
+        return say("real.edges", edges=join(edges, "; "), runs=runs)
 
 
 def search(calculated: Sequence[str], run: Callable[[int], str]) -> tuple[list[int], bool]:
@@ -52,34 +57,40 @@ def search(calculated: Sequence[str], run: Callable[[int], str]) -> tuple[list[i
     Returns the indices that were run, and whether a search was needed.
     """
     last = len(calculated) - 1
-    edges = [at for at in range(last) if calculated[at] != calculated[at + 1]]
-    first_choice = {side for at in edges for side in (at, at + 1)} or {0, last}
-    seen = {at: run(at) for at in sorted(first_choice)}
-    if all(state == calculated[at] for at, state in seen.items()):
-        return sorted(seen), False
-    todo = {0, last} - seen.keys()
+    edges = [index for index in range(last) if calculated[index] != calculated[index + 1]]
+    first_choice = {side for index in edges for side in (index, index + 1)} or {0, last}
+    states = {index: run(index) for index in sorted(first_choice)}
+    if all(state == calculated[index] for index, state in states.items()):
+        return sorted(states), False
+
+    to_run = {0, last} - states.keys()
     while True:
-        seen |= {at: run(at) for at in sorted(todo)}
-        gaps = [(a, b) for a, b in pairwise(sorted(seen)) if b - a > 1 and seen[a] != seen[b]]
-        if not gaps:
-            return sorted(seen), True
-        todo = {(a + b) // 2 for a, b in gaps}
+        states |= {index: run(index) for index in sorted(to_run)}
+        to_run = {
+            (low + high) // 2
+            for low, high in pairwise(sorted(states))
+            if high - low > 1 and states[low] != states[high]
+        }
+        if not to_run:
+            return sorted(states), True
 
 
 def _calculated_states(case: Case, first: str | None, last: str | None) -> dict[str, str]:
-    seen = simulate(case, download=True)
-    low, high = find_release(first or "0.8.0")[0].version, find_release(last)[0].version
-    names = [r.name for r in releases_for(seen.server.model) if low <= r.version <= high]
-    if not names:
-        raise MmlabError("There is no release between `first` and `last`. Put the older first.")
-    found = {name: vary(seen, vllm=name) for name in names}
-    taken = {name: each for name, each in found.items() if each.cause != "flag-refused"} or found
-    overflows = seen.server.family.float16_overflows
-    # What is not checked is expected to run. If it does not, the search finds out.
-    return {
-        name: "ok" if each.outcome == "not checked" else each.behaviour.state(overflows)
-        for name, each in taken.items()
+    """Return the calculated state on each release in the range that takes the flags."""
+    simulation = simulate(case, download=True)
+    oldest, newest = find_release(first or RELEASES[0].name)[0], find_release(last)[0]
+    by_release = {
+        release.name: vary(simulation, vllm=release.name)
+        for release in releases_for(simulation.server.model)
+        if oldest.version <= release.version <= newest.version
     }
+    if not by_release:
+        raise MmlabError("There is no release between `first` and `last`. Put the older first.")
+    names = [name for name, there in by_release.items() if there.cause != "flag-refused"]
+    overflows = simulation.server.family.float16_overflows
+    states = {name: by_release[name].behaviour.state(overflows) for name in names or by_release}
+    # What is not checked is expected to run. If it does not, the search finds out.
+    return {name: "ok" if state == "not checked" else state for name, state in states.items()}
 
 
 def bisect_releases(case: Case, first: str | None, last: str | None, report: Report) -> Bisection:
@@ -89,18 +100,17 @@ def bisect_releases(case: Case, first: str | None, last: str | None, report: Rep
     names = list(states)
     runs: dict[int, Verification] = {}
 
-    def run(at: int) -> str:
+    def run(index: int) -> str:
         def step(text: str, fraction: float | None) -> None:
-            report(f"Run {len(runs) + 1}, {names[at]}: {text}", fraction)
+            report(f"Run {len(runs) + 1}, {names[index]}: {text}", fraction)
 
-        deployment = replace(case.deployment, vllm=names[at])
-        runs[at] = verify_case(replace(case, deployment=deployment), step)
-        return runs[at].state
+        deployment = replace(case.deployment, vllm=names[index])
+        runs[index] = verify_case(replace(case, deployment=deployment), step)
+        return runs[index].state
 
     tried, searched = search(list(states.values()), run)
-    notes = (*runs[tried[0]].basis.assumptions, "Releases between two equal runs were not run.")
-    versions = [f"vLLM {names[0]} to {names[-1]}"]
-    if case.fix == "complete":
-        versions.append("with mmlab's newline patch")
-    basis = Basis("measured", runs[tried[0]].basis.model, tuple(versions), notes)
-    return Bisection(basis, tuple(runs[at] for at in tried), searched)
+    first_run = runs[tried[0]].basis
+    versions = versions_run(say("real.release-range", first=names[0], last=names[-1]), case)
+    notes = (*first_run.assumptions, say("real.gaps-not-run"))
+    basis = Basis("measured", first_run.model, versions, notes)
+    return Bisection(basis, tuple(runs[index] for index in tried), searched)

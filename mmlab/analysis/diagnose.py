@@ -1,146 +1,154 @@
-"""A case's findings, ranked, each with its fix."""
+"""Why does this request fail? A case's findings, ranked, each with its fix."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from mmlab.analysis.budget import Fit, fit_of
 from mmlab.core.case import Case, Understood
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, NotCovered
-from mmlab.core.finding import Finding, not_checked
-from mmlab.core.messages import counted
+from mmlab.core.finding import Finding, Status, not_checked
+from mmlab.core.messages import Text, counted, join, say
 from mmlab.core.request import Request
-from mmlab.core.result import Basis, Result
-from mmlab.core.secrets import redact
+from mmlab.core.result import Basis, CaseResult
 from mmlab.core.trace import Trace
-from mmlab.diagnosis.dating import date
-from mmlab.diagnosis.logged import logged_findings
-from mmlab.diagnosis.ranking import ranked
-from mmlab.diagnosis.unknowns import weighed_findings
-from mmlab.read.prose import complains
-from mmlab.simulate.calculate import follows_prompt
-from mmlab.simulate.command_checks import too_old
+from mmlab.diagnosis.logs import date_log
+from mmlab.diagnosis.verdict import input_findings, judge, rank_findings
+from mmlab.simulate.command_checks import check_command, unsupported_model
+from mmlab.simulate.prompt_checks import follows_prompt
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulate import simulate
-from mmlab.simulate.simulation import Simulation
 
-_NO_MEMORY = "GPU memory was not checked"
+_WORST_FIRST: tuple[Status, ...] = ("fault", "warning", "not checked", "no fault found")
 
 
 @dataclass(frozen=True)
-class Diagnosis(Result):
+class Diagnosis(CaseResult):
     request: Request | None
     deployment: Deployment
-    findings: tuple[Finding, ...]
     sharpen: tuple[str, ...]  # what else would make the answer firmer
     public_model: str  # a hub id that behaves like the model, which may be a local folder
     trace: Trace | None = field(default=None, repr=False)
     fit: Fit | None = field(default=None, repr=False)
     reading: Understood | None = field(default=None, repr=False)  # what was made of the paste
     symptom: str | None = None
-    environment: str = field(default="", repr=False)  # collect_env's output, where it was given
+    environment: str = field(default="", repr=False)  # collect_env's output, if it was given
+    memory_note: str = ""  # why GPU memory was not checked
 
     @property
     def codes(self) -> tuple[str, ...]:
-        return tuple(each.code for each in self.findings)
+        return tuple(finding.code for finding in self.findings)
 
     @property
-    def errors(self) -> tuple[Finding, ...]:
-        return tuple(each for each in self.findings if each.severity == "error")
-
-    @property
-    def status(self) -> Literal["fault", "warning", "not checked", "no fault found"]:
-        if self.errors:
-            return "fault"
-        if "not-checked" in self.codes:
-            return "not checked"
-        if any(each.severity == "warning" for each in self.findings):
-            return "warning"
-        return "no fault found"
-
-    @property
-    def summary(self) -> str:
-        if self.status == "no fault found":
-            notes = [each for each in self.basis.assumptions if each.startswith(_NO_MEMORY)]
-            if possible := ", ".join(each.code for each in self.findings if each.hypothetical):
-                notes.insert(0, f"Another GPU, release or image could give {possible}.")
-            return " ".join(("None of the faults that mmlab knows shows here.", *notes))
-        if self.status == "not checked":
-            first, unchecked = self.findings[0], self.findings[self.codes.index("not-checked")]
-            has_warning = first.severity == "warning" and not first.hypothetical
-            return f"{first.message} {unchecked.message}" if has_warning else unchecked.message
+    def answer(self) -> str:
+        """What a tick covers, or how many errors follow the first."""
         if len(self.errors) > 1:
-            return (
-                f"{self.findings[0].message} ({counted(len(self.errors) - 1, 'more error')} below.)"
-            )
-        return self.findings[0].message
+            return say("verdict.more-errors", errors=counted(len(self.errors) - 1, "more error"))
+        if self.status != "no fault found":
+            return ""
+        covered = say("verdict.request-reaches-model") if self.request else say("verdict.starts")
+        codes = join((finding.code for finding in self.findings if finding.hypothetical), ", ")
+        return join([covered, codes and say("verdict.may-differ", codes=codes), self.memory_note])
 
 
-def _missing(case: Case, server: Server | None) -> tuple[str, ...]:
+def _missing_inputs(case: Case, server: Server | None) -> tuple[Text, ...]:
     request, deployment = case.request, case.deployment
-    is_missing = {
-        "the request": request is None,
-        "the model": not deployment.model,
-        "the serve command": not case.knows_flags,
-        "the vLLM version": not deployment.vllm,
-        "the transformers version": server
-        and server.family.float16_overflows
-        and not deployment.transformers,
-        "the GPU's name": not deployment.gpu,
-        "the video's file, or its size such as 1280x720x900@30 (images=, --image)": (
-            request and not all(video.known for video in request.videos)
-        ),
-        "each image's size (images=, --image), or leave to fetch it (fetch=, --fetch)": (
-            request and not all(image.known for image in request.images)
-        ),
-        "the model's folder, for exact token counts and a check of its files": (
-            server and deployment.model and not server.model.folder
-        ),
-        "the server's log": not case.log.is_given,
-    }
-    return tuple(what for what, missing in is_missing.items() if missing)
+    transformers_matters = server and server.family.float16_overflows
+    inputs = (
+        (request is None, say("verdict.add-request")),
+        (not deployment.model, say("verdict.add-model")),
+        (not case.knows_flags, say("verdict.add-command")),
+        (not deployment.vllm, say("verdict.add-vllm")),
+        (transformers_matters and not deployment.transformers, say("verdict.add-transformers")),
+        (not deployment.gpu, say("verdict.add-gpu")),
+        (request and not all(video.known for video in request.videos), say("verdict.add-video")),
+        (request and not all(image.known for image in request.images), say("verdict.add-image")),
+        (server and deployment.model and not server.model.folder, say("verdict.add-folder")),
+        (not case.log.is_given, say("verdict.add-log")),
+    )
+    return tuple(what for is_missing, what in inputs if is_missing)
 
 
-def _basis(seen: Simulation) -> Basis:
-    basis, why = seen.basis, seen.startup.memory.unchecked
-    notes = [f"{_NO_MEMORY}, since {why}"] if why else []
-    if not seen.case.deployment.vllm and (dating := date(seen.case.log)):
-        notes.append(str(dating))
-    return replace(basis, assumptions=(*notes, *basis.assumptions))
+def _with_notes(basis: Basis, *notes: str) -> Basis:
+    return replace(basis, assumptions=(*filter(None, notes), *basis.assumptions))
 
 
-def _diagnosis(case: Case, seen: Simulation | None, findings: list[Finding]) -> Diagnosis:
-    """All that a diagnosis has, even where nothing could be calculated."""
-    server = seen.server if seen else None
+def _diagnosis(
+    case: Case, server: Server | None, basis: Basis, findings: tuple[Finding, ...]
+) -> Diagnosis:
+    """Return what every diagnosis has, even if nothing could be calculated."""
+    if not case.deployment.vllm and (dating := date_log(case.log)):
+        basis = _with_notes(basis, dating.note)
+    if overcome := sum(failure.is_overcome for failure in case.log.failures):
+        lines = counted(overcome, "error line")
+        basis = _with_notes(basis, say("verdict.outweighed", failures=lines))
+    model = server.deployment.model if server else case.deployment.model
     return Diagnosis(
-        basis=_basis(seen) if seen else Basis("calculated", case.deployment.model),
+        basis=basis,
+        findings=findings,
         request=case.request,
-        deployment=server.deployment if server else case.deployment,
-        findings=ranked(findings, logged_findings(case, server)),
-        sharpen=_missing(case, server),
-        public_model=server.model.public_name if server else case.deployment.model,
+        deployment=replace(case.deployment, model=model),  # with its flags as they were typed
+        sharpen=_missing_inputs(case, server),
+        public_model=server.model.public_name if server else model,
+        reading=case.reading,
         symptom=case.symptom,
-        environment=redact(case.log.environment),
+        environment=case.log.environment,
     )
 
 
-def diagnose_case(case: Case, with_fit: bool = True) -> Diagnosis:
-    """The fit takes half of the time, and only figures and reports need it."""
-    request = case.request
-    is_told = case.symptom or complains(case.prose)
-    if not (request or case.deployment.model or case.log.is_given or case.knows_flags or is_told):
-        raise MmlabError("There is nothing to diagnose. Give a request, a serve command or a log.")
+def _diagnose_without_calculation(case: Case, reason: MmlabError) -> Diagnosis:
+    unsupported = unsupported_model(case.deployment) or not_checked(reason.args[0])
+    findings = rank_findings(case, [*input_findings(check_command(case)), unsupported])
+    basis = Basis("calculated", case.deployment.model, assumptions=case.reading.assumed)
+    return _diagnosis(case, None, basis, findings)
+
+
+def _diagnose_one(case: Case, with_fit: bool) -> Diagnosis:
     try:
-        seen = simulate(case)
+        simulation = simulate(case)
     except MmlabError as reason:
         # What a log shows stands, even beside a release or a setting that mmlab cannot follow.
         if not isinstance(reason, NotCovered) and not case.log.failures:
             raise
-        return _diagnosis(case, None, [too_old(case.deployment) or not_checked(str(reason))])
-    unchecked = [each for each in seen.findings if each.code == "not-checked"]
-    has_sizes = seen.costs and all(each.known for each in seen.request.media)
+        return _diagnose_without_calculation(case, reason)
+
+    findings = judge(simulation, thorough=True)
+    unchecked = simulation.startup.memory.unchecked
+    memory_note = unchecked and say("verdict.memory-not-checked", reason=unchecked)
+    basis = _with_notes(simulation.basis, memory_note)
+    diagnosis = _diagnosis(case, simulation.server, basis, findings)
+
+    verdict = tuple(replace(finding, passing=None) for finding in findings)
+    trace, fit = simulation.trace if simulation.has_whole_trace else None, None
+    is_followed = case.request and follows_prompt(case.request, simulation.server)
+    if with_fit and simulation.costs and all(medium.known for medium in simulation.request.media):
+        fit = fit_of(simulation, verdict)
     return replace(
-        _diagnosis(case, seen, weighed_findings(seen) + unchecked),
-        trace=seen.trace if request and follows_prompt(request, seen.server) else None,
-        fit=fit_of(seen) if with_fit and has_sizes else None,
+        diagnosis,
+        trace=replace(trace, findings=verdict) if trace and is_followed else None,
+        fit=fit,
+        memory_note=memory_note,
     )
+
+
+def _worst_first(diagnosis: Diagnosis) -> tuple[int, int]:
+    """Among equals, the case whose calculation explains the log is the one that it is about."""
+    confirmed = sum(error.is_logged and error.how != "log" for error in diagnosis.errors)
+    return _WORST_FIRST.index(diagnosis.status), -confirmed
+
+
+def diagnose_case(case: Case, with_fit: bool = True) -> Diagnosis:
+    """Return the case's findings, ranked, each with its fix.
+
+    Of a paste's several requests and commands, the worst is returned. Only figures and reports
+    need the fit, which takes half of the time.
+    """
+    has_input = case.request or case.deployment.model or case.log.is_given or case.knows_flags
+    if not (has_input or case.symptom or case.reading.unread):
+        raise MmlabError("There is nothing to diagnose. Give a request, a serve command or a log.")
+    cases = (case, *(replace(other, symptom=case.symptom) for other in case.others))
+    diagnoses = [_diagnose_one(one, with_fit) for one in cases]
+    if len(diagnoses) == 1:
+        return diagnoses[0]
+    index = min(range(len(diagnoses)), key=lambda index: _worst_first(diagnoses[index]))
+    note = say("verdict.worst-of-several", count=len(diagnoses), number=index + 1)
+    return replace(diagnoses[index], basis=_with_notes(diagnoses[index].basis, note))

@@ -1,27 +1,28 @@
-"""One GPU's memory laid out, with how many requests it holds at once."""
+"""Will it start on my GPU? One GPU's memory laid out, with how many requests it holds at once."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-
+from mmlab.analysis.cost import Series, cost_by_tiles, cost_by_width
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import NotCovered
 from mmlab.core.finding import Finding
-from mmlab.core.messages import counted
-from mmlab.core.result import Result
-from mmlab.diagnosis.memory_cures import MemoryCure, memory_cures
+from mmlab.core.messages import Text, counted, say
+from mmlab.core.result import CaseResult
+from mmlab.diagnosis.memory_fixes import memory_fixes
 from mmlab.simulate.memory.account import Account
 from mmlab.simulate.memory.verdict import gib
-from mmlab.simulate.simulation import Simulation
+from mmlab.simulate.simulation import ANSWER_TOKENS, Simulation
 
-ANSWER_TOKENS = 256  # for a request that sets no max_tokens
 _SHAPES = ((1, 1), (16, 9), (4, 1))
+_LONGEST_SIDE = 8192
 
 
 @dataclass(frozen=True)
 class Load:
-    """The user's requests, on average, with their answers written to the end."""
+    """The user's requests, on average, with their answers generated to the end."""
 
     requests: int
     tokens: int
@@ -45,11 +46,19 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Memory(Result):
+class MemoryCure:
+    cost: str  # what the user gives up, such as "a shorter context"
+    flags: dict[str, Any]  # all that changes; "gpu" is another card
+    fix: str
+    deployment: Deployment
+
+
+@dataclass(frozen=True)
+class Memory(CaseResult):
     """Bytes are for one GPU. Weights and KV bytes are counted, and the rest is estimated."""
 
     deployment: Deployment
-    fits: bool  # by the estimate; `finding` says where its range leaves a doubt
+    fits: bool  # by the estimate; `finding` says if its range leaves a doubt
     dtype: str
     gpu_bytes: int
     usable_bytes: int  # under --gpu-memory-utilization
@@ -65,8 +74,7 @@ class Memory(Result):
     kv_bytes_per_request: int  # at max_model_len
     concurrency: float  # as vLLM logs it, for requests of max_model_len
     longest_context: int
-    finding: Finding | None
-    other_fault: Finding | None  # what stops the server or the request, whatever its memory
+    finding: Finding | None  # the shortage of memory, if any
     cures: tuple[MemoryCure, ...]  # the cheapest first
     load: Load | None
     by_size: tuple[Curve, ...] = field(default=(), repr=False)  # one for each shape of image
@@ -84,118 +92,124 @@ class Memory(Result):
         }
 
     @property
-    def summary(self) -> str:
+    def answer(self) -> str:
         if self.finding and not self.fits:
             return self.finding.message
-        holds = f"{self.concurrency:.1f} requests of {self.max_model_len:,} tokens"
+        cache = gib(self.kv_cache_bytes)
         if self.load:
-            holds = f"{counted(self.load.at_once, 'request')} like yours at once"
-        sentences = [f"It fits: about {gib(self.kv_cache_bytes)} of KV cache hold {holds}."]
-        if self.finding:
-            sentences.append(self.finding.message)
-        if self.other_fault:
-            sentences.append(f"But there is another fault. {self.other_fault.message}")
-        return " ".join(sentences)
-
-
-def _at_once(account: Account, lengths: Sequence[int]) -> int:
-    """None at all where the server does not start, or no such request is admitted."""
-    if account.fault() or min(lengths) > account.context:
-        return 0
-    held = [account.kv_cache.decoding_bytes(each) for each in lengths if each <= account.context]
-    return min(account.setting.max_num_seqs, account.available.estimate * len(held) // sum(held))
-
-
-def _answer(seen: Simulation) -> int:
-    return seen.request.max_tokens or ANSWER_TOKENS
+            requests = counted(self.load.at_once, "request")
+            return say("analysis.holds-yours", cache=cache, requests=requests)
+        return say("analysis.holds", cache=cache, count=self.concurrency, tokens=self.max_model_len)
 
 
 def _length(account: Account, prompt: int, answer: int) -> int:
-    """An answer ends where the context does."""
+    """Return a request's tokens with its answer, which ends where the context does."""
     return max(prompt + 1, min(prompt + answer, account.context))
 
 
-def _load(account: Account, requests: Sequence[Simulation]) -> Load:
-    lengths = [_length(account, each.total, _answer(each)) for each in requests]
-    texts = [_length(account, sum(each.gaps), _answer(each)) for each in requests]
-    count = len(requests)
+def _kv_bytes(account: Account, lengths: Counter[int]) -> int:
+    return sum(account.kv_cache.decoding_bytes(length) * count for length, count in lengths.items())
+
+
+def _at_once(account: Account, lengths: Counter[int]) -> int:
+    """Return how many such requests run at once: none if the server does not start."""
+    admitted = Counter({length: n for length, n in lengths.items() if length <= account.context})
+    if account.fault() or not admitted:
+        return 0
+    fitting = account.available.estimate * admitted.total() // _kv_bytes(account, admitted)
+    return min(account.setting.max_num_seqs, fitting)
+
+
+def _load(account: Account, requests: Iterable[Simulation]) -> Load | None:
+    lengths: Counter[int] = Counter()
+    text_lengths: Counter[int] = Counter()
+    media_tokens = 0
+    for request in requests:
+        lengths[_length(account, request.total, request.answer_tokens)] += 1
+        text_lengths[_length(account, sum(request.gaps), request.answer_tokens)] += 1
+        media_tokens += request.total - sum(request.gaps)
+    if not (count := lengths.total()):
+        return None
     return Load(
         requests=count,
-        tokens=sum(lengths) // count,
-        media_tokens=sum(cost.length for each in requests for cost in each.costs) // count,
-        kv_bytes=sum(map(account.kv_cache.decoding_bytes, lengths)) // count,
+        tokens=sum(length * times for length, times in lengths.items()) // count,
+        media_tokens=media_tokens // count,
+        kv_bytes=_kv_bytes(account, lengths) // count,
         at_once=_at_once(account, lengths),
-        at_once_without_media=_at_once(account, texts),
+        at_once_without_media=_at_once(account, text_lengths),
     )
 
 
-def _curves(account: Account, seen: Simulation) -> tuple[tuple[Curve, ...], Curve | None]:
-    """For the first request, with all its images at one size."""
-    family = seen.server.family_for(seen.request)
-    if not family.has_formula or not seen.limits.max_images:
+def _curve(account: Account, simulation: Simulation, name: str, series: Series) -> Curve:
+    """Return the requests at once, if all of this request's images cost as the series says."""
+    images, text = max(1, len(simulation.request.images)), sum(simulation.gaps)
+    points = dict(zip(series.x.tolist(), series.lengths.tolist(), strict=True))
+    accepted = {x: tokens for x, tokens in points.items() if tokens}
+    lengths = {
+        tokens: _length(account, text + images * tokens, simulation.answer_tokens)
+        for tokens in accepted.values()
+    }
+    at_once = {tokens: _at_once(account, Counter([length])) for tokens, length in lengths.items()}
+    return Curve(name, tuple(accepted), tuple(at_once[tokens] for tokens in accepted.values()))
+
+
+def _curves(account: Account, simulation: Simulation) -> tuple[tuple[Curve, ...], Curve | None]:
+    family = simulation.server.family_for(simulation.request)
+    if not family.has_formula or not simulation.limits.max_images:
         return (), None
-    images = max(1, len(seen.request.images))
-
-    def curve(name: str, x: Sequence[int], tokens: Sequence[int]) -> Curve:
-        points = [(at, each) for at, each in zip(x, tokens, strict=True) if each]
-        at_once = {
-            each: _at_once(
-                account, [_length(account, sum(seen.gaps) + images * each, _answer(seen))]
-            )
-            for each in set(tokens)
-        }
-        return Curve(
-            name, tuple(at for at, _ in points), tuple(at_once[each] for _, each in points)
-        )
-
-    units = np.unique(np.geomspace(8, 512, 60).astype(np.int64)) * 16
-    by_size = tuple(
-        curve(
-            f"{across}:{down}",
-            units.tolist(),
-            family.costs(units, units * down // across).length.tolist(),
-        )
-        for across, down in _SHAPES
-    )
-    grid = family.costs(units[None, :], units[:, None])
-    tiles = (grid.rows * grid.columns).ravel()
-    counts = np.unique(tiles)
-    counts = counts[np.unique(np.linspace(0, len(counts) - 1, 40).astype(int))].tolist()
-    longest = [int(grid.length.ravel()[tiles == count].max()) for count in counts]
-    return by_size, curve(family.unit, counts, longest)
+    by_width = (cost_by_width(family, shape, _LONGEST_SIDE) for shape in _SHAPES)
+    by_size = tuple(_curve(account, simulation, series.name, series) for series in by_width)
+    return by_size, _curve(account, simulation, family.unit, cost_by_tiles(family))
 
 
-def _notes(seen: Simulation, account: Account, has_requests: bool) -> list[str]:
-    setting, notes = account.setting, []
+def _notes(simulation: Simulation, account: Account, has_requests: bool) -> Iterator[Text]:
+    shape = account.setting.shape
     if "weights" not in account.logged:
-        how = "estimated for their quantisation" if setting.bits else "counted"
-        notes.append(f"The weights are {how}, from {setting.shape.source}.")
-        if setting.shape.doubt:
-            notes.append(f"It may be wrong that {setting.shape.doubt}.")
+        if account.setting.bits:
+            yield say("analysis.weights-estimated", source=shape.source)
+        else:
+            yield say("analysis.weights-counted", source=shape.source)
+        if shape.doubt:
+            yield say("analysis.weights-in-doubt", doubt=shape.doubt)
     if "KV cache" not in account.logged:
-        notes.append("The activations are an estimate, which a start-up log would replace.")
-    if not seen.server.deployment.max_model_len:
-        notes.append(f"Without --max-model-len the context is {account.context:,} tokens.")
-    if has_requests and not seen.request.max_tokens:
-        notes.append(f"An answer is taken to be {ANSWER_TOKENS} tokens long.")
-    return notes
+        yield say("analysis.activations-estimated")
+    if not simulation.server.deployment.max_model_len:
+        yield say("analysis.default-context", tokens=account.context)
+    if has_requests and not simulation.request.max_tokens:
+        yield say("analysis.default-answer", tokens=ANSWER_TOKENS)
 
 
-def memory_of(seen: Simulation, requests: Sequence[Simulation]) -> Memory:
-    """`requests` are the user's own, on the same server. The first of them is `seen`."""
-    check = seen.startup.memory
-    if not (account := check.account):
-        raise NotCovered(f"Cannot count GPU memory, since {check.unchecked}")
+def account_of(simulation: Simulation) -> Account:
+    """Return the account of the GPU's memory, or raise with the reason why there is none."""
+    check = simulation.startup.memory
+    if check.account:
+        return check.account
+    if errors := simulation.errors:
+        raise NotCovered(f"Cannot count GPU memory. {errors[0].message} {errors[0].fix}")
+    raise NotCovered(f"Cannot count GPU memory, since {check.unchecked}")
+
+
+def memory_of(simulation: Simulation, requests: Iterable[Simulation]) -> Memory:
+    """Lay out the memory, still without findings. `requests` are the user's, on the same server."""
+    server, check, account = simulation.server, simulation.startup.memory, account_of(simulation)
     available, cache, context = account.available, account.kv_cache, account.context
-    fits = not check.finding or not account.fault()
-    stop = seen.without_memory.stop
-    by_size, by_tiles = _curves(account, seen)
-    notes = (*seen.startup.notes, *check.notes, *_notes(seen, account, bool(requests)))
-    own_context = max(context, seen.server.model.context_length or 0)
+    load = _load(account, requests)
+    by_size, by_tiles = _curves(account, simulation)
+    notes = (*simulation.startup.notes, *check.notes, *_notes(simulation, account, bool(load)))
+    cures = tuple(
+        MemoryCure(
+            cost,
+            change.flags,
+            say("fix.first", step=change.text),
+            server.deployment.changed(**change.flags),
+        )
+        for cost, change in memory_fixes(simulation)
+    )
+    longest_allowed = max(context, server.model.context_length or 0)
     return Memory(
-        basis=seen.server.basis(*seen.server.image_notes(seen.request.images), *notes),
-        deployment=seen.server.deployment,
-        fits=fits,
+        basis=server.basis(*server.image_notes(simulation.request.images), *notes),
+        deployment=server.deployment,
+        fits=not check.finding or not account.fault(),
         dtype=account.setting.dtype,
         gpu_bytes=account.card,
         usable_bytes=account.granted,
@@ -210,11 +224,10 @@ def memory_of(seen: Simulation, requests: Sequence[Simulation]) -> Memory:
         max_num_seqs=account.setting.max_num_seqs,
         kv_bytes_per_request=cache.request_bytes(context),
         concurrency=round(cache.concurrency(available.estimate, context), 2),
-        longest_context=cache.longest(available.estimate, own_context),
+        longest_context=cache.longest(available.estimate, longest_allowed),
         finding=check.finding,
-        other_fault=stop if stop and stop.outcome != "not checked" else None,
-        cures=tuple(memory_cures(seen)),
-        load=_load(account, requests) if requests else None,
+        cures=cures,
+        load=load,
         by_size=by_size,
         by_tiles=by_tiles,
     )

@@ -6,6 +6,7 @@ from itertools import product
 
 from mmlab.core.case import FIXES
 from mmlab.core.errors import MmlabError
+from mmlab.core.messages import say
 from mmlab.core.request import Request
 from mmlab.core.result import Result
 from mmlab.read.request import read_request
@@ -39,13 +40,11 @@ class NewlineGrid(Result):
     @property
     def summary(self) -> str:
         counts = self.counts("released")
-        if counts["same"] == counts.total():
-            return f"All {counts.total()} newline layouts give the processor's ids."
-        return (
-            f"Of {counts.total()} newline layouts, {counts['error']} "
-            f"{'raises' if counts['error'] == 1 else 'raise'} an error and "
-            f"{counts['differs']} differ silently."
-        )
+        layouts = counts.total()
+        if counts["same"] == layouts:
+            return say("analysis.newlines-all-same", layouts=layouts)
+        errors, differing = counts["error"], counts["differs"]
+        return say("analysis.newlines", layouts=layouts, errors=errors, differing=differing)
 
 
 def layout_request(marker: str, place: str, newlines: int) -> Request:
@@ -58,15 +57,15 @@ def layout_request(marker: str, place: str, newlines: int) -> Request:
     return read_request({"prompt": prompt}, [(64, 64)] * prompt.count(marker))
 
 
-def survey_newlines(seen: Simulation, most: int) -> NewlineGrid:
-    server, layouts = seen.server, []
+def survey_newlines(simulation: Simulation, most: int) -> NewlineGrid:
+    server, layouts = simulation.server, []
     if not server.family.has_formula:
         raise MmlabError(
             "Only real vLLM knows how it treats newlines beside this model's images. "
             "Give your own layouts to mmlab.verify_many."
         )
     for fix, place, run in product(FIXES, PLACES, range(most + 1)):
-        fixed = replace(seen, case=replace(seen.case, fix=fix))
+        fixed = replace(simulation, case=replace(simulation.case, fix=fix))
         trace = vary(fixed, layout_request(server.family.placeholder(), place, run)).trace
         assert trace
         layouts.append(Layout(fix, place, run, trace.verdict))

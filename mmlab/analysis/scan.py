@@ -1,4 +1,4 @@
-"""A dataset against a deployment, in one pass and in memory that does not grow with it."""
+"""Will this dataset go through? Each item's verdict and cost, and the flags that admit them."""
 
 import math
 from bisect import bisect_left
@@ -9,28 +9,31 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from mmlab.analysis.dataset import DatasetJudge
 from mmlab.core.behaviour import Limits
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, NotCovered
+from mmlab.core.finding import NOT_CHECKED, Finding, finding, not_checked
 from mmlab.core.media import Image, ImageCost, Medium
-from mmlab.core.messages import counted
+from mmlab.core.messages import Text, counted, join, say
 from mmlab.core.request import Request
-from mmlab.core.result import Result
-from mmlab.diagnosis.cures import smallest_flags
+from mmlab.core.result import CaseResult
+from mmlab.diagnosis.limit_fixes import LIMIT_CODES, smallest_flags
 from mmlab.read.dataset import Entry
 from mmlab.read.images import why_undecodable
-from mmlab.simulate.simulate import vary, with_counted_text, with_lone_medium
+from mmlab.simulate.memory.verdict import MEMORY_CODES
+from mmlab.simulate.simulate import vary, with_counted_text
 from mmlab.simulate.simulation import Simulation
-from mmlab.simulate.tool_calls import follows_tools
 
 MOST_LISTED = 1000  # of each kind of problem; the CSV has every row
 MOST_KEPT = 10_000  # rows for the table
 PERCENTILES = (50, 90, 95, 99, 100)
+_MOST_SIZES_NAMED = 8
 
 
 @dataclass(frozen=True)
 class Scanned:
-    """`outcome` is ok, hang, rejected, error, unreadable, or not checked."""
+    """One item. `outcome` is ok, hang, rejected, error, wrong output, unreadable or not checked."""
 
     name: str
     outcome: str
@@ -42,21 +45,15 @@ class Scanned:
     tiles: int = 0  # of all its images; 0 for a model whose grid is not known
 
 
-class _Judged(NamedTuple):
-    row: Scanned
-    is_beyond_flags: bool
-    tiles: tuple[int, ...]  # of each image
-
-
 @dataclass(frozen=True)
-class Scan(Result):
+class Scan(CaseResult):
     deployment: Deployment
     limits: Limits
     counts: dict[str, int]  # by finding code, beside "ok" and "unreadable"
     histogram: dict[int, int] = field(repr=False)  # items by the tokens of their images
     failing: dict[int, int] = field(repr=False)  # the same, of those that fail
     problems: tuple[Scanned, ...] = field(repr=False)
-    flags: dict[str, Any]  # they admit every item that a flag can admit
+    flags: dict[str, Any]  # they admit every item that a higher limit can admit
     beyond_flags: int
     unit: str = "tile"  # what the model's grid counts
     tiles: dict[int, int] = field(default_factory=dict, repr=False)  # images by their tiles
@@ -64,90 +61,105 @@ class Scan(Result):
 
     @property
     def percentiles(self) -> dict[int, int]:
-        """The image tokens that so many percent of the items that were counted stay within."""
+        """The image tokens that so many percent of the counted items stay within."""
         tokens = sorted(self.histogram)
         if not tokens:
             return {}
-        so_far = list(accumulate(self.histogram[each] for each in tokens))
-        return {p: tokens[bisect_left(so_far, p * so_far[-1] / 100)] for p in PERCENTILES}
+        so_far = list(accumulate(self.histogram[count] for count in tokens))
+        return {
+            percent: tokens[bisect_left(so_far, percent * so_far[-1] / 100)]
+            for percent in PERCENTILES
+        }
 
     @property
     def total(self) -> int:
         return sum(self.counts.values())
 
     @property
-    def summary(self) -> str:
-        faults = ", ".join(
-            f"{count:,} {code}" for code, count in self.counts.items() if code != "ok"
-        )
-        passing = f"{self.counts.get('ok', 0):,} of {counted(self.total, 'item')} would go through"
-        return f"{passing}; {faults}." if faults else f"{passing}."
+    def answer(self) -> str:
+        figures = {"passing": self.counts.get("ok", 0), "items": counted(self.total, "item")}
+        faults = [
+            Text("{count:,} {code}", count=count, code=code)
+            for code, count in self.counts.items()
+            if code != "ok"
+        ]
+        if faults:
+            return say("analysis.scan-with-faults", faults=join(faults, ", "), **figures)
+        return say("analysis.scan", **figures)
 
 
-class _Judge:
-    """Observes items, and raises the flags as far as each failing one needs."""
+class _Judged(NamedTuple):
+    row: Scanned
+    tiles: tuple[int, ...]  # of each image
+    is_beyond_flags: bool
 
-    def __init__(self, seen: Simulation, text_tokens: int) -> None:
-        self._seen, self._text_tokens = seen, text_tokens
+
+class _Scanner:
+    """Turns items into rows, and raises the limits as far as each failing item needs."""
+
+    def __init__(self, simulation: Simulation, text_tokens: int) -> None:
+        self.dataset = DatasetJudge(simulation, text_tokens)
         self.flags: dict[str, Any] = {}
-        self.notes = dict.fromkeys(seen.startup.notes)
-        self.alone = lru_cache(maxsize=4096)(self._alone)
+        self._by_size = lru_cache(maxsize=4096)(self._judge)
 
-    def _flags_help(self, seen: Simulation) -> bool:
-        if seen.trace and seen.trace.verdict == "error":
+    def judge(self, item: Request | Medium) -> _Judged:
+        if isinstance(item, Request):
+            return self._judge(item)
+        if isinstance(item, Image):
+            return self._by_size(Image(*item.size, item.rotated))
+        return self._by_size(item.size_only())
+
+    def _raise_limits(self, simulation: Simulation, problem: Finding) -> bool:
+        """Add the flags that admit this item. Returns False if no flag does."""
+        if problem.code not in (*LIMIT_CODES, *MEMORY_CODES):
             return False
-        more = smallest_flags(vary(with_counted_text(seen), **self.flags))
+        more = smallest_flags(vary(with_counted_text(simulation), **self.flags))
         self.flags |= more or {}
         return more is not None
 
-    def _row(self, seen: Simulation) -> _Judged:
-        spelled = (cost.size_text.replace("×", "x").replace(" ", "") for cost in seen.costs[:8])
-        sizes = " ".join(spelled)
-        grids = [c.grid for c in seen.costs if isinstance(c, ImageCost) and not c.error]
-        tiles = tuple(map(math.prod, grids)) if seen.server.family.has_formula else ()
-        image_tokens = seen.total - sum(seen.gaps)
-        row = Scanned("", seen.outcome, "", sizes, image_tokens, seen.total, tiles=sum(tiles))
-        if seen.stop is None:
-            return _Judged(row, False, tiles)
-        is_beyond = seen.outcome != "not checked" and not self._flags_help(seen)
-        return _Judged(
-            replace(row, code=seen.stop.code, detail=seen.stop.message), is_beyond, tiles
+    def _judge(self, item: Request | Medium) -> _Judged:
+        simulation, problem = self.dataset.judge(item)
+        costs = simulation.costs
+        sizes = " ".join(
+            cost.size_text.replace("×", "x").replace(" ", "") for cost in costs[:_MOST_SIZES_NAMED]
         )
-
-    def _alone(self, medium: Medium) -> _Judged:
-        seen, kind = with_lone_medium(self._seen, medium, self._text_tokens), medium.modality
-        self.notes[f"Each {kind} goes alone, with {self._text_tokens} tokens of text."] = None
-        self.notes[f"Only the header of each {kind} was read."] = None
-        self.notes |= dict.fromkeys(seen.media_notes)
-        return self._row(seen)
-
-    def by_request(self, request: Request) -> _Judged:
-        if request.unjudged:
-            raise NotCovered(f"mmlab does not judge {', '.join(request.unjudged)}.")
-        if unknown := [each.modality for each in request.media if not each.known]:
-            raise NotCovered(f"The {unknown[0]} is only an address, and a scan fetches nothing.")
-        if not follows_tools(request, self._seen.server):
-            raise NotCovered("Tools are counted only with the model's own chat template.")
-        seen = vary(replace(self._seen, case=replace(self._seen.case, gaps=None)), request)
-        self.notes |= dict.fromkeys(seen.trace.basis.assumptions if seen.trace else ())
-        return self._row(seen)
+        grids = [cost.grid for cost in costs if isinstance(cost, ImageCost) and not cost.error]
+        tiles = tuple(map(math.prod, grids)) if simulation.server.family.has_formula else ()
+        image_tokens = simulation.total - sum(simulation.gaps)
+        row = Scanned("", "ok", "", sizes, image_tokens, simulation.total, tiles=sum(tiles))
+        if problem is None:
+            return _Judged(row, tiles, False)
+        if not all(medium.known for medium in simulation.request.media):
+            row, tiles = Scanned("", "ok"), ()  # its counts would be those of an assumed size
+        row = replace(row, code=problem.code, detail=problem.message)
+        if problem.code == NOT_CHECKED:
+            return _Judged(replace(row, outcome="not checked"), tiles, False)
+        row = replace(row, outcome="wrong output" if problem.outcome == "ok" else problem.outcome)
+        return _Judged(row, tiles, not self._raise_limits(simulation, problem))
 
 
-def _size_of(medium: Medium, seen: Simulation) -> Medium:
-    if isinstance(medium, Image):
-        return Image(*seen.server.as_received(medium).size)
-    return medium.size_only()
+def _unread_finding(row: Scanned, count: int) -> Finding:
+    values = {"items": counted(count, "item"), "name": row.name, "reason": row.detail}
+    if row.code == NOT_CHECKED:
+        return not_checked(say("analysis.items-skipped", **values))
+    message, fix = say("analysis.items-unreadable", **values), say("analysis.replace-items")
+    return finding("media-unreadable", message, fix=fix, outcome="rejected")
 
 
 def scan_entries(
-    entries: Iterable[Entry], seen: Simulation, text_tokens: int, on_row: Callable[[Scanned], None]
+    entries: Iterable[Entry],
+    simulation: Simulation,
+    text_tokens: int,
+    on_row: Callable[[Scanned], object],
 ) -> Scan:
-    """`seen` gives the server, and each entry takes the place of its request."""
-    judge = _Judge(seen, text_tokens)
+    """Send each entry to the simulation's server, in place of its own request."""
+    scanner = _Scanner(simulation, text_tokens)
     counts: Counter[str] = Counter()
     histogram: Counter[int] = Counter()
     failing: Counter[int] = Counter()
     tiles: Counter[int] = Counter()
+    unread: Counter[str] = Counter()
+    first_unread: dict[str, Scanned] = {}
     problems: list[Scanned] = []
     items: list[Scanned] = []
     beyond_flags = 0
@@ -155,23 +167,22 @@ def scan_entries(
         try:
             if isinstance(item, MmlabError):
                 raise item
-            if isinstance(item, Request):
-                row, is_beyond, own_tiles = judge.by_request(item)
-            else:
-                row, is_beyond, own_tiles = judge.alone(_size_of(item, seen))
-            histogram[row.image_tokens] += 1
-            tiles.update(own_tiles)
+            row, item_tiles, is_beyond_flags = scanner.judge(item)
+            if row.total_tokens:
+                histogram[row.image_tokens] += 1
+            tiles.update(item_tiles)
             if isinstance(item, Image) and (reason := why_undecodable(item)):
-                raise MmlabError(f"It is cut short or damaged: {reason}.")
-            if row.code not in ("", "not-checked"):
+                raise MmlabError(say("analysis.damaged", reason=reason))
+            if row.total_tokens and row.code not in ("", NOT_CHECKED):
                 failing[row.image_tokens] += 1
-            if is_beyond:
-                beyond_flags += 1
-        except NotCovered as error:
-            row = Scanned("", "not checked", "not-checked", detail=str(error))
+            beyond_flags += is_beyond_flags
+            row = replace(row, name=name)
         except MmlabError as error:
-            row = Scanned("", "unreadable", "unreadable", detail=str(error))
-        row = replace(row, name=name)
+            is_skipped = isinstance(error, NotCovered)
+            outcome, code = ("not checked", NOT_CHECKED) if is_skipped else ("unreadable",) * 2
+            row = Scanned(name, outcome, code, detail=error.args[0])
+            unread[code] += 1
+            first_unread.setdefault(code, row)
         counts[row.code or "ok"] += 1
         if row.code and counts[row.code] <= MOST_LISTED:
             problems.append(row)
@@ -182,17 +193,19 @@ def scan_entries(
         raise MmlabError(
             "There is nothing to scan. Give a folder of images or videos, or a JSON Lines file."
         )
+    unread_findings = (_unread_finding(row, unread[code]) for code, row in first_unread.items())
     return Scan(
-        basis=seen.server.basis(*judge.notes),
-        deployment=seen.server.deployment,
-        limits=seen.limits,
+        basis=simulation.server.basis(*scanner.dataset.notes),
+        findings=scanner.dataset.verdict(unread_findings),
+        deployment=simulation.server.deployment,
+        limits=simulation.limits,
         counts=dict(counts.most_common()),
         histogram=dict(histogram),
         failing=dict(failing),
         problems=tuple(problems),
-        flags=judge.flags,
+        flags=scanner.flags,
         beyond_flags=beyond_flags,
-        unit=seen.server.family.unit,
+        unit=simulation.server.family.unit,
         tiles=dict(sorted(tiles.items())),
         items=tuple(items),
     )

@@ -1,5 +1,6 @@
 """Answers that need no GPU or weights."""
 
+import math
 import os
 from dataclasses import replace
 from typing import Any
@@ -7,17 +8,17 @@ from typing import Any
 from mmlab.analysis.budget import Fit, fit_of
 from mmlab.analysis.budget_map import SMALLEST_SIDE, BudgetMap, map_sizes
 from mmlab.analysis.cost import Costs, costs_of
-from mmlab.analysis.diagnose import Diagnosis
+from mmlab.analysis.diagnose import Diagnosis, diagnose_case
 from mmlab.analysis.newline_grid import NewlineGrid, survey_newlines
 from mmlab.core import limits
 from mmlab.core.case import spread
-from mmlab.core.deployment import Deployment, whole_number
+from mmlab.core.deployment import whole_number
 from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
 from mmlab.core.request import user_turn
 from mmlab.core.trace import Trace
-from mmlab.diagnosis.cures import workaround
-from mmlab.diagnosis.pasted import diagnose_paste
+from mmlab.diagnosis.fixes import workaround
+from mmlab.diagnosis.verdict import judge
 from mmlab.read.case import read_case
 from mmlab.read.clips import read_media
 from mmlab.simulate.simulate import require_counts, simulate
@@ -26,18 +27,20 @@ from mmlab.simulate.simulation import Simulation
 ModelName = str | os.PathLike[str]
 
 
-def observe_images(
-    images: Any, model: ModelName, text_tokens: int = 100, **settings: Any
+def simulate_media(
+    images: Any, model: ModelName | None, text_tokens: int = 100, **settings: Any
 ) -> Simulation:
-    """One prompt with these media, whose text is only counted."""
-    read = read_media(images)
-    if not read or not all(image.known for image in read):
+    """Simulate one prompt with these media, whose text is only counted."""
+    media = read_media(images)
+    if not media or not all(medium.known for medium in media):
         raise MmlabError(
             "Give each image or video as a file, or as a size such as 4000x3000 or 1280x720x32. "
-            "Addresses are not fetched."
+            "URLs are not downloaded."
         )
-    gaps = spread(whole_number(text_tokens, "text_tokens", least=0), len(read))
-    case = read_case(user_turn(*read), model=model, **settings)
+    gaps = spread(whole_number(text_tokens, "text_tokens", least=0), len(media))
+    case = read_case(user_turn(*media), model=model, **settings)
+    if not case.deployment.model:
+        raise MmlabError("Name the model, or give the serve command.")
     return require_counts(simulate(replace(case, gaps=gaps, knows_flags=True)))
 
 
@@ -55,14 +58,14 @@ def diagnose(
     trust_remote_code: bool = False,
     symptom: str | None = None,
 ) -> Diagnosis:
-    """Ranked findings, each with a fix that was checked by calculation. Any one input will do.
+    """Find what is wrong, worst first, each with a fix. Any one of the inputs is enough.
 
     `request`: a body or messages; or text, a file or a list of them, with any of a request, a
     Python script, a curl or serve command, a manifest, logs and collect_env, up to a whole issue.
     `serve`: a command, Kubernetes or YAML text or file, or an engine from `connect`.
     `log`: a log, a traceback or collect_env's output, as text, a file or a list of them.
-    `images`: sizes or files for images that are only addresses; `fetch` downloads them instead.
-    `symptom`: "hangs", "empty" or "repeats", by which the findings are ranked.
+    `images`: sizes or files for images that are only URLs; `fetch` downloads them instead.
+    `symptom`: "hangs", "empty" or "repeats". The findings that fit it come first.
 
     >>> request = [{"role": "user", "content": ["What is this?", (1024, 1024)]}]
     >>> found = mmlab.diagnose(request, serve="vllm serve guard4", vllm="0.9.2", gpu="A100")
@@ -82,7 +85,7 @@ def diagnose(
         transformers=transformers,
         gpu=gpu,
     )
-    return diagnose_paste(replace(case, symptom=symptom))
+    return diagnose_case(replace(case, symptom=symptom or case.symptom))
 
 
 def tokens(
@@ -98,11 +101,13 @@ def tokens(
     tokenizer: str = "auto",
     fix: str = "released",
     trust_remote_code: bool = False,
+    **settings: Any,
 ) -> Trace:
     """Follow a request through vLLM's prompt stages, beside the Hugging Face processor.
 
-    `request` is what `diagnose` takes, or a raw prompt with `images`.
-    `tokenizer` is "model", "outline", or "auto": the model's own where it can be had.
+    `request` is what `diagnose` takes, or a raw prompt with `images`. A serve command in it counts.
+    `settings` are `serve`, `gpu`, `transformers` and vLLM's own flags.
+    `tokenizer` is "model", "outline", or "auto": the model's own if it is available.
     `fix` is "released", "pr" (vLLM PR 17074) or "complete".
 
     >>> trace = mmlab.tokens("Look: <start_of_image>\\nWhat is it?", "gemma3", images=(640, 480))
@@ -110,45 +115,38 @@ def tokens(
     ('error', 'newline-merge')
     """
     case = read_case(
-        request, model=model, images=images, trust_remote_code=trust_remote_code, allow_prompt=True
+        request,
+        model=model,
+        images=images,
+        trust_remote_code=trust_remote_code,
+        allow_prompt=True,
+        vllm=vllm,
+        content_format=content_format,
+        interleave_mm_strings=interleave_mm_strings,
+        mm_processor_kwargs=mm_processor_kwargs,
+        media_io_kwargs=media_io_kwargs,
+        **settings,
     )
     if case.request is None or not case.deployment.model:
         raise MmlabError(
             'Give a request and its model, as in mmlab.tokens(request, "google/gemma-3-4b-it").'
         )
     case.request.require_followed()
-    # The arguments alone set the server, even for a sample case that names its own command.
-    deployment = Deployment(
-        os.fspath(model or case.request.model or case.deployment.model),
-        vllm=vllm,
-        content_format=content_format,
-        interleave_mm_strings=interleave_mm_strings,
-        mm_processor_kwargs=mm_processor_kwargs or {},
-        media_io_kwargs=media_io_kwargs or {},
-    )
-    case = replace(case, deployment=deployment, tokenizer=tokenizer, fix=fix)
-    seen = require_counts(simulate(case, download=tokenizer != "outline"))
-    if seen.stop and seen.cause == "flag-refused":
-        raise MmlabError(seen.stop.message)
-    assert seen.trace
-    if len(seen.trace.request.media) < len(seen.request.media):
-        too_long = f"The clips take over {limits.TRACED_TOKENS:,} tokens, too many to spell out."
-        why = seen.stop.message if seen.stop and seen.cause == "modality-unsupported" else too_long
-        raise MmlabError(f"{why} mmlab.cost counts the tokens.")
-    # What else would stop the request does not change its tokens, so it is only noted.
-    others = [
-        f"Also: {e.message}"
-        for e in seen.findings
-        if e.outcome != "ok" and e.code != seen.trace.cause
-    ]
-    basis = replace(seen.trace.basis, assumptions=(*seen.trace.basis.assumptions, *others))
-    return replace(seen.trace, basis=basis, workaround=workaround(seen))
+    case = replace(case, tokenizer=tokenizer, fix=fix)
+    simulation = simulate(case, download=tokenizer != "outline", image_tokens=math.inf)
+    trace = require_counts(simulation).trace
+    if trace is None or not simulation.has_whole_trace:
+        reason = f"The clips take over {limits.TRACED_TOKENS:,} tokens, too many to spell out."
+        if simulation.stop and simulation.cause == "modality-unsupported":
+            reason = simulation.stop.message
+        raise MmlabError(f"{reason} mmlab.cost counts the tokens.")
+    return replace(trace, findings=judge(simulation), workaround=workaround(simulation))
 
 
 def newline_grid(
     model: ModelName, *, vllm: str | None = None, max_newlines: int = 6, tokenizer: str = "auto"
 ) -> NewlineGrid:
-    """The verdict for each run of newlines beside an image, as released and with each fix.
+    """Find the verdict for each run of newlines beside an image, as released and with each fix.
 
     >>> grid = mmlab.newline_grid("gemma3", max_newlines=2)
     >>> grid.verdict("after", 1), grid.verdict("after", 1, fix="complete")
@@ -157,9 +155,8 @@ def newline_grid(
     if whole_number(max_newlines, "max_newlines", least=0) > 64:
         raise MmlabError("max_newlines is at most 64.")
     case = replace(read_case(user_turn(Image(64, 64)), model=model, vllm=vllm), tokenizer=tokenizer)
-    return survey_newlines(
-        require_counts(simulate(case, download=tokenizer != "outline")), max_newlines
-    )
+    simulation = require_counts(simulate(case, download=tokenizer != "outline"))
+    return survey_newlines(simulation, max_newlines)
 
 
 def cost(
@@ -172,16 +169,16 @@ def cost(
     media_io_kwargs: dict[str, Any] | None = None,
     trust_remote_code: bool = False,
 ) -> Costs:
-    """Grid, embeddings and length of one image or a list: sizes, paths or Pillow images.
+    """Count the grid, embeddings and length of one image or a list: sizes, paths or Pillow images.
 
-    A video is a file, or (width, height, frames). A sound is a file, or a length such as "30s".
+    A video is a file, or (width, height, frames). Audio is a file, or a length such as "30s".
 
     >>> print(mmlab.cost((7000, 4000), "guard4").summary)
     7000×4000: grid 3 × 5, 2304 embeddings + 18 bookkeeping = 2322 tokens
     >>> mmlab.cost("1280x720x32", "qwen2.5-vl").videos[0].embeddings
     19136
     """
-    seen = observe_images(
+    simulation = simulate_media(
         images,
         model,
         vllm=vllm,
@@ -190,31 +187,31 @@ def cost(
         media_io_kwargs=media_io_kwargs,
         trust_remote_code=trust_remote_code,
     )
-    return costs_of(seen)
+    return costs_of(simulation)
 
 
 def budget(
     images: Any,
-    model: ModelName,
+    model: ModelName | None = None,
     *,
     vllm: str | None = None,
     gpu: str | None = None,
     text_tokens: int = 100,
     **flags: Any,
 ) -> Fit:
-    """Whether one prompt with these images or videos runs, hangs or is refused, and its cures.
+    """Find whether a prompt with these images or videos runs, hangs or is rejected, and the fixes.
 
-    `flags` are vLLM's own: max_num_batched_tokens, max_model_len, dtype and so on.
+    `flags` are vLLM's own, such as max_num_batched_tokens, or `serve` with a whole command.
 
     >>> fit = mmlab.budget((1024, 1024), "guard4", vllm="0.9.2", gpu="A100")
     >>> fit.outcome, fit.charge, fit.budget, fit.flags
     ('hang', 2467, 2448, {'max_num_batched_tokens': 2467})
     """
-    return fit_of(observe_images(images, model, text_tokens, vllm=vllm, gpu=gpu, **flags))
+    return fit_of(simulate_media(images, model, text_tokens, vllm=vllm, gpu=gpu, **flags))
 
 
 def budget_map(
-    model: ModelName,
+    model: ModelName | None = None,
     *,
     vllm: str | None = None,
     gpu: str | None = None,
@@ -223,7 +220,7 @@ def budget_map(
     points: int = 500,
     **flags: Any,
 ) -> BudgetMap:
-    """`budget` for `points` × `points` sizes up to `max_side` pixels a side.
+    """Run `budget` for `points` × `points` sizes of up to `max_side` pixels a side.
 
     >>> sizes = mmlab.budget_map("guard4", vllm="0.9.2", gpu="A100", points=50)
     >>> sizes.lengths.shape, sizes.causes
@@ -233,7 +230,6 @@ def budget_map(
         raise MmlabError(f"points is at most {limits.MAP_POINTS:,}.")
     if whole_number(max_side, "max_side", least=2 * SMALLEST_SIDE) > limits.IMAGE_SIDE:
         raise MmlabError(f"max_side is at most {limits.IMAGE_SIDE:,}.")
-    seen = observe_images(
-        (SMALLEST_SIDE, SMALLEST_SIDE), model, text_tokens, vllm=vllm, gpu=gpu, **flags
-    )
-    return map_sizes(seen, text_tokens, max_side, points)
+    smallest = (SMALLEST_SIDE, SMALLEST_SIDE)
+    simulation = simulate_media(smallest, model, text_tokens, vllm=vllm, gpu=gpu, **flags)
+    return map_sizes(simulation, text_tokens, max_side, points, judge(simulation))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def text(result: Result) -> str:
-    """The result's full view as plain text.
+    """Return the result's full view as plain text.
 
     >>> mmlab.text(mmlab.budget((640, 480), "gemma3")).splitlines()[0]
     '✓ Runs. It fits: 256 tokens charged against an encoder budget of 2048.'
@@ -24,7 +24,7 @@ def text(result: Result) -> str:
 
 
 def html(result: Result) -> str:
-    """The result's full view as HTML, with no script and no style sheet.
+    """Return the result's full view as HTML, with no script and no style sheet.
 
     >>> "2467" in mmlab.html(mmlab.cost((4000, 4000), "guard4"))
     True
@@ -33,7 +33,7 @@ def html(result: Result) -> str:
 
 
 def table(result: Result) -> "DataFrame":
-    """The result as a flat pandas DataFrame: a row a token, run, image or finding.
+    """Return the result as a flat pandas DataFrame, with a row per token, run, image or finding.
 
     A trace's has each embedding's box, in the pixels that the image's file stores.
 

@@ -1,4 +1,4 @@
-"""Real vLLM releases as the referee."""
+"""Answers from real vLLM releases."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -43,7 +43,7 @@ def verify_many(
     progress: Report | bool = True,
     **settings: Any,
 ) -> list[Verification]:
-    """`verify` for many requests or results, in an order in which each server starts once.
+    """Run `verify` for many requests or results, in an order in which each server starts once.
 
     >>> chats = [[{"role": "user", "content": parts}] for parts in (["Look", (64, 64)], ["Hi"])]
     >>> [run.outcome for run in mmlab.verify_many(chats, model="gemma3", content_format="string")]
@@ -78,7 +78,7 @@ def bisect(
     progress: Report | bool = True,
     **settings: Any,
 ) -> Bisection:
-    """The releases from `first` to `last` at which the real outcome changes.
+    """Find the releases from `first` to `last` at which the real outcome changes.
 
     With `fix="complete"` each release is patched first. The patch is written for the newest, so
     `first` is then that one unless you name another.
@@ -95,7 +95,7 @@ def bisect(
 
 
 def matrix() -> Matrix:
-    """The recorded runs of fixed requests on real releases, beside today's calculation.
+    """Return the recorded runs of fixed requests on real releases, beside today's calculation.
 
     >>> all(cell.agrees for cell in mmlab.matrix().cells)
     True

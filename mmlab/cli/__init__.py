@@ -11,12 +11,12 @@ from mmlab.show.to_text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
     try:
         args = build_parser().parse_args(argv)
         answer = args.run(args)
         output = json.dumps(answer.data) if getattr(args, "json", False) else answer.text()
-        encoding = sys.stdout.encoding or "utf-8"
-        print(output.encode(encoding, "replace").decode(encoding), flush=True)
+        print(output, flush=True)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -46,9 +46,9 @@ def _case_flags(parser: argparse.ArgumentParser, needs_request: bool = True) -> 
         dest="images",
         action="append",
         metavar="SIZE_OR_FILE",
-        help="for each image or video that is only an address",
+        help="for each image or video that is only a URL",
     )
-    add("--fetch", action="store_true", help="download the images that are only addresses")
+    add("--fetch", action="store_true", help="download the images that are only URLs")
     add("--report", metavar="FILE", help="write an attachment: .md .py .ipynb .html .json or .zip")
     add("--keep-text", action="store_true", help="put the prompt's own words into the report")
     add("--keep-images", action="store_true", help="put the real images into the report")
@@ -99,7 +99,7 @@ def build_parser() -> argparse.ArgumentParser:
     scan.add_argument("source", help="a folder of images or videos, or JSON Lines of requests")
     _deployment_flags(scan)
     scan.add_argument("--text-tokens", type=int, default=100, metavar="N", help="beside each image")
-    scan.add_argument("--csv", metavar="FILE", help="write one row an item")
+    scan.add_argument("--csv", metavar="FILE", help="write one row for each item")
     scan.add_argument("--plot", metavar="PNG", help="draw the distribution of cost")
 
     memory = command(commands.memory)

@@ -47,16 +47,16 @@ class Behaviour:
     unchecked: tuple[str, ...] = ()  # the fields that only a real release can fill
 
     def differences(self, measured: "Behaviour") -> tuple[str, ...]:
-        """The fields that differ. An error is compared only where the calculation quotes one."""
+        """Return the fields that differ. An error is compared only if the calculation has one."""
         skipped = ("error", "unchecked", *self.unchecked)
-        names = [each.name for each in fields(self) if each.name not in skipped]
-        found = [name for name in names if getattr(self, name) != getattr(measured, name)]
+        names = [member.name for member in fields(self) if member.name not in skipped]
+        differing = [name for name in names if getattr(self, name) != getattr(measured, name)]
         if self.error and self.error not in (measured.error or ""):
-            found.append("error")
-        return tuple(found)
+            differing.append("error")
+        return tuple(differing)
 
     def state(self, float16_overflows: bool) -> str:
-        """The outcome in a word, with the two silent faults told apart from "ok"."""
+        """Return the outcome in a word, with the two silent faults told apart from "ok"."""
         if self.outcome != "ok":
             return self.outcome
         if self.local_attention is False:

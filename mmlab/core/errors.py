@@ -5,7 +5,7 @@ from types import ModuleType
 
 
 class MmlabError(Exception):
-    """Bad input, or work that could not run. The message names the cause and the cure."""
+    """Bad input, or work that could not run. The message names the cause and the fix."""
 
     def _render_traceback_(self) -> list[str]:
         # IPython's hook: the message is the whole story, so a notebook shows no stack.
@@ -28,6 +28,6 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def clip(value: object, length: int = 80) -> str:
-    """A user's value, short enough to quote in a message."""
+    """Return a user's value, short enough to quote in a message."""
     text = repr(value)
     return text if len(text) <= length else text[: length - 1] + "…"

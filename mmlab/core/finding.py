@@ -82,7 +82,7 @@ class Finding:
 def finding(code: str, message: str, severity: Severity = "error", **details: Any) -> Finding:
     """Return a finding, by default with its cause's advice and source."""
     cause = CAUSES[code]
-    defaults = {
+    defaults: dict[str, Any] = {
         "fix": fixed(cause.fix),
         "source": cause.source,
         "evidence": details.get("error") or "",

@@ -64,10 +64,11 @@ class CaseResult(Result):
 
 
 def rewrite(value: T, change: Callable[[Any], Any]) -> T:
-    """A copy of a tree of plain values, with `change` applied to each from the leaves up."""
+    """Return a copy of a tree of plain values, with `change` applied to each from the leaves up."""
     new: Any = value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = {f.name: rewrite(getattr(value, f.name), change) for f in dataclasses.fields(value)}
+        names = (member.name for member in dataclasses.fields(value))
+        parts = {name: rewrite(getattr(value, name), change) for name in names}
         new = dataclasses.replace(value, **parts)
     elif isinstance(value, dict):
         new = {key: rewrite(item, change) for key, item in value.items()}
@@ -77,7 +78,7 @@ def rewrite(value: T, change: Callable[[Any], Any]) -> T:
 
 
 def as_recorded(result: T) -> T:
-    """What was measured and then stored is a recording when it is opened."""
+    """Return the result with "measured" relabelled "recorded", for one that was stored."""
 
     def relabel(value: Any) -> Any:
         is_live = isinstance(value, Basis) and value.how == "measured"

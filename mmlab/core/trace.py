@@ -8,10 +8,10 @@ from typing import Literal
 from mmlab.core.attention import Attention
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import clip
-from mmlab.core.messages import counted
+from mmlab.core.messages import Text, counted, join, say
 from mmlab.core.patches import Patches
 from mmlab.core.request import Message, Request
-from mmlab.core.result import Result
+from mmlab.core.result import CaseResult
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Trace(Result):
+class Trace(CaseResult):
     """Ids below zero are stretches of text that the outline tokenizer left unsplit."""
 
     request: Request
@@ -81,25 +81,26 @@ class Trace(Result):
     @property
     def media_ranges(self) -> tuple[Range, ...]:
         """The ranges of images and clips together, in the order of the prompt."""
-        return tuple(sorted(self.ranges + self.clip_ranges, key=lambda each: each.offset))
+        return tuple(sorted(self.ranges + self.clip_ranges, key=lambda place: place.offset))
 
     def embedding_positions(self) -> list[list[int]]:
-        """For each image, where its embeddings stand in `ids`. Empty before the expansion."""
+        """Return, for each image, where its embeddings are in `ids`. Empty before the expansion."""
         if not self.search_ids:
             return []
-        places = [at for at, token in enumerate(self.ids) if token == self.embedding_id]
-        found, end = [], 0
+        positions = [index for index, token in enumerate(self.ids) if token == self.embedding_id]
+        by_image, end = [], 0
         # A lost image can match a later one's place, so the ranges from there on say nothing.
-        for each in self.ranges[: self.miss.image if self.miss else None]:
-            start, end = (bisect_left(places, each.offset + n) for n in (0, each.length))
-            found.append(places[start:end])
-        for lost in self.patches[len(found) :]:
-            found.append(places[end : end + lost.embeddings])
+        for place in self.ranges[: self.miss.image if self.miss else None]:
+            start = bisect_left(positions, place.offset)
+            end = bisect_left(positions, place.offset + place.length)
+            by_image.append(positions[start:end])
+        for lost in self.patches[len(by_image) :]:
+            by_image.append(positions[end : end + lost.embeddings])
             end += lost.embeddings
-        return found
+        return by_image
 
     def token_offsets(self) -> list[int]:
-        """How many tokens precede each position of `ids`, and last how many there are."""
+        """Return how many tokens precede each position of `ids`, and last how many there are."""
         return list(accumulate((self.weights.get(token, 1) for token in self.ids), initial=0))
 
     @property
@@ -118,39 +119,46 @@ class Trace(Result):
         return sum(self.weights.get(token, 0) for token in self.prompt_ids)
 
     def name(self, token: int) -> str:
+        """Return a token's id and text, as a message names it."""
         text = clip(self.pieces[token], 30)
-        return f"{token} ({text})" if token >= 0 else text
+        return say("prompt.token", id=token, text=text) if token >= 0 else text
 
-    def _spell(self, ids: tuple[int, ...]) -> str:
-        spelled = " + ".join(map(self.name, ids[:4]))
-        return f"{spelled} …" if len(ids) > 4 else spelled
+    def _names(self, ids: tuple[int, ...]) -> Text:
+        names = join(map(self.name, ids[:4]), " + ")
+        return join([names, "…"]) if len(ids) > 4 else names
+
+    def _describe_miss(self, miss: Miss) -> Text:
+        merged = self.ids[miss.position]
+        values = {
+            "image": miss.image + 1,
+            "token": self.name(merged),
+            "expected": self.name(miss.expected),
+        }
+        if merged == miss.found:
+            return say("prompt.image-lost", **values)
+        return say("prompt.image-lost-by-split", found=self.name(miss.found), **values)
 
     @property
-    def summary(self) -> str:
+    def answer(self) -> str:
         if self.miss:
-            merged, miss = self.ids[self.miss.position], self.miss
-            lost = f"vLLM loses image {miss.image + 1} at token {self.name(merged)}"
-            wants = f"the search wants {self.name(miss.expected)}."
-            if merged == miss.found:
-                return f"{lost}: {wants}"
-            return f"{lost}: its split leaves {self.name(miss.found)} where {wants}"
-        if self.cause in ("marker-missing", "marker-extra"):
-            amount = "fewer" if self.cause == "marker-missing" else "more"
-            kind = " or ".join(dict.fromkeys(each.modality for each in self.request.media))
-            return f"The prompt holds {amount} {kind} markers than the request has {kind}s."
+            return self._describe_miss(self.miss)
+        modality = join(dict.fromkeys(medium.modality for medium in self.request.media), "/")
+        if self.cause == "marker-missing":
+            return say("prompt.fewer-markers", modality=modality)
+        if self.cause == "marker-extra":
+            return say("prompt.more-markers", modality=modality)
         if self.error:
-            return f"vLLM refuses the request: {self.error}"
+            return say("prompt.refused", error=self.error)
         if self.differences and self.reference_ids:
             first = self.differences[0]
-            return (
-                f"vLLM raises nothing, but in {counted(len(self.differences), 'place')} the model "
-                f"gets other ids than from its own processor: "
-                f"{self._spell(self.ids[first.start : first.end])} in place of "
-                f"{self._spell(self.reference_ids[first.reference_start : first.reference_end])}."
+            return say(
+                "prompt.differs",
+                places=counted(len(self.differences), "place"),
+                ids=self._names(self.ids[first.start : first.end]),
+                reference=self._names(
+                    self.reference_ids[first.reference_start : first.reference_end]
+                ),
             )
-        if not self.checked:
-            return (
-                f"The model's processor gives {self.total:,} tokens. Whether vLLM gives the same "
-                "is not checked: `verify` asks the real release."
-            )
-        return "vLLM gives the model the same ids as the Hugging Face processor."
+        return (
+            say("prompt.same") if self.checked else say("prompt.processor-only", tokens=self.total)
+        )

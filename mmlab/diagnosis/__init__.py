@@ -1,1 +1,1 @@
-"""From observations to findings, cures, maps and scans."""
+"""From a simulation and a log to one ranked list of findings, and their fixes."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmlab.core import limits
+from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.flags import arguments
 from mmlab.core.media import Audio, Image, Video
@@ -27,11 +28,21 @@ _SAMPLING = (
 )
 
 
+def withheld_flags(deployment: Deployment) -> dict[str, Any]:
+    """Return the flags that a real run does not get. Some of them, such as plugins, run code."""
+    return {name: value for name, value in deployment.other_flags.items() if name not in TOOL_FLAGS}
+
+
+def passed_on(deployment: Deployment) -> Deployment:
+    for_tools = {
+        name: value for name, value in deployment.other_flags.items() if name in TOOL_FLAGS
+    }
+    return replace(deployment, other_flags=for_tools)
+
+
 def describe_deployment(server: Server, trust_remote_code: bool = False) -> dict[str, Any]:
-    """Only the flags that mmlab knows are passed on: others, such as plugins, could run code."""
     deployment = server.deployment
-    for_tools = {n: value for n, value in deployment.other_flags.items() if n in TOOL_FLAGS}
-    flags = replace(deployment, other_flags=for_tools).flags() | _FIXED_FLAGS
+    flags = passed_on(deployment).flags() | _FIXED_FLAGS
     if trust_remote_code:
         flags["trust_remote_code"] = True
     if deployment.offline and server.release.has_trust_kwargs_flag:  # the LLM class trusts them
@@ -69,8 +80,8 @@ def _describe_clip(clip: Video | Audio) -> dict[str, Any]:
 
 
 def _passed_settings(request: Request, server: Server) -> dict[str, Any]:
-    """The stand-in core gives one plain answer, so n or a schema goes only to be refused."""
-    doubtful = (name for each in refused_fields(request, server) for name in each.fields)
+    """Return the sampling settings to send. Others, such as n, go only if they may be rejected."""
+    doubtful = (name for refusal in refused_fields(request, server) for name in refusal.fields)
     names = {*_SAMPLING, *doubtful}
     settings = {name: value for name, value in request.options.items() if name in names}
     if request.max_tokens or not request.messages:  # the default for a raw prompt could overflow

@@ -1,10 +1,10 @@
-"""A case on a real release, with the calculation made from the very files that vLLM read."""
+"""Runs a case on a real release, and calculates it from the very files and flags that vLLM got."""
 
 import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from packaging.version import Version
 
@@ -14,33 +14,39 @@ from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.known_errors import known_errors
 from mmlab.core.media import VideoCost
+from mmlab.core.messages import Text, say
 from mmlab.core.progress import Report
 from mmlab.core.releases import installable
 from mmlab.core.secrets import redact
 from mmlab.core.trace import Range
 from mmlab.models.registry import find_model
-from mmlab.models.stand_in import write_folder
+from mmlab.models.stand_in import describe_stand_ins, write_folder
 from mmlab.real.install import front_end
-from mmlab.real.job import describe_deployment, describe_request
+from mmlab.real.job import describe_deployment, describe_request, passed_on
 from mmlab.real.session import WARM, Session
 from mmlab.simulate import recorded
 from mmlab.simulate.calculate import calculate
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulation import Simulation
 from mmlab.simulate.startup import start
-from mmlab.simulate.tool_calls import TOOL_FLAGS
 
-# Faults that may be those of mmlab's own installation of the release, and so no verdict.
+# These may be faults of mmlab's own installation of the release, and so no verdict.
 _ENVIRONMENT_CODES = ("package-missing", "install-broken", "gpu-unavailable", "version-mismatch")
-
 FIRST_WITH_VIDEO = "0.8.3"
 
 
-def _model_folder(seen: Simulation, session: Session) -> tuple[Path, list[str]]:
-    """The weightless folder that vLLM reads, and which of its parts are stand-ins."""
-    model, with_code = seen.server.model, seen.case.trust_remote_code
+class RealRun(NamedTuple):
+    measured: Behaviour
+    simulation: Simulation  # of exactly what was run
+    equals_processor: bool | None  # whether the ids are those of the Hugging Face processor
+    notes: list[Text]
+
+
+def _model_folder(simulation: Simulation, session: Session) -> tuple[Path, list[str]]:
+    """Return the folder without weights that vLLM reads, and which of its parts are stand-ins."""
+    model, with_code = simulation.server.model, simulation.case.trust_remote_code
     has_tokenizer = model.folder and (model.folder / "tokenizer.json").is_file()
-    texts = [seen.request.text] if model.family.byte_level_split and not has_tokenizer else []
+    texts = [simulation.request.text] if model.family.byte_level_split and not has_tokenizer else []
     name = hashlib.sha256(repr((model.signature, texts, with_code)).encode()).hexdigest()[:16]
     folder, listing = session.folder / name, session.folder / f"{name}.json"
     if not listing.exists():
@@ -48,9 +54,11 @@ def _model_folder(seen: Simulation, session: Session) -> tuple[Path, list[str]]:
     return folder, json.loads(listing.read_text())
 
 
-def _check_environment(seen: Simulation, folder: Path, session: Session, report: Report) -> None:
-    """A failed start is a verdict only if the release starts under generous flags."""
-    server = seen.server
+def _check_environment(
+    simulation: Simulation, folder: Path, session: Session, report: Report
+) -> None:
+    """Raise unless the release starts with generous flags. Only then is a failure a verdict."""
+    server = simulation.server
     generous = Deployment(
         server.model.name,
         server.deployment.vllm,
@@ -59,12 +67,14 @@ def _check_environment(seen: Simulation, folder: Path, session: Session, report:
         max_model_len=min(32768, server.model.context_length or 2048),
         dtype="bfloat16",
     )
-    control = describe_deployment(server.but(**vars(generous)), seen.case.trust_remote_code)
+    control = describe_deployment(
+        replace(server, deployment=generous), simulation.case.trust_remote_code
+    )
     if error := session.start(control | {"model": str(folder)}, report).get("start_error"):
         raise MmlabError(f"Could not run: {error}")
 
 
-def _measured(started: dict[str, Any], answer: dict[str, Any]) -> Behaviour:
+def _behaviour(started: dict[str, Any], answer: dict[str, Any]) -> Behaviour:
     if "start_error" in started:
         return Behaviour("error", started["start_error"])
     return Behaviour(
@@ -74,85 +84,103 @@ def _measured(started: dict[str, Any], answer: dict[str, Any]) -> Behaviour:
         local_attention=started["local_attention"],
         budget=started["budget"],
         ids=tuple(answer["ids"]) if "ids" in answer else None,
-        ranges=tuple(Range(*each) for each in answer["ranges"]) if "ranges" in answer else None,
+        ranges=tuple(Range(*pair) for pair in answer["ranges"]) if "ranges" in answer else None,
     )
 
 
-def _notes(server: Server, stand_ins: list[str], started: dict[str, Any]) -> list[str]:
-    notes = [f"No weights or GPU were used: vLLM was told that it has one {server.gpu.name}."]
+def _notes(server: Server, stand_ins: list[str], started: dict[str, Any]) -> list[Text]:
+    notes = [say("real.no-gpu", gpu=server.gpu.name)]
     if stand_ins:
-        notes.append(f"Stand-ins written by mmlab: {', '.join(stand_ins)}.")
+        notes.append(say("real.stand-ins", parts=describe_stand_ins(stand_ins)))
     else:
-        notes.append("The model's own config, tokenizer, template and processor were used.")
+        notes.append(say("real.own-files"))
     if "tokenizer" in stand_ins:
-        notes.append("Its ids are the model's at markers and newlines only.")
+        notes.append(say("real.stand-in-ids"))
     if started.get("runs_v0"):
-        notes.append("vLLM chose its V0 engine, whose scheduler was not run.")
-    if skipped := [name for name in server.deployment.other_flags if name not in TOOL_FLAGS]:
-        notes.append(f"Flags not passed on: {', '.join(skipped)}.")
+        notes.append(say("real.v0-not-scheduled"))
     return notes
 
 
-def _record(seen: Simulation, server: Server, started: dict[str, Any], measured: Behaviour) -> None:
+def _equals_processor(simulation: Simulation, measured: Behaviour) -> bool | None:
+    if not measured.ids or not simulation.trace or not simulation.has_whole_trace:
+        return None
+    return measured.ids == simulation.trace.reference_ids
+
+
+def _record(
+    simulation: Simulation, server: Server, started: dict[str, Any], measured: Behaviour
+) -> None:
     if "largest_item" in started:
         profile = {key: started[key] for key in ("largest_item", "whole_items", "max_model_len")}
         recorded.remember(server, recorded.profile_question(server), profile)
     error = measured.error and redact(measured.error)[:1000]
     if "start_error" in started:
         recorded.remember(server, recorded.start_question(server), {"error": error})
-    equals = seen.trace.reference_ids == measured.ids if seen.trace and measured.ids else None
+    equals = _equals_processor(simulation, measured)
     run = {"outcome": measured.outcome, "error": error, "equals_processor": equals}
-    recorded.remember(server, recorded.request_question(server, seen.request), run)
+    recorded.remember(server, recorded.request_question(server, simulation.request), run)
 
 
-def _check_videos(seen: Simulation) -> None:
-    """What a real run cannot do. Its processor holds every frame in memory, several times over."""
-    if seen.request.videos and seen.server.release.version < Version(FIRST_WITH_VIDEO):
+def _check_runnable(simulation: Simulation) -> None:
+    """Raise for what a real run cannot do."""
+    request, model = simulation.request, simulation.server.model
+    if simulation.case.fix == "pr":
+        raise MmlabError('A real release runs as "released", or with the "complete" fix.')
+    if not model.config:
+        raise MmlabError(f"A real run needs the model's config, but {model.uncounted}")
+    if request.videos and simulation.server.release.version < Version(FIRST_WITH_VIDEO):
         raise MmlabError(
-            f"A real run takes a video from vLLM {FIRST_WITH_VIDEO}. Earlier releases decode it "
+            f"A real run takes video from vLLM {FIRST_WITH_VIDEO}. Earlier releases decode it "
             "with a package that they do not install."
         )
-    if seen.request.attached and any(video.fps for video in seen.request.videos):
+    if request.attached and any(video.fps for video in request.videos):
         raise MmlabError("The LLM class takes frames, not a file. Give width × height × frames.")
-    videos = (cost for cost in seen.costs if isinstance(cost, VideoCost))
+    # The processor holds every frame in memory several times over, unless vLLM rejects them first.
+    videos = (cost for cost in simulation.costs if isinstance(cost, VideoCost))
     pixels = sum(cost.width * cost.height * cost.loaded_frames for cost in videos)
-    is_refused_unread = "DECODE" in ((seen.stop and seen.stop.error) or "")
-    if pixels > limits.PROCESSED_PIXELS and not is_refused_unread:
+    vllm_error = (simulation.stop and simulation.stop.error) or ""
+    if pixels > limits.PROCESSED_PIXELS and "DECODE_BYTES" not in vllm_error:
         raise MmlabError(
             f"The frames hold {pixels:,} pixels, and a real run takes {limits.PROCESSED_PIXELS:,} "
             "at most, so as not to fill this machine's memory. Use fewer or smaller frames."
         )
 
 
-def run_real(seen: Simulation, report: Report) -> Simulation:
-    case, model = seen.case, seen.server.model
-    if case.fix == "pr":
-        raise MmlabError('A real release runs as "released", or with the "complete" fix.')
-    if not model.config:
-        raise MmlabError(f"A real run needs the model's config, but {model.uncounted}")
-    _check_videos(seen)
-    body = describe_request(seen.request, seen.server)
+def _as_it_ran(simulation: Simulation, server: Server) -> Simulation:
+    """Calculate again with only the flags that were passed on, and with media sent inline."""
+    server = replace(server, deployment=passed_on(server.deployment))
+    startup = start(server)
+    # The recorded start is left out, since it would make the calculation agree by copying.
+    findings = tuple(finding for finding in startup.findings if finding.how != "real vLLM")
+    request = simulation.request.map_media(lambda medium: replace(medium, url=""))
+    case = replace(simulation.case, request=request)
+    return calculate(case, server, replace(startup, findings=findings))
+
+
+def run_real(simulation: Simulation, report: Report) -> RealRun:
+    """Start the simulated server in its real release, and send it the request."""
+    case, model = simulation.case, simulation.server.model
+    _check_runnable(simulation)
+    body = describe_request(simulation.request, simulation.server)
     version, date = installable(case.deployment.vllm)
-    release = front_end(version, date, str(seen.server.transformers or ""), report)
+    release = front_end(version, date, str(simulation.server.transformers or ""), report)
     with WARM.session(release, patched=case.fix == "complete") as session:
-        folder, stand_ins = _model_folder(seen, session)
-        deployment = describe_deployment(seen.server, case.trust_remote_code) | {
-            "model": str(folder)
-        }
+        folder, stand_ins = _model_folder(simulation, session)
+        deployment = describe_deployment(simulation.server, case.trust_remote_code)
+        deployment["model"] = str(folder)
         started, answer = session.start(deployment, report), {}
         if "start_error" not in started:
             answer = session.send(deployment, body, report)
-        elif all(each.code in _ENVIRONMENT_CODES for each in known_errors(started["start_error"])):
-            _check_environment(seen, folder, session, report)
-        measured = _measured(started, answer)
-        server = seen.server.but(vllm=version, transformers=started["transformers"])
+        elif all(
+            error.code in _ENVIRONMENT_CODES for error in known_errors(started["start_error"])
+        ):
+            _check_environment(simulation, folder, session, report)
+        measured = _behaviour(started, answer)
+        server = simulation.server.but(vllm=version, transformers=started["transformers"])
         if not model.family.has_formula:
-            _record(seen, server, started, measured)
+            _record(simulation, server, started, measured)
         elif stand_ins:
             server = replace(server, model=replace(find_model(folder), name=model.name))
-        # The recorded start is left out: it would make the calculation agree by copying.
-        startup = start(server)
-        calculated = tuple(each for each in startup.findings if each.how != "real vLLM")
-        notes = (*_notes(server, stand_ins, started), *startup.notes)
-        again = calculate(case, server, replace(startup, findings=calculated, notes=notes))
-    return replace(again, measured=measured)
+        as_it_ran = _as_it_ran(simulation, server)
+    equals_processor = _equals_processor(as_it_ran, measured)
+    return RealRun(measured, as_it_ran, equals_processor, _notes(server, stand_ins, started))

@@ -1,254 +1,250 @@
 """A case's way through vLLM, from start-up to the scheduler. One fault does not hide the next."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import compress
+from typing import NamedTuple
 
 from mmlab.core.case import Case
 from mmlab.core.finding import Finding, finding, not_checked
 from mmlab.core.limits import TRACED_TOKENS
-from mmlab.core.media import Cost
+from mmlab.core.media import Cost, Image
+from mmlab.core.messages import say
 from mmlab.core.request import Part, Request, user_turn
 from mmlab.core.trace import Trace
 from mmlab.models.family import price
 from mmlab.models.tokenizers import estimate_tokens
-from mmlab.simulate.admission import body_findings, run_scheduler
 from mmlab.simulate.clips import Counted, byte_findings, count_clips, unchecked_clips
 from mmlab.simulate.prompt import choose_tools
+from mmlab.simulate.prompt_checks import check_prompt
+from mmlab.simulate.request_checks import check_request
+from mmlab.simulate.scheduler import run_scheduler
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulation import Simulation, Startup
-from mmlab.simulate.tool_calls import follows_tools, tool_findings
+from mmlab.simulate.startup import float16_findings
 from mmlab.simulate.trace import follow
 
-# Flags that change the prompt or the limits in ways that mmlab does not follow.
-_PROMPT_FLAGS = ("chat_template", "tokenizer", "tokenizer_mode", "hf_overrides", "config")
-# After these, what the scheduler would do says nothing.
-_BEFORE_THE_SCHEDULER = (
+_ESTIMATE_ERROR = 0.35  # how far an estimated count of text tokens may be off
+_THUMBNAIL = Image(64, 64)
+# After one of these, it does not matter what the scheduler would do.
+_BEFORE_THE_SCHEDULER = {
     "batch-too-small",
     "item-over-batch",
     "too-many-images",
     "media-too-large",
     "image-size-rejected",
-)
+}
 
 
-def _followed_part(request: Request) -> Request:
+class _Prompt(NamedTuple):
+    gaps: tuple[int, ...]
+    tokens: int  # before the media are expanded
+    estimated_tokens: int = 0
+    trace: Trace | None = None
+
+
+def _followed_parts(request: Request) -> Request:
     if not request.unjudged:
         return request
     return request.map_parts(lambda part: Part("text") if part.kind == "other" else part)
 
 
 def _costs(request: Request, clips: Sequence[Counted], server: Server) -> tuple[Cost, ...]:
-    """One for each medium, in the request's order."""
+    """Return the cost of each medium, in the request's order."""
     received = tuple(map(server.as_received, request.images))
-    images, others = iter(price(server.family_for(request), received)), iter(clips)
+    image_costs = iter(price(server.family_for(request), received))
+    clip_costs = (clip.cost for clip in clips)
     return tuple(
-        next(images) if each.modality == "image" else next(others).cost for each in request.media
+        next(image_costs if medium.modality == "image" else clip_costs) for medium in request.media
     )
-
-
-def _traced(request: Request, clips: Sequence[Counted], server: Server) -> list[bool]:
-    """For each medium, whether the trace spells it out. Any other is only counted."""
-    is_short = sum(each.cost.length for each in clips) <= TRACED_TOKENS
-    spelled = (
-        is_short and bool(each.rule) and server.model.takes(each.cost.modality) is not False
-        for each in clips
-    )
-    return [each.modality == "image" or next(spelled) for each in request.media]
-
-
-def _with_only(request: Request, kept: list[bool]) -> Request:
-    keeps = iter(kept)
-    return request.map_parts(lambda part: Part("text") if part.medium and not next(keeps) else part)
-
-
-def _prompt_changers(request: Request, server: Server) -> list[str]:
-    flags = server.deployment.other_flags
-    names = [f"--{n.replace('_', '-')}" for n in _PROMPT_FLAGS if flags.get(n, "auto") != "auto"]
-    if request.options.get("chat_template"):
-        names.append("the request's chat_template")
-    return names
-
-
-def follows_prompt(request: Request, server: Server) -> bool:
-    """False where the real prompt is not the one that mmlab renders."""
-    return follows_tools(request, server) and not _prompt_changers(request, server)
-
-
-def _left_out(request: Request, server: Server) -> Iterator[Finding]:
-    for kind in request.unjudged:
-        yield not_checked(f"the request's {kind}.")
-    for changer in _prompt_changers(request, server):
-        yield not_checked(f"the prompt, which {changer} may change.")
-    kwargs = server.deployment.mm_processor_kwargs | request.processor_kwargs
-    for name in server.family.unknown_settings(kwargs) if request.media else ():
-        yield not_checked(f"the processor setting {name}, which mmlab does not know.")
 
 
 def _gaps(trace: Trace, lengths: list[int], trim: int) -> tuple[int, ...]:
-    """The text tokens around the images, from the ranges or, where there are none, the total."""
+    """Return the text tokens around the media, from the ranges or else from the total."""
     images, clips = iter(trace.ranges), iter(trace.clip_ranges)
-    kinds = (images if each.modality == "image" else clips for each in trace.request.media)
-    places = tuple(filter(None, (next(kind, None) for kind in kinds)))
-    if len(places) != len(lengths) or places != trace.media_ranges or trace.fix == "complete":
+    sources = (images if medium.modality == "image" else clips for medium in trace.request.media)
+    ranges = tuple(filter(None, (next(source, None) for source in sources)))
+    if len(ranges) != len(lengths) or ranges != trace.media_ranges or trace.fix == "complete":
         text = trace.total - sum(lengths) if trace.search_ids else trace.prompt_total - len(lengths)
         return (max(0, text), *[0] * len(lengths))
     offsets, gaps, end = trace.token_offsets(), [], 0
-    for place, length in zip(places, lengths, strict=True):
+    for place, length in zip(ranges, lengths, strict=True):
         begin = offsets[place.offset] - min(trim, length - place.length - trim)
         gaps.append(begin - end)
         end = begin + length
     return (*gaps, offsets[-1] - end)
 
 
-def _prompt_finding(trace: Trace, server: Server) -> Finding:
-    assert trace.cause
-    evidence = trace.error or ""
-    if (
-        trace.cause in ("marker-missing", "marker-extra")
-        and trace.prompt_ids
-        and not trace.request.clips
-    ):
-        marker = server.family.marker
-        markers = sum(trace.pieces[token] == marker for token in trace.prompt_ids)
-        evidence = (
-            f"{markers} × {marker} for {len(trace.request.media)} image(s). {evidence}".strip()
+def _traced_prompt(
+    case: Case,
+    request: Request,
+    server: Server,
+    clips: Sequence[Counted],
+    costs: Sequence[Cost],
+    image_tokens: float,
+) -> _Prompt:
+    """Follow the prompt token by token, with long clips left out and long images made small.
+
+    A thumbnail has the same tokens at its edges, unless the family merges them with the text.
+    """
+    family, release = server.family, server.release
+    image_costs = [cost for cost in costs if cost.modality == "image"]
+    is_long = sum(cost.length for cost in image_costs) > image_tokens
+    if is_long and family.has_formula and not family.joins(release):
+        request = request.map_images(lambda _: _THUMBNAIL)
+        costs = _costs(request, clips, server)
+
+    clips_are_short = sum(clip.cost.length for clip in clips) <= TRACED_TOKENS
+    clip_is_traced = (
+        clips_are_short and bool(clip.rule) and server.model.takes(clip.cost.modality) is not False
+        for clip in clips
+    )
+    is_traced = [medium.modality == "image" or next(clip_is_traced) for medium in request.media]
+    if not all(is_traced):
+        keeps = iter(is_traced)
+        request = request.map_parts(
+            lambda part: Part("text") if part.medium and not next(keeps) else part
         )
-    is_server_error = trace.cause == "newline-merge" or (
-        trace.cause == "marker-missing" and not server.release.no_marker_is_client_error
-    )
-    failure = "error" if is_server_error else "rejected"
-    return finding(
-        trace.cause,
-        trace.summary,
-        "warning" if trace.cause == "token-drift" else "error",
-        evidence=evidence,
-        outcome=failure if trace.verdict == "error" else "ok",
-        error=trace.error,
-    )
+
+    trace = follow(request, server, choose_tools(server, case.tokenizer), case.fix)
+    lengths = [cost.length for cost, traced in zip(costs, is_traced, strict=True) if traced]
+    known = iter(_gaps(trace, lengths, family.range_trim(release)))
+    gaps = (*(next(known) if traced else 0 for traced in is_traced), next(known))
+    return _Prompt(gaps, trace.prompt_total, trace.estimated_tokens, trace)
 
 
-def _size_findings(costs: Sequence[Cost]) -> list[Finding]:
+def _processor_findings(
+    request: Request, server: Server, costs: Sequence[Cost]
+) -> Iterator[Finding]:
     for index, cost in enumerate(costs):
         if cost.error:
-            message = f"The processor refuses the {cost.label}."
-            return [
-                finding(
-                    "image-size-rejected",
-                    message,
-                    outcome="rejected",
-                    error=cost.error,
-                    image=index,
-                )
-            ]
-    return []
-
-
-def _misplaced_findings(request: Request, server: Server, costs: Sequence[Cost]) -> list[Finding]:
-    """The processor always follows a request's settings; some releases' placeholders do not."""
-    family = server.family.configured(request.processor_kwargs)
-    if not costs or family == server.family_for(request):
-        return []
-    processed = price(family, tuple(map(server.as_received, request.images)))
-    places = [(index, cost) for index, cost in enumerate(costs) if cost.modality == "image"]
-    for made, (index, placed) in zip(processed, places, strict=False):
-        if made.grid != placed.grid:
-            message = (
-                f"vLLM {server.release.name} cuts the {made.label} by the request's "
-                f"mm_processor_kwargs, into {made.embeddings} embeddings, but lays out the prompt "
-                f"by the server's, for {placed.embeddings}. The model fails or sees wrong tiles."
+            message = say("simulate.size-refused", medium=cost.label)
+            yield finding(
+                "image-size-rejected", message, outcome="rejected", error=cost.error, image=index
             )
-            fix = "Move the setting to the server's --mm-processor-kwargs."
-            return [finding("placeholder-mismatch", message, fix=fix, image=index)]
-    return []
+            break
+
+    # The processor always follows a request's settings, but some releases' placeholders do not.
+    if not costs or not request.processor_kwargs:
+        return
+    family = server.family.configured(request.processor_kwargs)
+    processed = price(family, tuple(map(server.as_received, request.images)))
+    placed = [(index, cost) for index, cost in enumerate(costs) if cost.modality == "image"]
+    for cut, (index, placeholder) in zip(processed, placed, strict=False):
+        if cut.grid != placeholder.grid:
+            message = say(
+                "simulate.tiles-misplaced",
+                release=server.release.name,
+                medium=cut.label,
+                embeddings=cut.embeddings,
+                placeholders=placeholder.embeddings,
+            )
+            fix = say("simulate.move-kwargs-to-server")
+            yield finding("placeholder-mismatch", message, fix=fix, image=index)
+            break
 
 
-def _with_answer(request: Request, text: int, server: Server) -> int:
-    """max_tokens, and what the server adds to it for its check: the unexpanded prompt."""
+def _context_for_answer(request: Request, prompt: _Prompt, server: Server) -> int:
+    """Return max_tokens plus what the server adds to it for its check: the unexpanded prompt."""
     if request.attached or not request.max_tokens:
         return 0
-    return request.max_tokens if server.release.clamps_max_tokens else text + request.max_tokens
+    return request.max_tokens + (0 if server.release.clamps_max_tokens else prompt.tokens)
 
 
-def _overflow(message: str) -> Finding:
-    return finding("context-overflow", message, outcome="rejected")
+def _context_needed(request: Request, prompt: _Prompt, total: int, server: Server) -> int:
+    needed = max(total + 1, _context_for_answer(request, prompt, server))
+    kept = request.options.get("truncate_prompt_tokens")
+    if type(kept) is int and kept != 0 and not request.media:
+        return min(needed, max(kept, 0) + (request.max_tokens or 1))
+    return needed
 
 
-def calculate(case: Case, server: Server, startup: Startup) -> Simulation:
+def _context_findings(
+    request: Request, prompt: _Prompt, total: int, server: Server, limit: int
+) -> Iterator[Finding]:
+    """Yield the overflow of the context. It is a warning if an estimated count decides it."""
+    needed = _context_needed(request, prompt, total, server)
+    margin = math.ceil(_ESTIMATE_ERROR * prompt.estimated_tokens)
+    is_truncated = "truncate_prompt_tokens" in request.options and needed <= total
+    is_close = needed - margin <= limit < needed + margin
+    is_unsure = is_close and not is_truncated and (request.max_tokens or 0) < needed
+
+    if needed <= limit:
+        if is_unsure:
+            message = say("simulate.context-is-close", needed=needed, limit=limit)
+            yield finding("context-overflow", message, "warning")
+        return
+    if _context_for_answer(request, prompt, server) <= limit:
+        media_tokens = total - sum(prompt.gaps)
+        message = say("simulate.prompt-too-long", total=total, media=media_tokens, limit=limit)
+    elif server.release.clamps_max_tokens:
+        message = say("simulate.answer-too-long", answer=request.max_tokens, limit=limit)
+    else:
+        message = say(
+            "simulate.text-and-answer-too-long",
+            answer=request.max_tokens,
+            text=prompt.tokens,
+            limit=limit,
+        )
+    if is_unsure:
+        message = say("simulate.may-just-fit", overflow=message)
+    yield finding(
+        "context-overflow", message, "warning" if is_unsure else "error", outcome="rejected"
+    )
+
+
+def calculate(
+    case: Case, server: Server, startup: Startup, image_tokens: float = TRACED_TOKENS
+) -> Simulation:
+    """Run the case's request through a server that has started."""
     given, model, limits = case.request or user_turn("Hello"), server.model, startup.limits
-    request = _followed_part(given)
+    request = _followed_parts(given)
     counts_media = not model.uncounted and (model.takes_images or not request.images)
     clips = count_clips(request, server)
     costs = _costs(request, clips, server) if counts_media else ()
-
-    trace, estimated, prompt_findings = None, 0, []
     if case.gaps is not None:
-        gaps, text = case.gaps, sum(case.gaps)
-    elif model.uncounted or (request.media and not counts_media):
-        text = estimated = estimate_tokens(request.text)
-        gaps = (text,)
+        prompt = _Prompt(case.gaps, sum(case.gaps))
+    elif not counts_media:
+        estimate = estimate_tokens(request.text)
+        prompt = _Prompt((estimate,), estimate, estimate)
     else:
-        traced, tools = _traced(request, clips, server), choose_tools(server, case.tokenizer)
-        trace = follow(
-            request if all(traced) else _with_only(request, traced), server, tools, case.fix
-        )
-        lengths = [cost.length for cost in compress(costs, traced)]
-        known = iter(_gaps(trace, lengths, server.family.range_trim(server.release)))
-        gaps = (*(next(known) if is_traced else 0 for is_traced in traced), next(known))
-        text, estimated = trace.prompt_total, trace.estimated_tokens
-        if trace.cause not in (None, "image-size-rejected") and follows_prompt(given, server):
-            prompt_findings = [_prompt_finding(trace, server)]
-
-    total, limit = sum(gaps) + sum(cost.length for cost in costs), limits.max_model_len
-    with_answer, kept = (
-        _with_answer(request, text, server),
-        request.options.get("truncate_prompt_tokens"),
-    )
-    needed = max(total + 1, with_answer)
-    if type(kept) is int and kept != 0 and not request.media:
-        needed = min(needed, max(kept, 0) + (request.max_tokens or 1))
+        prompt = _traced_prompt(case, request, server, clips, costs, image_tokens)
+    total = sum(prompt.gaps) + sum(cost.length for cost in costs)
+    needed = _context_needed(request, prompt, total, server)
+    longest = max(total if costs else 0, limits.largest_item)
 
     findings = [
         *startup.findings,
-        *tool_findings(case, request, server),
-        *body_findings(request, server),
+        *float16_findings(server, startup, case.request),
+        *check_request(case, given, server),
+        *byte_findings(request, costs, server),
+        *check_prompt(case, request, server, prompt.trace, longest),
+        *_processor_findings(request, server, costs),
+        *_context_findings(request, prompt, total, server, limits.max_model_len),
     ]
-    findings += byte_findings(request, costs, server)
-    if min(needed, with_answer) > limit:
-        beside = f" with {text} tokens of text" if with_answer > (request.max_tokens or 0) else ""
-        findings.append(
-            _overflow(f"max_tokens {request.max_tokens}{beside} exceeds --max-model-len {limit}.")
-        )
-    findings += (
-        prompt_findings + _size_findings(costs) + _misplaced_findings(request, server, costs)
-    )
     progress: tuple[int, ...] = ()
-    if min(needed, total + 1) > limit:
-        kinds = "media" if request.clips else "images"
-        message = (
-            f"The prompt takes {total} tokens, {total - sum(gaps)} of them for {kinds}, and "
-            f"--max-model-len {limit} leaves no room for an answer."
-        )
-        findings.append(_overflow(message))
-    elif not limits.runs_v0 and not any(each.code in _BEFORE_THE_SCHEDULER for each in findings):
-        stopped, progress = run_scheduler(costs, gaps, server, limits)
+    is_scheduled = not limits.runs_v0 and min(needed, total + 1) <= limits.max_model_len
+    if is_scheduled and _BEFORE_THE_SCHEDULER.isdisjoint(finding.code for finding in findings):
+        stopped, progress = run_scheduler(costs, prompt.gaps, server, limits)
         findings += filter(None, [stopped])
-    findings += filter(None, [startup.memory.finding])  # last, so that it hides nothing
-    findings += [*_left_out(given, server), *unchecked_clips(request, clips, server)]
+    findings += filter(None, [startup.memory.finding])  # last, so that it hides no other stop
+    findings += [*startup.memory.unchecked_findings, *unchecked_clips(request, clips, server)]
     if model.uncounted:
-        what = f"the prompt and its images, since {model.uncounted}"
+        what = say("simulate.prompt-not-counted", reason=model.uncounted)
         findings.append(not_checked(what, outcome="not checked"))
-    case = replace(case, deployment=server.deployment)
+
+    if case.deployment is not server.deployment:
+        case = replace(case, deployment=server.deployment)
     return Simulation(
-        case,
-        server,
-        request,
-        startup,
-        tuple(findings),
-        costs,
-        gaps,
-        trace,
-        estimated,
-        needed,
-        progress,
+        case=case,
+        server=server,
+        request=request,
+        startup=startup,
+        findings=tuple(findings),
+        costs=costs,
+        gaps=prompt.gaps,
+        trace=prompt.trace,
+        estimated_tokens=prompt.estimated_tokens,
+        context_needed=needed,
+        progress=progress,
     )

@@ -4,9 +4,10 @@ from dataclasses import replace
 from functools import lru_cache
 
 from mmlab.core.behaviour import Limits
-from mmlab.core.errors import MmlabError, clip
+from mmlab.core.errors import MmlabError
 from mmlab.core.gpus import Gpu
 from mmlab.core.media import Image
+from mmlab.core.messages import say
 from mmlab.core.releases import Release
 from mmlab.models.family import Family, Item
 from mmlab.simulate import recorded
@@ -16,7 +17,7 @@ UNKNOWN_LENGTH = 2**31 - 1  # no prompt is refused for a context that is not kno
 
 
 def runs_v0(server: Server) -> bool:
-    """Whether the old engine runs, which has no encoder budget."""
+    """Return whether the old engine runs, which has no encoder budget."""
     release, deployment = server.release, server.deployment
     if release.v0 != "runs":
         return False
@@ -30,7 +31,7 @@ def runs_v0(server: Server) -> bool:
 
 
 def item_limit(server: Server, modality: str) -> int:
-    """How many items of a modality one request may hold."""
+    """Return how many items of a modality one request may hold."""
     if server.deployment.language_model_only or server.model.takes(modality) is False:
         return 0
     given = server.deployment.limit_mm_per_prompt.get(modality)
@@ -43,7 +44,7 @@ def item_limit(server: Server, modality: str) -> int:
 
 
 def needs_whole_prompts(server: Server) -> bool:
-    """Whether chunked prefill is off, so that a batch must hold the longest prompt."""
+    """Return whether chunked prefill is off, so that a batch must hold the longest prompt."""
     asked = server.deployment.enable_chunked_prefill
     if runs_v0(server):
         return not asked and server.model.takes_images
@@ -71,7 +72,7 @@ def _default_scale(server: Server) -> int:
 
 
 def max_num_seqs(server: Server) -> int:
-    """Before a small batch lowers it."""
+    """Return --max-num-seqs or its default, before a small batch lowers it."""
     is_large = server.release.default_seqs == "1024" or _is_large(server.release, server.gpu)
     return server.deployment.max_num_seqs or (1024 if is_large else 256) * _default_scale(server)
 
@@ -90,13 +91,13 @@ def _batch(server: Server, max_model_len: int, declared_item: int) -> int:
     return batch
 
 
-@lru_cache  # a search for a cure asks this of one release many times
+@lru_cache  # the search for a fix asks this of one release many times
 def _profiled(family: Family, release: Release, max_model_len: int) -> tuple[Item, ...]:
     return family.profiled(release, max_model_len)
 
 
 def limits_of(server: Server) -> tuple[Limits, tuple[Item, ...]]:
-    """The limits, and the profiler's items: by the formula, or else as a real run recorded them."""
+    """Return the limits and the profiler's items, by the formula or as a real run recorded."""
     deployment, release, model = server.deployment, server.release, server.model
     real = recorded.recall(server, recorded.profile_question(server)) or {}
     length = deployment.max_model_len or real.get("max_model_len") or model.context_length
@@ -130,17 +131,16 @@ def limits_of(server: Server) -> tuple[Limits, tuple[Item, ...]]:
 
 
 def gpu_notes(server: Server) -> tuple[str, ...]:
-    """What was assumed about the GPU, where it sets the default batch."""
+    """Return what was assumed about the GPU, if that sets the default batch."""
     deployment, release, gpu = server.deployment, server.release, server.gpu
     if deployment.max_num_batched_tokens:
         return ()
     if not server.known_gpu:
-        what = (
-            f"The GPU {clip(deployment.gpu)} is not known" if deployment.gpu else "No GPU was given"
-        )
         batch = _default_batch(release, gpu, deployment.offline)
-        return (f"{what}: one under 70 GiB is assumed, so the default batch is {batch}.",)
+        if deployment.gpu:
+            return (say("startup.unknown-gpu", batch=batch),)
+        return (say("startup.no-gpu", batch=batch),)
     larger = replace(gpu, memory_gib=80)
     if gpu.name == "A100" and _is_large(release, larger) != _is_large(release, gpu):
-        return (f"The A100 is taken to have {gpu.memory_gib} GB; the 80 GB one batches more.",)
+        return (say("startup.smaller-a100", size=gpu.memory_gib),)
     return ()

@@ -12,6 +12,7 @@ from typing import Any
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding, Outcome, finding
 from mmlab.core.known_errors import known_errors
+from mmlab.core.messages import say
 from mmlab.core.request import Request
 from mmlab.core.secrets import redact
 from mmlab.core.storage import cache_folder, write_atomically
@@ -26,7 +27,7 @@ def _path(server: Server, question: list[Any]) -> Path:
 
 
 def profile_question(server: Server) -> list[Any]:
-    """All that the profiler's largest item depends on."""
+    """Return all that the profiler's largest item depends on."""
     names = ("mm_processor_kwargs", "limit_mm_per_prompt", "max_model_len", "language_model_only")
     return ["profile", [getattr(server.deployment, name) for name in names]]
 
@@ -60,12 +61,10 @@ def recall(server: Server, question: list[Any]) -> dict[str, Any] | None:
 
 
 def real_finding(server: Server, outcome: Outcome, error: str | None) -> Finding:
-    """A real release's failure, named by the catalogue where it knows the message."""
+    """Return a real release's failure, with the catalogue's cause if it knows the message."""
     details: dict[str, Any] = {"outcome": outcome, "error": error, "how": "real vLLM"}
-    who = f"Real vLLM {server.release.name}"
+    release = server.release.name
     if outcome == "hang":
-        return finding(
-            "encoder-hang", f"{who} admits the request and never schedules it.", **details
-        )
-    unknown = finding("unknown-error", f"{who} fails with: {redact(error or '')[:300]}", **details)
-    return next(known_errors(error or "", **details), unknown)
+        return finding("encoder-hang", say("real.hangs", release=release), **details)
+    message = say("real.fails", release=release, error=redact(error or "")[:300])
+    return next(known_errors(error or "", **details), finding("unknown-error", message, **details))

@@ -1,8 +1,20 @@
-"""vLLM's V1 scheduler, restated for one request with images."""
+"""Whether a prompt is admitted and ever finished: vLLM's V1 scheduler, restated for one request."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
+
+from mmlab.core.behaviour import Limits
+from mmlab.core.finding import CAUSES, Finding, finding, not_checked
+from mmlab.core.media import Cost
+from mmlab.core.messages import say
+from mmlab.simulate.server import Server
+
+_SCHEDULER_SOURCE = (
+    "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/core/sched/scheduler.py"
+)
+_VIDEO_HANG = "https://github.com/vllm-project/vllm/issues/26223"
 
 
 class Slot(NamedTuple):
@@ -24,7 +36,7 @@ class Rules:
 
 class Schedule(NamedTuple):
     progress: tuple[int, ...]  # prompt tokens computed after each step
-    blocked_by: int | None  # the image at which the request waits for ever
+    blocked_by: int | None  # the image at which the request hangs forever
 
 
 @lru_cache(maxsize=256)
@@ -51,6 +63,76 @@ def schedule(total: int, slots: tuple[Slot, ...], rules: Rules) -> Schedule:
         while done < encoded and slots[done].offset + slots[done].length <= computed:
             done += 1
     return Schedule(tuple(progress), None)
+
+
+def _slots(costs: Sequence[Cost], gaps: Sequence[int], trim: int, limits: Limits) -> list[Slot]:
+    slots, offset = [], 0
+    for cost, gap in zip(costs, gaps, strict=False):
+        length = cost.length - 2 * trim
+        slots.append(Slot(offset + gap + trim, length, min(limits.charge(cost), length)))
+        offset += gap + cost.length
+    return slots
+
+
+def _admission_finding(
+    index: int, slot: Slot, cost: Cost, server: Server, limits: Limits
+) -> Finding | None:
+    if slot.charge > limits.ceiling and not limits.profiled:
+        what = say(
+            "scheduler.unprofiled", medium=cost.label, charge=slot.charge, batch=limits.batch
+        )
+        return not_checked(what, outcome="not checked", image=index)
+    if slot.charge > limits.cache and (wording := server.release.over_budget_error):
+        figures = {"charge": slot.charge, "budget": limits.cache}
+        message = say("scheduler.rejected", medium=cost.label, **figures)
+        error = say(wording, modality=cost.modality, **figures)
+        return finding("encoder-rejected", message, outcome="rejected", error=error, image=index)
+    return None
+
+
+def _hang_finding(index: int, slot: Slot, cost: Cost, limits: Limits) -> Finding:
+    source = _SCHEDULER_SOURCE  # no upstream issue describes the two rarer hangs
+    if slot.charge > limits.ceiling:
+        message = say(
+            "scheduler.over-budget",
+            medium=cost.label,
+            charge=slot.charge,
+            budget=limits.ceiling,
+            excess=slot.charge - limits.ceiling,
+        )
+        source = _VIDEO_HANG if cost.modality == "video" else CAUSES["encoder-hang"].source
+    elif limits.whole_items and slot.length > limits.batch:
+        message = say(
+            "scheduler.over-batch", medium=cost.label, length=slot.length, batch=limits.batch
+        )
+    else:
+        message = say("scheduler.shared-token", medium=cost.label, cache=limits.cache)
+    evidence = say("scheduler.limits", batch=limits.batch, largest=limits.largest_item)
+    return finding(
+        "encoder-hang", message, outcome="hang", evidence=evidence, image=index, source=source
+    )
+
+
+def run_scheduler(
+    costs: Sequence[Cost], gaps: Sequence[int], server: Server, limits: Limits
+) -> tuple[Finding | None, tuple[int, ...]]:
+    """Return what stops the prompt, if anything, and its computed tokens after each step.
+
+    `gaps` are the text tokens before each medium and after the last; -1 is a shared token.
+    """
+    release = server.release
+    slots = _slots(costs, gaps, server.family.range_trim(release), limits)
+    for index, (slot, cost) in enumerate(zip(slots, costs, strict=True)):
+        if stopped := _admission_finding(index, slot, cost, server, limits):
+            return stopped, ()
+    rules = Rules(
+        limits.batch, limits.budget, limits.cache, limits.whole_items, release.waits_for_whole_item
+    )
+    total = sum(gaps) + sum(cost.length for cost in costs)
+    progress, blocked = schedule(total, tuple(slots), rules)
+    if blocked is None:
+        return None, progress
+    return _hang_finding(blocked, slots[blocked], costs[blocked], limits), progress
 
 
 class Work(NamedTuple):
@@ -80,7 +162,7 @@ def _advance(last: Work, allowed: int, answered: int, answer: int) -> Work:
 def beside_text(
     progress: tuple[int, ...], total: int, batch: int, text: int = 20, answer: int = 2
 ) -> list[Step]:
-    """The image request's steps, with a short text request that gets what is left of each batch."""
+    """Return the image request's steps, beside a text request that gets the rest of each batch."""
     steps = [Step(0, Work("waiting", 0, 0, total), Work("waiting", 0, 0, text))]
     image_answered = text_answered = 0
     while True:

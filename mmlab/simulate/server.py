@@ -12,6 +12,7 @@ from mmlab.core.deployment import Deployment
 from mmlab.core.errors import NotCovered
 from mmlab.core.gpus import DEFAULT_GPU, Gpu, find_gpu
 from mmlab.core.media import Image
+from mmlab.core.messages import say
 from mmlab.core.releases import RELEASES, Release, find_release, parse_version
 from mmlab.core.request import Request
 from mmlab.core.result import Basis
@@ -30,7 +31,7 @@ class Server:
     release_notes: tuple[str, ...]
 
     def but(self, **changes: Any) -> "Server":
-        """The same model under a changed deployment."""
+        """Return the same model under a changed deployment."""
         return _server(self.deployment.changed(**changes), self.model)
 
     @cached_property
@@ -46,7 +47,7 @@ class Server:
         return versioned.configured(self.deployment.mm_processor_kwargs)
 
     def family_for(self, request: Request) -> Family:
-        """The family with the server's processor settings, and then the request's."""
+        """Return the family with the server's processor settings, and then the request's."""
         return self.family.for_request(request.processor_kwargs, self.release)
 
     @cached_property
@@ -58,45 +59,54 @@ class Server:
         return self.known_gpu or DEFAULT_GPU
 
     def as_received(self, image: Image) -> Image:
-        """The image at the size that this release gives its processor."""
+        """Return the image at the size that this release gives its processor."""
         if not image.known:
             return replace(image, width=ASSUMED_SIZE[0], height=ASSUMED_SIZE[1])
         return image.upright() if self.release.applies_exif_rotation else image
 
     def image_notes(self, images: Sequence[Image]) -> list[str]:
-        notes = []
+        notes: list[str] = []
         if not all(image.known for image in images):
-            notes.append("An image of unknown size is taken to be {}×{}.".format(*ASSUMED_SIZE))
+            width, height = ASSUMED_SIZE
+            notes.append(say("simulate.image-size-assumed", width=width, height=height))
         if any(image.rotated for image in images):
-            verb = "applies" if self.release.applies_exif_rotation else "ignores"
-            notes.append(f"vLLM {self.release.name} {verb} an image's EXIF rotation.")
+            if self.release.applies_exif_rotation:
+                notes.append(say("simulate.exif-applied", release=self.release.name))
+            else:
+                notes.append(say("simulate.exif-ignored", release=self.release.name))
         return notes
 
     def basis(self, *assumptions: str) -> Basis:
+        """Return how a result for this server is known, with these assumptions beside its own."""
         ignored = self.family.unknown_settings(self.deployment.mm_processor_kwargs)
-        notes = [f"mmlab does not know the processor setting {name}." for name in ignored]
+        notes = [say("simulate.unknown-setting", name=name) for name in ignored]
         if self.model.known_as != self.model.name:
-            notes.append(f"The model is taken to be {self.model.known_as}, by its served name.")
-        versions = [f"vLLM {self.deployment.vllm or self.release.name}"]
+            notes.append(say("simulate.known-by-served-name", model=self.model.known_as))
+        versions = [say("simulate.vllm-version", version=self.deployment.vllm or self.release.name)]
         if self.transformers:
-            versions.append(f"transformers {self.transformers}")
-        everything = (*self.release_notes, *notes, *self.family.notes(), *assumptions)
-        how: Any = "measured" if self.family.own_tokenizer() else "calculated"
-        return Basis(how, self.model.name, tuple(versions), tuple(dict.fromkeys(everything)))
+            versions.append(say("simulate.transformers-version", version=str(self.transformers)))
+        return Basis(
+            "measured" if self.family.own_tokenizer() else "calculated",
+            self.model.name,
+            tuple(versions),
+            tuple(dict.fromkeys((*self.release_notes, *notes, *self.family.notes(), *assumptions))),
+        )
 
 
 def releases_for(model: Model) -> list[Release]:
-    """Every release on which mmlab can follow this model."""
+    """Return every release on which mmlab can follow this model."""
     family = model.family
-    return [each for each in RELEASES if not family.has_formula or family.key in each.families]
+    return [
+        release for release in RELEASES if not family.has_formula or family.key in release.families
+    ]
 
 
 def _server(deployment: Deployment, model: Model) -> Server:
     release, notes = find_release(deployment.vllm)
     if model.family.has_formula and model.family.key not in release.families:
+        family, first = model.family.title, releases_for(model)[0].name
         raise NotCovered(
-            f"vLLM {release.name} does not know {model.family.title}. "
-            f"Use {releases_for(model)[0].name} or later."
+            say("simulate.release-lacks-family", release=release.name, family=family, first=first)
         )
     if deployment.model != model.name:
         deployment = replace(deployment, model=model.name)
@@ -104,6 +114,7 @@ def _server(deployment: Deployment, model: Model) -> Server:
 
 
 def resolve(case: Case, download: bool = False) -> Server:
+    """Find the case's model and release."""
     deployment = case.deployment
     served = deployment.other_flags.get("served_model_name") or ""
     served_as = str(served[0] if isinstance(served, list) else served)

@@ -1,4 +1,4 @@
-"""The one way from a case to an observation."""
+"""The one way from a case to a simulation, and from a simulation to a variation of it."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,17 +6,22 @@ from typing import Any
 from mmlab.core.case import Case, spread
 from mmlab.core.errors import MmlabError, NotCovered
 from mmlab.core.finding import finding, not_checked
+from mmlab.core.limits import TRACED_TOKENS
 from mmlab.core.media import Medium
-from mmlab.core.progress import Report, silent
+from mmlab.core.messages import say
 from mmlab.core.request import Request, user_turn
 from mmlab.simulate import recorded
 from mmlab.simulate.calculate import calculate
 from mmlab.simulate.clips import count_clips, needs_files
+from mmlab.simulate.command_checks import check_command
 from mmlab.simulate.inside import with_inside
 from mmlab.simulate.memory.verdict import MemoryCheck, check_memory
 from mmlab.simulate.server import Server, resolve
 from mmlab.simulate.simulation import Simulation, Startup
 from mmlab.simulate.startup import start
+
+# A search varies one case hundreds of times, so a variation spells out few image tokens.
+_VARIED_IMAGE_TOKENS = 4096
 
 
 def _start(case: Case, server: Server, earlier: MemoryCheck) -> Startup:
@@ -29,87 +34,92 @@ def _start(case: Case, server: Server, earlier: MemoryCheck) -> Startup:
 
 
 def simulate(
-    case: Case, *, real: bool = False, download: bool = False, report: Report = silent
+    case: Case, *, download: bool = False, image_tokens: float = TRACED_TOKENS
 ) -> Simulation:
-    """What vLLM does with a case.
+    """Calculate what vLLM does with a case.
 
-    A formula answers where the model has one. For any other model its processor does, with what
-    an earlier real run recorded. With `real`, the release itself runs too, and gives `.measured`.
-    `download` fetches the model's own tokenizer even where a formula could do without.
+    A formula answers if the model has one. For any other model its processor does, together with
+    what an earlier real run recorded. `download` fetches the model's own tokenizer even if a
+    formula can do without it. Images of over `image_tokens` in all are counted but not traced.
     """
-    server = resolve(case, download or real)
+    case = check_command(case)
+    server = resolve(case, download)
     if case.request and case.request.clips and not (server.family.video or server.model.folder):
         server = resolve(case, download=needs_files(case.request, server))
-    seen = with_inside(calculate(case, server, _start(case, server, MemoryCheck())))
-    if real:
-        from mmlab.real.run import run_real
-
-        return run_real(seen, report)
-    return _with_recording(seen)
+    simulation = calculate(case, server, _start(case, server, MemoryCheck()), image_tokens)
+    return _with_recording(with_inside(simulation) if simulation.has_whole_trace else simulation)
 
 
-def restart(seen: Simulation, **flags: Any) -> Startup:
-    """Only the start under other flags, which is quicker than `vary`."""
-    return _start(seen.case, seen.server.but(**flags), seen.startup.memory)
+def restart(simulation: Simulation, **flags: Any) -> Startup:
+    """Return only the start-up under other flags, which is quicker than `vary`."""
+    return _start(simulation.case, simulation.server.but(**flags), simulation.startup.memory)
 
 
-def vary(seen: Simulation, request: Request | None = None, **flags: Any) -> Simulation:
-    """The same model with another request, or under other flags or versions."""
-    server = seen.server.but(**flags) if flags else seen.server
-    startup = _start(seen.case, server, seen.startup.memory) if flags else seen.startup
-    case = replace(seen.case, request=request) if request else seen.case
-    return _with_recording(calculate(case, server, startup))
+def vary(simulation: Simulation, request: Request | None = None, **flags: Any) -> Simulation:
+    """Simulate the same model with another request, or under other flags or versions."""
+    case, server, startup = simulation.case, simulation.server, simulation.startup
+    if flags:
+        server = server.but(**flags)
+        startup = _start(case, server, startup.memory)
+    if request:
+        case = replace(case, request=request)
+    return _with_recording(calculate(case, server, startup, _VARIED_IMAGE_TOKENS))
 
 
-def with_counted_text(seen: Simulation, gaps: tuple[int, ...] | None = None) -> Simulation:
-    """The same with its text only counted. That skips the tokenizer, so it is quick to vary."""
-    case = replace(seen.case, request=seen.request, gaps=gaps or seen.gaps)
-    return calculate(case, seen.server, seen.startup)
+def with_request(simulation: Simulation, request: Request) -> Simulation:
+    """Simulate another request on the same server, with its own text and not a count of it."""
+    case = replace(simulation.case, request=request, gaps=None)
+    return vary(replace(simulation, case=case))
 
 
-def with_lone_medium(seen: Simulation, medium: Medium, text_tokens: int) -> Simulation:
-    """The same server and processor settings, for one image or clip and some text."""
-    request = user_turn(medium, mm_processor_kwargs=seen.request.processor_kwargs)
-    case = replace(seen.case, request=request, gaps=spread(text_tokens, 1))
-    return calculate(case, seen.server, seen.startup)
+def with_counted_text(simulation: Simulation, gaps: tuple[int, ...] | None = None) -> Simulation:
+    """Simulate the same with its text only counted. That skips the tokenizer, so it is quick."""
+    case = replace(simulation.case, request=simulation.request, gaps=gaps or simulation.gaps)
+    return _with_recording(calculate(case, simulation.server, simulation.startup))
 
 
-def require_counts(seen: Simulation) -> Simulation:
-    """For results that are nothing without the images' token counts."""
-    model = seen.server.model
+def with_lone_medium(simulation: Simulation, medium: Medium, text_tokens: int) -> Simulation:
+    """Simulate one image or clip and some text, with the same server and processor settings."""
+    request = user_turn(medium, mm_processor_kwargs=simulation.request.processor_kwargs)
+    case = replace(simulation.case, request=request, gaps=spread(text_tokens, 1))
+    return _with_recording(calculate(case, simulation.server, simulation.startup))
+
+
+def require_counts(simulation: Simulation) -> Simulation:
+    """Return the simulation, or raise if its media's tokens could not be counted."""
+    model = simulation.server.model
     if model.uncounted:
-        raise NotCovered(f"mmlab cannot count this model's image tokens, since {model.uncounted}")
-    if seen.request.images and not model.takes_images:
+        raise NotCovered(say("simulate.cannot-count-images", reason=model.uncounted))
+    if simulation.request.images and not model.takes_images:
         raise MmlabError(f"{model.name} takes no images. Choose a model that does.")
-    for clip in count_clips(seen.request, seen.server):
+    for clip in count_clips(simulation.request, simulation.server):
         if clip.uncounted:
-            modality = clip.cost.modality
-            raise NotCovered(f"mmlab cannot count {modality} for {model.name}: {clip.uncounted}")
-    return seen
+            modality, reason = clip.cost.modality, clip.uncounted
+            raise NotCovered(
+                say("simulate.cannot-count", modality=modality, model=model.name, reason=reason)
+            )
+    return simulation
 
 
-def _with_recording(seen: Simulation) -> Simulation:
-    """Without a formula, vLLM's own handling of a prompt is known only from a real run."""
-    server = seen.server
-    if server.family.has_formula or seen.case.gaps is not None:
-        return seen
-    run = recorded.recall(server, recorded.request_question(server, seen.request))
+def _with_recording(simulation: Simulation) -> Simulation:
+    """Add what a real run recorded. Without a formula, nothing else knows vLLM's own part."""
+    server, findings = simulation.server, simulation.findings
+    is_counted = simulation.case.gaps is not None  # then only the profiler's part is missing
+    if server.family.has_formula or server.model.uncounted:
+        return simulation
+    if is_counted and simulation.limits.profiled:
+        return simulation
+    question = recorded.request_question(server, simulation.request)
+    run = None if is_counted else recorded.recall(server, question)
     if run is None:
-        if server.model.uncounted:
-            return seen
-        what = (
-            f"what only vLLM {server.release.name} knows of this model: whether it loads it, how "
-            "it places its images, and its profiler's largest item."
-        )
-        advice = "Run `mmlab verify` with the same arguments. It needs no GPU or weights."
-        return replace(seen, findings=(*seen.findings, not_checked(what, fix=advice)))
-    findings = seen.findings
-    if run["outcome"] != seen.outcome:  # the real release is right
-        findings = tuple(each for each in findings if each.outcome == "ok")
+        what = say("simulate.only-vllm-knows", release=server.release.name)
+        unchecked = not_checked(what, fix=say("simulate.run-verify"))
+        return replace(simulation, findings=(*findings, unchecked))
+    if run["outcome"] != simulation.outcome:  # the real release is right
+        findings = tuple(finding for finding in findings if finding.outcome == "ok")
         if run["outcome"] != "ok":
             findings = (recorded.real_finding(server, run["outcome"], run["error"]), *findings)
     if run["equals_processor"] is False:
-        message = "Real vLLM gives the model other ids than its own processor does."
-        findings += (finding("token-drift", message, "warning", how="real vLLM"),)
-    trace = seen.trace and replace(seen.trace, checked=bool(run["equals_processor"]))
-    return replace(seen, findings=findings, trace=trace)
+        findings += (finding("token-drift", say("real.other-ids"), "warning", how="real vLLM"),)
+    trace = simulation.trace and replace(simulation.trace, checked=bool(run["equals_processor"]))
+    return replace(simulation, findings=findings, trace=trace)

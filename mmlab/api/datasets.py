@@ -1,0 +1,214 @@
+"""Answers about a whole dataset, a GPU's memory, the costliest image and several models."""
+
+import csv as csv_module
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, fields, replace
+from typing import Any
+
+from mmlab.analysis.cost import Comparison, compare_models
+from mmlab.analysis.dataset import DatasetJudge
+from mmlab.analysis.memory import Memory, memory_of
+from mmlab.analysis.scan import Scan, Scanned, scan_entries
+from mmlab.analysis.worst_case import WorstCase, find_worst_case
+from mmlab.api.calculate import ModelName, simulate_media
+from mmlab.core.case import Case, spread
+from mmlab.core.deployment import whole_number
+from mmlab.core.errors import MmlabError
+from mmlab.core.progress import Report, reporting
+from mmlab.core.request import Request, user_turn
+from mmlab.core.storage import atomic_file
+from mmlab.diagnosis.verdict import judge
+from mmlab.models.registry import FAMILIES
+from mmlab.read.case import read_case
+from mmlab.read.clips import read_media
+from mmlab.read.dataset import Entry, read_dataset
+from mmlab.read.images import read_image
+from mmlab.simulate.simulate import require_counts, simulate
+from mmlab.simulate.simulation import Simulation
+
+Source = str | os.PathLike[str]
+_ROWS_SEARCHED_FOR_MODEL = 20
+
+
+def _as_text(value: Any) -> Any:
+    """Quote a cell that begins like a formula, which a spreadsheet would run."""
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
+    return f"'{value}" if is_formula else value
+
+
+@contextmanager
+def _csv_writer(path: Source | None) -> Iterator[Callable[[Scanned], object]]:
+    if path is None:
+        yield lambda row: None
+        return
+    # The byte-order mark tells Excel that this is UTF-8.
+    with atomic_file(path, "x", encoding="utf-8-sig", errors="replace", newline="") as file:
+        writer = csv_module.writer(file)
+        writer.writerow(column.name for column in fields(Scanned))
+        yield lambda row: writer.writerow(map(_as_text, astuple(row)))
+
+
+def _with_progress(entries: Iterator[Entry], report: Report) -> Iterator[Entry]:
+    for count, entry in enumerate(entries):
+        if count % 100 == 0:
+            report(f"Scanned {count:,}", None)
+        yield entry
+
+
+def scan(
+    source: Source,
+    model: ModelName | None = None,
+    *,
+    serve: Any = None,
+    vllm: str | None = None,
+    transformers: str | None = None,
+    gpu: str | None = None,
+    text_tokens: int = 100,
+    csv: Source | None = None,
+    progress: Report | bool = True,
+    trust_remote_code: bool = False,
+) -> Scan:
+    """Check a folder of images, or a JSON Lines file of requests, before sending it.
+
+    `text_tokens` go with each image of a folder. `csv` gets one row for each item.
+
+    >>> mmlab.scan(mmlab.sample("house.png"), "guard4", vllm="0.9.2", gpu="A100").counts
+    {'encoder-hang': 1}
+    """
+    text_tokens = whole_number(text_tokens, "text_tokens", least=0)
+    versions: dict[str, Any] = {"vllm": vllm, "transformers": transformers, "gpu": gpu}
+    case = read_case(model=model, serve=serve, trust_remote_code=trust_remote_code, **versions)
+    entries = read_dataset(source)
+    if not case.deployment.model:
+        head = list(itertools.islice(entries, _ROWS_SEARCHED_FOR_MODEL))
+        names = [item.model for _, item in head if isinstance(item, Request) and item.model]
+        if not names:
+            raise MmlabError("Name the model, or give the serve command.")
+        case = replace(case, deployment=replace(case.deployment, model=names[0]))
+        entries = itertools.chain(head, entries)
+    server_alone = require_counts(simulate(replace(case, request=None, gaps=(0,))))
+    with reporting(progress) as report, _csv_writer(csv) as write:
+        return scan_entries(_with_progress(entries, report), server_alone, text_tokens, write)
+
+
+def _is_dataset(request: Any) -> bool:
+    is_path = isinstance(request, (str, os.PathLike))
+    return is_path and (os.path.isdir(request) or str(request).endswith((".jsonl", ".jsonl.gz")))
+
+
+def _simulate_with_weights(case: Case) -> Simulation:
+    """Simulate the case, asking the hub only if the built-in sizes leave the weights in doubt."""
+    simulation = simulate(case)
+    account = simulation.startup.memory.account
+    is_exact = account and not account.setting.shape.doubt and not account.setting.shape.bits
+    return simulation if is_exact else simulate(case, download=True)
+
+
+def _memory_for_dataset(source: Source, server_alone: Simulation, text_tokens: int) -> Memory:
+    dataset = DatasetJudge(server_alone, text_tokens)
+
+    def simulations(report: Report) -> Iterator[Simulation]:
+        for name, item in _with_progress(read_dataset(source), report):
+            if isinstance(item, MmlabError):
+                raise MmlabError(f"{name}: {item} `scan` lists all such items.")
+            simulation = dataset.judge(item).simulation
+            yield require_counts(simulation) if simulation.request.media else simulation
+
+    with reporting(True) as report:
+        requests = simulations(report)
+        first = next(requests, None)
+        if first is None:
+            raise MmlabError(f"{source} holds no request or image.")
+        layout = memory_of(first, itertools.chain([first], requests))
+    return replace(layout, findings=dataset.verdict())
+
+
+def memory(
+    model: ModelName | None = None,
+    *,
+    gpu: str | None = None,
+    vllm: str | None = None,
+    serve: Any = None,
+    log: Source | None = None,
+    request: Any = None,
+    images: Any = None,
+    text_tokens: int = 100,
+    trust_remote_code: bool = False,
+    **flags: Any,
+) -> Memory:
+    """Lay out one GPU's memory: whether vLLM starts, the longest context, and the requests at once.
+
+    `flags` are vLLM's own: tensor_parallel_size, max_model_len, quantization, kv_cache_dtype and
+    so on. `serve` gives them as a command. The figures in a start-up `log` replace the estimates.
+    `request` is what `diagnose` or `scan` takes. Without it, `images` and `text_tokens` make one.
+
+    >>> found = mmlab.memory("guard4", gpu="L4", tensor_parallel_size=2, max_model_len=8192)
+    >>> found.fits, found.kv_bytes_per_request / 2**30
+    (True, 0.75)
+    >>> mmlab.memory("guard4", gpu="L4").cures[0].cost
+    'quantisation'
+    """
+    text_tokens = whole_number(text_tokens, "text_tokens", least=0)
+    source, gaps = None, None
+    if _is_dataset(request):
+        source, request = request, None
+    elif request is None and images is not None:
+        media = read_media(images)
+        request, images, gaps = user_turn(*media), None, spread(text_tokens, len(media))
+    case = read_case(
+        request,
+        model=model,
+        serve=serve,
+        log=log,
+        images=images,
+        trust_remote_code=trust_remote_code,
+        vllm=vllm,
+        gpu=gpu,
+        **flags,
+    )
+    if not case.deployment.model:
+        raise MmlabError("Name the model, or give the serve command.")
+    if not case.deployment.gpu and not case.log.is_given:
+        raise MmlabError('Name the GPU as nvidia-smi does, such as "L4" or "A100-SXM4-80GB".')
+    # Without a log, the arguments are all the flags that there are.
+    knows_flags = case.knows_flags or not case.log.is_given
+    gaps = gaps if case.request else (text_tokens,)
+    simulation = _simulate_with_weights(replace(case, gaps=gaps, knows_flags=knows_flags))
+    if source:
+        return _memory_for_dataset(source, simulation, text_tokens)
+    if simulation.request.media:
+        require_counts(simulation)
+    layout = memory_of(simulation, [simulation] if case.request else [])
+    return replace(layout, findings=judge(simulation))
+
+
+def worst_case(
+    model: ModelName, *, vllm: str | None = None, gpu: str | None = None, **flags: Any
+) -> WorstCase:
+    """Compare the costliest image with the profiler's. Its `.fit` goes to `verify` and `report`.
+
+    >>> worst = mmlab.worst_case("mistral-small-3", vllm="0.9.2", gpu="A100")
+    >>> worst.charge, worst.profiled, worst.fit.outcome
+    (3080, 3025, 'hang')
+    """
+    return find_worst_case(simulate_media((64, 64), model, vllm=vllm, gpu=gpu, **flags))
+
+
+def compare(
+    models: Sequence[ModelName] | None = None,
+    *,
+    shape: tuple[int, int] = (4, 3),
+    vllm: str | None = None,
+) -> Comparison:
+    """Compare cost against image size for several models; by default, one of each family.
+
+    >>> [curve.lengths[-1] for curve in mmlab.compare(["gemma3", "guard4"]).curves]
+    [260, 1887]
+    """
+    names = [models] if isinstance(models, (str, os.PathLike)) else models
+    names = names or [family.examples()[0] for family in FAMILIES]
+    servers = [simulate_media((64, 64), name, vllm=vllm).server for name in names]
+    return compare_models(servers, read_image(shape).size)
