@@ -187,7 +187,8 @@ def map_video(simulation: Simulation, cost: VideoCost) -> VideoMap:
         column = int(np.flatnonzero(faults)[0])
         passing: int = frames[column - 1] if column else 0
         between = range(passing + 2, frames[column], 2)
-        return largest_that_works(between, lambda count: not send(size, count).cause) or passing
+        most = largest_that_works(between, lambda count: not send(size, count).cause)
+        return most or passing
 
     causes: dict[str | None, int] = {None: 0}
     lengths, faults = np.zeros((2, len(sizes), len(frames)), np.int32)
