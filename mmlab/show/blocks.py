@@ -17,7 +17,7 @@ class Chip:
     label: str
     kind: ChipKind = "text"
     token: int | None = None
-    note: str = ""  # said in words, since colour may not survive
+    note: str = ""  # in words, since plain text has no colours
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,13 @@ class Status:
     tone: Tone
     text: str
 
+    def __str__(self) -> str:
+        return f"{GLYPHS[self.tone]} {self.text}"
+
 
 @dataclass(frozen=True)
 class Marked:
-    """A model's output in stretches; the marked ones are a loop's repeats."""
+    """A model's output in pieces, each with whether it is a repeat of a loop."""
 
     stretches: Sequence[tuple[str, bool]]
     status: Status | None = None
@@ -87,12 +90,18 @@ def footer(basis: Basis) -> list[Block]:
 
 
 def more(count: int, what: str) -> list[Block]:
-    """A line for the rows that were left out, if any were."""
+    """Return a line that counts the rows that were left out, if there are any."""
     return [Small(f"… and {count:,} more {what}")] if count > 0 else []
 
 
-def shorten(text: str, most: int) -> str:
-    if len(text) <= most:
+def shorten(text: str, max_length: int) -> str:
+    """Return the text, without its middle if it is too long."""
+    if len(text) <= max_length:
         return text
-    half = most // 2
+    half = max_length // 2
     return f"{text[:half]} … {len(text) - 2 * half:,} characters … {text[-half:]}"
+
+
+def from_to(first: str, last: str) -> str:
+    """Return "0.9.0 to 0.9.2", or one name if both are the same."""
+    return first if first == last else f"{first} to {last}"

@@ -1,56 +1,37 @@
-"""Costs, a fit and a map, as blocks."""
+"""The views of a fit, which is a request against the encoder budget, and of the worst case."""
 
+import math
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
+
+import numpy as np
 
 from mmlab.analysis.budget import Fit
 from mmlab.analysis.budget_map import BudgetMap
-from mmlab.analysis.cost import Costs
-from mmlab.core.media import Cost
+from mmlab.analysis.charts import Charts
+from mmlab.analysis.worst_case import WorstCase
+from mmlab.core.errors import MmlabError
+from mmlab.core.messages import counted
 from mmlab.show import blocks as b
+from mmlab.show import canvas
+from mmlab.show.budget_map import MAP_AXES, draw_map, draw_video_map, map_title
+from mmlab.show.canvas import Axes, Figure
+from mmlab.show.catalogue import plot_view, table_view, text_view
+from mmlab.show.cost import cost_block, cost_row
+from mmlab.show.patches import UNKNOWN_BOXES, Placed, draw_regions, fit_into, padded_size
+from mmlab.show.tables import DataFrame, data_frame
+from mmlab.show.verdict import OUTCOMES, cause_status
+from mmlab.simulate.scheduler import beside_text
 
-OUTCOMES: dict[str, tuple[b.Tone, str]] = {
-    "ok": ("good", "runs"),
-    "hang": ("bad", "hangs"),
-    "rejected": ("warn", "refused"),
-    "error": ("bad", "fails"),
-    "not checked": ("info", "not checked"),
-}
-_VERDICTS = {
-    None: "fits",
-    "encoder-hang": "hangs",
-    "encoder-rejected": "refused: over the budget",
-    "context-overflow": "refused: over max_model_len",
-    "image-size-rejected": "refused by the processor",
-    "too-many-images": "refused: too many images",
-    "request-kwargs-refused": "refused: mm_processor_kwargs",
-    "modality-unsupported": "refused: the model takes none",
-    "media-too-large": "refused: too many bytes",
-    "flag-missing": "refused: tools need flags",
-    "not-checked": "not checked",
-}
-
-
-def verdict_of(cause: str | None) -> str:
-    return _VERDICTS.get(cause, "vLLM does not start")
-
-
-def cost_table(costs: Sequence[Cost]) -> b.Table:
-    rows: list[list[b.Cell]] = []
-    for cost in costs:
-        image = f"{cost.name} {cost.size_text if cost.modality == 'image' else cost.label}".strip()
-        grid = "{} × {}".format(*cost.grid) if cost.grid[0] else ""
-        counts = (cost.embeddings, cost.bookkeeping, cost.length)
-        if cost.error:
-            rows.append([image, b.Status("bad", cost.error), "", "", ""])
-        else:
-            rows.append([image, grid, *map(str, counts)])
-    kinds = " or ".join(dict.fromkeys(cost.modality for cost in costs))
-    return b.Table((kinds, "grid (rows × columns)", "embeddings", "bookkeeping", "length"), rows)
-
-
-def costs_blocks(costs: Costs) -> list[b.Block]:
-    return [cost_table(costs.media), *b.footer(costs.basis)]
+_SHAPE_STYLES = (
+    ("-", canvas.BLUE),
+    ("--", canvas.GREEN),
+    ("-.", canvas.PINK),
+    (":", canvas.ORANGE),
+)
+_LIMIT_STYLE: dict[str, Any] = {"color": canvas.RED, "linestyle": "--", "linewidth": 1.3}
+_STEP_TONES: dict[str, b.Tone] = {"stalled": "bad", "done": "good"}
 
 
 def _sizes(sizes: Sequence[tuple[int, int]]) -> str:
@@ -58,34 +39,43 @@ def _sizes(sizes: Sequence[tuple[int, int]]) -> str:
     return ", ".join(distinct if len(distinct) <= 6 else [*distinct[:6], "…"])
 
 
-def release_spans(fit: Fit) -> list[tuple[str, str, str | None]]:
-    """(first release, last release, cause) for each stretch with one verdict."""
-    stretches = [
-        (cause, list(group)) for cause, group in groupby(fit.by_release, lambda r: r.cause)
-    ]
-    return [(group[0].release, group[-1].release, cause) for cause, group in stretches]
-
-
-def _cures(fit: Fit) -> list[b.Block]:
-    cures: list[b.Block] = []
+def _fixes(fit: Fit) -> list[b.Block]:
+    fixes: list[b.Block] = []
     if fit.flags:
-        cures.append(b.Line("Smallest flag change", fit.deployment.spell(fit.flags)))
+        fixes.append(b.Line("Smallest flag change", fit.deployment.spell(fit.flags)))
     if fit.nearest_sizes:
         text = _sizes(fit.nearest_sizes)
         if fit.scaled_sizes and fit.scaled_sizes != fit.nearest_sizes:
-            text += f", or {_sizes(fit.scaled_sizes)} in the same shape"
-        cures.append(b.Line("Nearest size that works", text))
-    cures += [b.Line("Or" if cures else "Cure", f"{text}.") for text in fit.video_cures]
+            text += f", or {_sizes(fit.scaled_sizes)} with the same aspect ratio"
+        fixes.append(b.Line("Nearest size that works", text))
+    for text in fit.video_cures:
+        fixes.append(b.Line("Or" if fixes else "Fix", f"{text}."))
     if fit.outcome != "ok" and fit.next_working_release:
-        cures.append(b.Line("Next release that works", fit.next_working_release))
-    return cures
+        fixes.append(b.Line("Next release that works", fit.next_working_release))
+    return fixes
 
 
-def fit_blocks(fit: Fit) -> list[b.Block]:
-    tone, word = OUTCOMES[fit.outcome]
+def _limits(fit: Fit) -> list[b.Block]:
     limits = fit.limits
-    title = "No verdict" if fit.outcome == "not checked" else word.capitalize()
-    blocks: list[b.Block] = [b.Banner(tone, title, fit.summary)]
+    context = f"{fit.total} of {limits.max_model_len} tokens, {sum(fit.gaps)} of them text."
+    if not limits.profiled:
+        budget = f"at least the batch size, {limits.batch}. `verify` measures the exact budget."
+    elif limits.runs_v0:
+        return [b.Line("Context", context)]
+    else:
+        budget = (
+            f"{limits.budget} = max(batch {limits.batch}, the profiler's largest "
+            f"{limits.largest_modality} {limits.largest_item}). The profiler counts "
+            f"{limits.profiler_counts}; the scheduler charges {limits.scheduler_charges}."
+        )
+    return [b.Line("Encoder budget", budget), b.Line("Context", context)]
+
+
+@text_view(Fit)
+def fit_blocks(fit: Fit) -> list[b.Block]:
+    status = OUTCOMES[fit.outcome]
+    title = "No verdict" if fit.outcome == "not checked" else status.text.capitalize()
+    blocks: list[b.Block] = [b.Banner(status.tone, title, fit.summary)]
     if fit.verdict.error:
         blocks.append(b.Code(fit.verdict.error))
     for other in fit.findings:
@@ -93,41 +83,295 @@ def fit_blocks(fit: Fit) -> list[b.Block]:
             blocks.append(
                 b.Banner(b.SEVERITIES[other.severity], f"Also {other.code}", other.message)
             )
-    blocks += [*_cures(fit), cost_table(list(dict.fromkeys(fit.costs))[:8])]
-    if not limits.profiled:
-        unknown = (
-            f"At least the batch, {limits.batch}. The rest is not checked until `verify` has run."
-        )
-        blocks.append(b.Line("Encoder budget", unknown))
-    elif not limits.runs_v0:
-        budget = (
-            f"{limits.budget} = max(batch {limits.batch}, the profiler's largest "
-            f"{limits.largest_modality} {limits.largest_item}). The profiler counts "
-            f"{limits.profiler_counts}; the scheduler charges {limits.scheduler_charges}."
-        )
-        blocks.append(b.Line("Encoder budget", budget))
-    context = f"{fit.total} of {limits.max_model_len} tokens, {sum(fit.gaps)} of them text."
-    return [*blocks, b.Line("Context", context), *b.footer(fit.basis)]
+    costs = cost_block(list(dict.fromkeys(fit.costs))[:8])
+    return [*blocks, *_fixes(fit), costs, *_limits(fit), *b.footer(fit.basis)]
 
 
-def _tone(cause: str | None) -> b.Tone:
-    if cause == "not-checked":
-        return "info"
-    return "bad" if cause else "good"
-
-
-def map_blocks(sizes: BudgetMap) -> list[b.Block]:
-    rows: list[list[b.Cell]] = [
-        [
-            size.name,
-            f"{size.width}×{size.height}",
-            b.Status(_tone(size.cause), verdict_of(size.cause)),
-        ]
-        for size in sizes.common
+@table_view(Fit)
+def fit_table(fit: Fit) -> DataFrame:
+    request = {"budget": fit.budget, "outcome": fit.outcome, "cause": fit.verdict.cause}
+    rows = [
+        {"image": index, **cost_row(cost), "charge": fit.limits.charge(cost), **request}
+        for index, cost in enumerate(fit.costs)
     ]
-    banner = b.Banner(
-        min(map(_tone, sizes.causes), key=("bad", "info", "good").index),
-        "Image sizes",
-        sizes.summary,
+    return data_frame(rows)
+
+
+@text_view(WorstCase)
+def worst_case_blocks(worst: WorstCase) -> list[b.Block]:
+    tone: b.Tone = "info" if worst.profiled is None else "good"
+    blocks: list[b.Block] = [b.Banner("bad" if worst.fit else tone, "Worst case", worst.summary)]
+    if worst.fit:
+        blocks += [b.Code(worst.fit.deployment.command()), b.Line("Why", worst.fit.summary)]
+    return blocks + b.footer(worst.basis)
+
+
+@table_view(WorstCase)
+def worst_case_table(worst: WorstCase) -> DataFrame:
+    fit = worst.fit
+    counts = {"charge": worst.charge, "profiled": worst.profiled}
+    failure = {"outcome": fit and fit.outcome, "batch": fit and fit.limits.batch}
+    return data_frame([cost_row(worst.cost) | counts | failure]).drop(columns="name")
+
+
+def _has_only_images(fit: Fit) -> bool:
+    return not fit.clips
+
+
+def _charts(fit: Fit) -> Charts:
+    if fit.charts is None:
+        raise MmlabError("This result was stored without its figures. Draw it with mmlab.plot.")
+    return fit.charts
+
+
+def _budget(fit: Fit) -> str:
+    return f"{fit.budget}" if fit.limits.profiled else f"at least {fit.budget}"
+
+
+def _image_sentence(fit: Fit) -> str:
+    """The verdict with which each figure opens, so that none can say otherwise."""
+    image, cause = f"Your {fit.cost.width}×{fit.cost.height} image", fit.verdict.cause
+    if cause in ("encoder-hang", "encoder-rejected") and fit.charge > fit.budget:
+        verb = "hangs" if cause == "encoder-hang" else "is rejected"
+        over = f"{fit.charge - fit.budget} over the encoder budget of {fit.budget}"
+        return f"{image} {verb}: it is charged {fit.charge}, {over}."
+    if fit.outcome != "ok":
+        return fit.summary
+    if fit.limits.runs_v0:
+        return f"{image} runs: the V0 engine has no encoder budget."
+    return f"{image} runs: it is charged {fit.charge}, within the encoder budget of {_budget(fit)}."
+
+
+def _limit(fit: Fit) -> tuple[int, str] | None:
+    """Return the limit that decides the outcome, with its label."""
+    if fit.verdict.cause == "context-overflow":
+        room = max(0, fit.limits.max_model_len - 1 - (fit.total - fit.cost.length))
+        return room, f"room for this image in max_model_len: {room}"
+    if fit.limits.runs_v0 or fit.cost.error:
+        return None
+    if not fit.limits.profiled:
+        return fit.budget, f"batch {fit.budget}; budget not checked"
+    return fit.budget, f"encoder budget {fit.budget}"
+
+
+def _draw_limit(ax: Axes, fit: Fit, highest: float) -> None:
+    """Draw the limit, and extend the y axis to it unless that would flatten the data."""
+    if limit := _limit(fit):
+        level, label = limit
+        if level <= 3.4 * highest:
+            highest = max(highest, level)
+        else:
+            label += " (above the chart)"
+        ax.axhline(level, label=label, **_LIMIT_STYLE)
+    ax.set_ylim(0, max(highest, 1) * 1.12)
+
+
+def _counts_length(fit: Fit) -> bool:
+    """Return whether the limit applies to an image's whole length, or only to its embeddings."""
+    is_context = fit.verdict.cause == "context-overflow"
+    return is_context or fit.limits.runs_v0 or fit.limits.scheduler_charges == "length"
+
+
+def _draw_bars(ax: Axes, x: Any, embeddings: Any, lengths: Any, is_charged: bool) -> None:
+    """Draw stacked bars as two collections, which is several times faster than `ax.bar`."""
+    from matplotlib.collections import PolyCollection
+
+    layers = [(0 * embeddings, embeddings, canvas.SKY, "embeddings")]
+    if is_charged and (lengths > embeddings).any():
+        layers.append((embeddings, lengths, canvas.INK, "bookkeeping tokens"))
+    elif (lengths > embeddings).any():
+        layers.append((embeddings, lengths, "#D0D0D0", "bookkeeping, not charged"))
+    for low, high, colour, label in layers:
+        corners = [(x - 0.4, low), (x + 0.4, low), (x + 0.4, high), (x - 0.4, high)]
+        bars = np.transpose(corners, (2, 0, 1)).tolist()
+        ax.add_collection(PolyCollection(bars, facecolor=colour, label=label), autolim=False)
+    ax.set_xlim(x[0] - 0.8, x[-1] + 0.8)
+
+
+def _draw_zoom(ax: Axes, fit: Fit) -> None:
+    """Enlarge the top of the user's bar, where a few bookkeeping tokens can make the difference."""
+    embeddings, top = fit.cost.embeddings, fit.cost.length
+    zoom, span = ax.inset_axes((1.16, 0, 0.3, 0.92)), max(top - embeddings, 4)
+    _draw_bars(zoom, np.zeros(1), np.array([embeddings]), np.array([top]), _counts_length(fit))
+    if limit := _limit(fit):
+        zoom.axhline(limit[0], **_LIMIT_STYLE)
+    zoom.set(xlim=(-0.5, 1.5), ylim=(max(0, embeddings - span), top + span / 2), xticks=[])
+    zoom.set_yticks(sorted({embeddings, top}))
+    zoom.set_xlabel("the top of your bar", fontsize=9)
+    zoom.spines[["top", "right"]].set_visible(False)
+    style: dict[str, Any] = {"ha": "left", "fontsize": 13, "bbox": canvas.LABEL}
+    canvas.write(zoom, 0.5, (top + embeddings) / 2, f"+{top - embeddings}", **style)
+
+
+@plot_view(Fit, "tiles", when=_has_only_images)
+def plot_tiles(fit: Fit, ax: Axes | None) -> Figure:
+    series, cost = _charts(fit).by_tiles, fit.cost
+    heights = zip(series.embeddings, series.lengths, strict=True)
+    bars = dict(zip(series.x.tolist(), heights, strict=True))
+    own = cost.embeddings if series.name == "embeddings" else cost.grid[0] * cost.grid[1]
+    if not cost.error:
+        bars[own] = cost.embeddings, cost.length
+    counts, x = sorted(bars), np.arange(len(bars))
+    embeddings, lengths = np.array([bars[count] for count in counts]).T
+    ax = canvas.axes(ax, right=2.75 if cost.bookkeeping else 0.3)
+    _draw_bars(ax, x, embeddings, lengths, _counts_length(fit))
+    title = _image_sentence(fit)
+    if not cost.error:
+        canvas.star(ax, counts.index(own), cost.length if _counts_length(fit) else cost.embeddings)
+    if cost.bookkeeping:
+        title += f" It has {cost.embeddings} embeddings + {cost.bookkeeping} bookkeeping tokens"
+        title += "." if _counts_length(fit) else ", which are not charged."
+    _draw_limit(ax, fit, lengths.max())
+    room = canvas.size_of(ax)[0] / (0.085 * len(str(counts[-1])) + 0.12)
+    every = math.ceil(len(counts) / room)
+    ax.set_xticks(x[::every], map(str, counts[::every]))
+    canvas.legend_above(ax, columns=4)
+    if cost.bookkeeping:
+        _draw_zoom(ax, fit)
+    return canvas.finish(ax, title, fit, series.name, "tokens")
+
+
+@plot_view(Fit, "map", when=_has_only_images)
+def plot_map(fit: Fit, ax: Axes | None) -> Figure:
+    charts = _charts(fit)
+    sizes = BudgetMap(
+        basis=fit.basis,
+        deployment=fit.deployment,
+        limits=fit.limits,
+        text_tokens=fit.total - fit.cost.length,
+        unit=charts.unit,
+        common=charts.common,
+        causes=charts.causes,
+        **charts.map_arrays(),
     )
-    return [banner, b.Table(("kind", "size", "verdict"), rows), *b.footer(sizes.basis)]
+    ax = draw_map(sizes, ax, starred=(fit.cost.width, fit.cost.height))
+    title = f"{_image_sentence(fit)} {map_title(sizes)} The star is your image."
+    return canvas.finish(ax, title, fit, *MAP_AXES)
+
+
+@plot_view(Fit, "size", when=_has_only_images)
+def plot_size(fit: Fit, ax: Axes | None) -> Figure:
+    shapes, cost, by_length = _charts(fit).by_shape, fit.cost, _counts_length(fit)
+    own, limit = cost.length if by_length else cost.embeddings, _limit(fit)
+    ax, highest, over = canvas.axes(ax), own, []
+    for shape, (style, colour) in zip(shapes, _SHAPE_STYLES, strict=True):
+        tokens = shape.lengths if by_length else shape.embeddings
+        ax.step(shape.x, tokens, style, where="post", color=colour, label=shape.name, lw=1.8)
+        highest = max(highest, tokens.max())
+        if limit and (tokens > limit[0]).any():
+            over.append(shape.name)
+    if not cost.error:
+        canvas.star(ax, max(cost.width, cost.height), own)
+    _draw_limit(ax, fit, highest)
+    ax.set_xscale("log", base=2)
+    ticks = 2 ** np.arange(6, int(np.log2(shapes[0].x[-1])) + 1)
+    ax.set_xticks(ticks, map(str, ticks))
+    ax.minorticks_off()
+    canvas.legend_above(ax, columns=6)
+    title = _image_sentence(fit)
+    if over:
+        title += f" Large {', '.join(over)} images exceed the limit."
+    ylabel = "length (tokens)" if by_length else "embeddings (tokens)"
+    return canvas.finish(
+        ax, title, fit, "longer side (px, log scale), for four aspect ratios", ylabel
+    )
+
+
+@plot_view(Fit, "image", when=_has_only_images)
+def plot_image(fit: Fit, ax: Axes | None) -> Figure:
+    patches, cost = _charts(fit).patches, fit.cost
+    if cost.error:
+        raise MmlabError(f"There is no grid to draw. {cost.error}")
+    placed = list(map(Placed, patches.regions, patches.region_names()))
+    parts = [item for item in placed if item.region.is_part]
+    right, bottom = padded_size(patches, parts or placed)
+    if ax is None:
+        (ax,) = canvas.panels(None, [(0.85, 0, *fit_into((right, bottom), 7.8, 3.8))])
+    draw_regions(ax, fit.images[fit.focus], patches, parts or placed)
+    title = f"{cost}."
+    if not placed:
+        title = f"{cost.size_text}: {cost.embeddings} embeddings in {cost.length} tokens. "
+        title += UNKNOWN_BOXES
+    if parts:
+        title += " The model also gets the whole image, scaled down."
+    if right > cost.width * 1.01 or bottom > cost.height * 1.01:
+        title += " Dots are padding."
+    return canvas.finish(ax, title, fit, "x (px)", "y (px)")
+
+
+@plot_view(Fit, "frames", when=lambda fit: fit.clips)
+def plot_frames(fit: Fit, ax: Axes | None) -> Figure:
+    plane, cost = fit.video_map, fit.video_cost
+    if plane is None or cost is None:
+        raise MmlabError(f"There is no video cost to draw. {fit.summary}")
+    size = f"{cost.width}×{cost.height}"
+    max_frames = plane.most_frames[plane.sizes.index((cost.width, cost.height))]
+    if max_frames == plane.frames[-1]:
+        limit = f"At {size}, every number of frames shown fits"
+    else:
+        limit = (
+            f"At {size}, up to {max_frames} frames fit" if max_frames else f"No {size} video fits"
+        )
+    title = (
+        f"{limit}. Your video (the star) has {cost.frames} frames and {cost.length:,} tokens "
+        f"against an encoder budget of {_budget(fit)}."
+    )
+    labels = "frames that reach the processor (log scale)", "resolution (px)"
+    return canvas.finish(draw_video_map(plane, cost, ax), title, fit, *labels)
+
+
+@plot_view(Fit, "scheduler")
+def plot_scheduler(fit: Fit, ax: Axes | None) -> Figure:
+    is_scheduled = fit.outcome == "ok" and fit.verdict.progress
+    if not is_scheduled and fit.outcome != "hang":
+        raise MmlabError(f"The V1 scheduler never sees this request. {fit.summary}")
+    kind = fit.cost.modality
+    steps = beside_text(fit.verdict.progress, fit.total, fit.limits.batch)
+    shown: list[Any] = list(steps) if len(steps) <= 8 else [*steps[:2], None, *steps[-5:]]
+    ax = canvas.axes(ax, 3.2, left=1.15)
+    for x, step in enumerate(shown):
+        for y, work in enumerate((step.image, step.text) if step else ()):
+            tone = _STEP_TONES.get(work.state, "info")
+            state = work.state if tone == "info" else b.Status(tone, work.state)
+            read = f"{100 * work.computed // work.prompt}% prefilled"
+            text = f"{state}\n+{counted(work.tokens, 'token')}\n{read}"
+            if work.state:
+                canvas.tile(ax, x, y, tone, text, fontsize=9 if len(shown) <= 6 else 7.5)
+    ax.set_xticks(range(len(shown)), [str(step.number) if step else "…" for step in shown])
+    ax.set_yticks((0, 1), (f"request with\nthe {kind}", "text request\nbehind it"))
+    ax.set(xlim=(-0.5, len(shown) - 0.5), ylim=(1.5, -0.5))
+    canvas.bare(ax)
+    prefill = counted(len(fit.verdict.progress), "step")
+    title = (
+        f"The {kind} request hangs forever at its {kind} and still counts as running, while the text "
+        "request behind it finishes."
+        if fit.outcome == "hang"
+        else f"The {kind} is encoded, the prefill takes {prefill}, and both requests finish."
+    )
+    return canvas.finish(ax, title, fit, "scheduler step")
+
+
+@plot_view(Fit, "releases")
+def plot_releases(fit: Fit, ax: Axes | None) -> Figure:
+    groups = groupby(fit.by_release, lambda row: (row.cause, row.charge, row.budget))
+    spans = [list(rows) for _, rows in groups]
+    ax = canvas.axes(ax, 1.55 + 0.38 * len(spans), left=1.7)
+    for y, span in enumerate(spans):
+        first, status = span[0], cause_status(span[0].cause)
+        canvas.tile(ax, 0, y, status.tone, "")
+        canvas.write(ax, -0.455, y, str(status), ha="left")
+        budget = f"at least {first.budget}" if first.cause == "not-checked" else first.budget
+        canvas.write(ax, -0.1, y, f"charged {first.charge}, budget {budget}", ha="left")
+        if any(row.release == fit.release for row in span):
+            canvas.write(ax, 0.455, y, "◀ your release", ha="right", weight="bold")
+    names = [b.from_to(span[0].release, span[-1].release) for span in spans]
+    ax.set_yticks(range(len(spans)), names)
+    ax.set(xlim=(-0.475, 0.475), ylim=(len(spans) - 0.5, -0.5), xticks=[])
+    canvas.bare(ax)
+    faults = []
+    for cause, rows in groupby(fit.by_release, lambda row: row.cause):
+        releases = [row.release for row in rows]
+        if cause:
+            faults.append(f"{cause_status(cause).text} on {b.from_to(releases[0], releases[-1])}")
+    title = f"{fit.cost.size_text}: {'; '.join(faults) or 'fits on every release'}."
+    return canvas.finish(ax, title, fit, "vLLM releases, with the same flags and GPU")

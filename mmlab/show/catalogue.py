@@ -1,164 +1,121 @@
-"""Which views each kind of result has. They are named, so that a library loads only when used."""
+"""Finds a result's views. Each result's own file declares them with the decorators here."""
 
 import importlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.result import Result
 from mmlab.show.blocks import Block
+from mmlab.show.canvas import Axes, Figure
+from mmlab.show.tables import DataFrame, one_row
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from pandas import DataFrame
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-class Views(NamedTuple):
-    blocks: str
-    plots: dict[str, str]  # the first is the default
-    table: str = "tables.one_row"
-
-
-_VIEWS = {
-    "Trace": Views(
-        "trace.trace_blocks",
-        {
-            "boundary": "boundary_plot.plot_boundary",
-            "patches": "patches_plot.plot_patches",
-            "attention": "attention_plot.plot_attention",
-        },
-        "token_table.trace_table",
-    ),
-    "NewlineGrid": Views(
-        "trace.grid_blocks", {"grid": "newline_plot.plot_newline_grid"}, "tables.newline_table"
-    ),
-    "IdComparison": Views(
-        "id_comparison.comparison_blocks",
-        {"chances": "id_comparison_plot.plot_comparison"},
-        "answer_tables.id_comparison_table",
-    ),
-    "Generation": Views(
-        "generation.generation_blocks",
-        {
-            "tokens": "generation_plots.plot_tokens",
-            "similarity": "generation_plots.plot_similarity",
-        },
-        "answer_tables.generation_table",
-    ),
-    "Sweep": Views(
-        "sweep.sweep_blocks",
-        {
-            "grid": "generation_sweep_plots.plot_grid",
-            "rates": "generation_sweep_plots.plot_rates",
-            "heatmap": "generation_sweep_plots.plot_heatmap",
-            "price": "generation_sweep_plots.plot_price",
-        },
-        "answer_tables.sweep_table",
-    ),
-    "Verification": Views(
-        "verification.verification_blocks",
-        {"runs": "runs_plot.plot_run"},
-        "tables.verification_table",
-    ),
-    "Bisection": Views(
-        "verification.bisection_blocks",
-        {"runs": "runs_plot.plot_bisection"},
-        "tables.bisection_table",
-    ),
-    "Matrix": Views(
-        "verification.matrix_blocks", {"matrix": "matrix_plot.plot_matrix"}, "tables.matrix_table"
-    ),
-    "Diagnosis": Views(
-        "diagnosis.diagnosis_blocks", {"fault": "diagnosis.plot_fault"}, "tables.findings_table"
-    ),
-    "Scan": Views(
-        "datasets.scan_blocks",
-        {"distribution": "dataset_plots.plot_scan", "tiles": "dataset_plots.plot_scan_tiles"},
-        "tables.scan_table",
-    ),
-    "WorstCase": Views("datasets.worst_case_blocks", {}, "tables.worst_case_table"),
-    "Comparison": Views(
-        "datasets.comparison_blocks",
-        {"size": "dataset_plots.plot_comparison"},
-        "tables.comparison_table",
-    ),
-    "Triage": Views("generation.triage_blocks", {}, "answer_tables.triage_table"),
-    "Outputs": Views("generation.outputs_blocks", {}, "answer_tables.outputs_table"),
-    "Classification": Views(
-        "generation.classification_blocks", {}, "answer_tables.classification_table"
-    ),
-    "Classifications": Views(
-        "generation.classifications_blocks", {}, "answer_tables.classifications_table"
-    ),
-    "Recommendation": Views("sweep.recommendation_blocks", {}),
-    "Growth": Views(
-        "generation.growth_blocks",
-        {"growth": "generation_plots.plot_growth"},
-        "answer_tables.growth_table",
-    ),
-    "Memory": Views(
-        "memory.memory_blocks",
-        {
-            "memory": "memory_plots.plot_memory",
-            "bar": "memory_plots.plot_bar",
-            "concurrency": "memory_plots.plot_concurrency",
-        },
-        "memory.memory_table",
-    ),
-    "Costs": Views("budget.costs_blocks", {}, "tables.costs_table"),
-    "BudgetMap": Views("budget.map_blocks", {"map": "map_plot.plot_map"}, "tables.map_table"),
-    "Fit": Views(
-        "budget.fit_blocks",
-        {
-            "tiles": "fit_plots.plot_tiles",
-            "map": "map_plot.plot_fit_map",
-            "size": "fit_plots.plot_size",
-            "image": "fit_plots.plot_image",
-            "scheduler": "fit_plots.plot_scheduler",
-            "releases": "fit_plots.plot_releases",
-        },
-        "tables.fit_table",
-    ),
-    "Fit with clips": Views(
-        "budget.fit_blocks",
-        {
-            "frames": "video_plot.plot_frames",
-            "scheduler": "fit_plots.plot_scheduler",
-            "releases": "fit_plots.plot_releases",
-        },
-        "tables.fit_table",
-    ),
+# The file that declares each result's views. It is imported only when such a result is shown.
+_FILES = {
+    "Bisection": "verification",
+    "BudgetMap": "budget_map",
+    "Comparison": "cost",
+    "Costs": "cost",
+    "Diagnosis": "diagnosis",
+    "Fit": "budget",
+    "Matrix": "matrix",
+    "Memory": "memory",
+    "NewlineGrid": "newline_grid",
+    "Scan": "scan",
+    "Trace": "trace",
+    "Verification": "verification",
+    "WorstCase": "budget",
+    # Results of generation.
+    "Classification": "generation_views",
+    "Classifications": "generation_views",
+    "Generation": "generation_views",
+    "Growth": "generation_views",
+    "IdComparison": "generation_views",
+    "Outputs": "generation_views",
+    "Recommendation": "generation_views",
+    "Sweep": "generation_views",
+    "Triage": "generation_views",
 }
 
 
-def _views(result: object) -> Views:
+class _Plot(NamedTuple):
+    draw: Callable[[Any, Axes | None], Figure]
+    applies: Callable[[Any], object] | None
+
+
+@dataclass
+class _Views:
+    blocks: Callable[[Any], list[Block]] = field(init=False)
+    table: Callable[[Any], DataFrame] = one_row
+    plots: dict[str, _Plot] = field(default_factory=dict)
+
+
+_VIEWS: dict[type, _Views] = defaultdict(_Views)
+
+
+def text_view(result_type: type) -> Callable[[Function], Function]:
+    """Declare the function that returns a result's blocks, for text, HTML and Markdown."""
+
+    def declare(function: Function) -> Function:
+        _VIEWS[result_type].blocks = function
+        return function
+
+    return declare
+
+
+def table_view(result_type: type) -> Callable[[Function], Function]:
+    """Declare the function that returns a result's table. Without one, the table has one row."""
+
+    def declare(function: Function) -> Function:
+        _VIEWS[result_type].table = function
+        return function
+
+    return declare
+
+
+def plot_view(
+    result_type: type, kind: str, when: Callable[[Any], object] | None = None
+) -> Callable[[Function], Function]:
+    """Declare a function of (result, ax) that draws one kind of plot. The first is the default.
+
+    `when` limits the plot to the results for which it returns true.
+    """
+
+    def declare(function: Function) -> Function:
+        _VIEWS[result_type].plots[kind] = _Plot(function, when)
+        return function
+
+    return declare
+
+
+def _views(result: object) -> _Views:
     if not isinstance(result, Result):
         raise MmlabError(f"{clip(result)} is not a result. Pass what an mmlab function returned.")
-    return _VIEWS["Fit with clips" if getattr(result, "clips", ()) else type(result).__name__]
-
-
-def _load(name: str) -> Any:
-    module, function = name.split(".")
-    return getattr(importlib.import_module(f"mmlab.show.{module}"), function)
+    importlib.import_module(f"mmlab.show.{_FILES[type(result).__name__]}")
+    return _VIEWS[type(result)]
 
 
 def blocks_of(result: Result) -> list[Block]:
-    return list(_load(_views(result).blocks)(result))
+    return _views(result).blocks(result)
 
 
-def table_of(result: Result) -> "DataFrame":
-    return _load(_views(result).table)(result)
+def table_of(result: Result) -> DataFrame:
+    return _views(result).table(result)
 
 
 def plot_kinds(result: Result) -> list[str]:
-    return list(_views(result).plots)
-
-
-def draw(result: Result, kind: str | None = None, ax: "Axes | None" = None) -> "Figure":
     plots = _views(result).plots
-    kind = kind or next(iter(plots), None)
-    if kind not in plots:
-        offer = f"Choose from: {', '.join(plots)}." if plots else "Show it as a table instead."
-        raise MmlabError(f"A {type(result).__name__} has no such plot. {offer}")
-    figure: Figure = _load(plots[kind])(result, ax)
-    return figure
+    return [kind for kind, plot in plots.items() if not plot.applies or plot.applies(result)]
+
+
+def draw(result: Result, kind: str | None = None, ax: Axes | None = None) -> Figure:
+    kinds = plot_kinds(result)
+    kind = kind or next(iter(kinds), None)
+    if kind is None or kind not in kinds:
+        advice = f"Choose from: {', '.join(kinds)}." if kinds else "Show it as a table instead."
+        raise MmlabError(f"A {type(result).__name__} has no such plot. {advice}")
+    return _views(result).plots[kind].draw(result, ax)

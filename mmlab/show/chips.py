@@ -1,22 +1,24 @@
-"""Token ids as chips: whitespace made visible, runs folded, and dull stretches left out."""
+"""Token ids as chips, with white space made visible, runs folded and long text left out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 
 from mmlab.core.trace import Trace
 from mmlab.show.blocks import Chip, ChipKind, Chips
 
-Marks = Mapping[int, tuple[ChipKind, str]]
+Mark = tuple[ChipKind, str]  # another style for a chip, and a note
 _VISIBLE = str.maketrans({"\n": "\\n", " ": "·", "\t": "\\t", "\r": "\\r"})
 _CONTEXT = 10  # chips kept on each side of anything marked
-_MOST = 120
+_MAX_CHIPS = 120
+_SHORTEST_RUN = 4
 
 
-def label(piece: str, most: int = 44) -> str:
+def label(piece: str, max_length: int = 44) -> str:
+    """Return a token's text as a short label with visible white space."""
     if len(piece) > 4 and not piece.strip("\n"):
         return f"\\n ×{len(piece)}"
-    if len(piece) > most:
-        piece = f"{piece[: most // 2]}…{piece[-most // 2 :]}"
+    if len(piece) > max_length:
+        piece = f"{piece[: max_length // 2]}…{piece[-max_length // 2 :]}"
     return piece.translate(_VISIBLE)
 
 
@@ -29,20 +31,23 @@ def kind_of(token: int, trace: Trace) -> ChipKind:
     return "text"
 
 
-def runs(ids: Sequence[int], apart: Mapping[int, object]) -> list[tuple[int, int]]:
-    """(position, count) for each run of one id. Runs under four, and `apart` ones, stay single."""
-    found, at = [], 0
+def runs(ids: Sequence[int], unfolded: Collection[int] = ()) -> list[tuple[int, int]]:
+    """Return (position, count) for each run of one id.
+
+    A short run, or one with an `unfolded` position inside it, is returned as single tokens.
+    """
+    spans, start = [], 0
     for _, group in groupby(ids):
-        count = len(list(group))
-        if count < 4 or any(at < position < at + count - 1 for position in apart):
-            found += [(position, 1) for position in range(at, at + count)]
+        end = start + len(list(group))
+        if end - start < _SHORTEST_RUN or any(start < position < end - 1 for position in unfolded):
+            spans += [(position, 1) for position in range(start, end)]
         else:
-            found.append((at, count))
-        at += count
-    return found
+            spans.append((start, end - start))
+        start = end
+    return spans
 
 
-def _chip(token: int, count: int, trace: Trace, mark: tuple[ChipKind, str] | None) -> Chip:
+def _chip(token: int, count: int, trace: Trace, mark: Mark | None) -> Chip:
     kind, note = mark or (kind_of(token, trace), "")
     if token < 0:
         note = note or f"≈{trace.weights[token]:,} tok"
@@ -52,39 +57,40 @@ def _chip(token: int, count: int, trace: Trace, mark: tuple[ChipKind, str] | Non
     return Chip(text, kind, token if token >= 0 else None, note)
 
 
-def _kept(spans: list[tuple[int, int]], anchors: set[int], faults: set[int]) -> set[int]:
-    """Which runs to show: all of a short list, else those near anchors, faults first."""
-    if len(spans) <= _MOST:
+def _runs_to_show(spans: list[tuple[int, int]], marked: set[int], faults: set[int]) -> set[int]:
+    """Return the indices of all runs of a short list, or else of those near a mark or a fault."""
+    if len(spans) <= _MAX_CHIPS:
         return set(range(len(spans)))
-    kept = {*range(_CONTEXT), *range(len(spans) - _CONTEXT, len(spans))}
-    notable = [i for i, (at, count) in enumerate(spans) if count > 3 or at in anchors]
+    shown = {*range(_CONTEXT), *range(len(spans) - _CONTEXT, len(spans))}
+    notable = [index for index, (start, count) in enumerate(spans) if count > 1 or start in marked]
     for index in sorted(notable, key=lambda index: spans[index][0] not in faults):
-        if len(kept) >= _MOST:
+        if len(shown) >= _MAX_CHIPS:
             break
-        kept.update(range(index - _CONTEXT, index + _CONTEXT + 1))
-    return kept
+        shown.update(range(index - _CONTEXT, index + _CONTEXT + 1))
+    return shown
 
 
 def chips(
     ids: Sequence[int],
     trace: Trace,
-    marks: Marks | None = None,
-    signs: Mapping[int, str] | None = None,
+    marks: Mapping[int, Mark] | None = None,
+    captions: Mapping[int, str] | None = None,
 ) -> Chips:
-    """`marks` restyle positions; `signs` are words set before a position."""
-    marks, signs = marks or {}, signs or {}
-    faults = {at for at, (kind, _) in marks.items() if kind == "fault"}
-    spans = runs(ids, dict.fromkeys(sorted(faults)[:20]))
-    kept = _kept(spans, {*marks, *signs}, faults)
-    shown: list[Chip] = []
-    for keep, group in groupby(enumerate(spans), key=lambda each: each[0] in kept):
-        stretch = [span for _, span in group]
-        if not keep:
-            shown.append(Chip(f"… {sum(count for _, count in stretch):,} more …", "aside"))
+    """Return the ids as chips. `marks` restyle a position, and `captions` go before one."""
+    marks, captions = marks or {}, captions or {}
+    faults = {position for position, (kind, _) in marks.items() if kind == "fault"}
+    spans = runs(ids, sorted(faults)[:20])
+    shown = _runs_to_show(spans, {*marks, *captions}, faults)
+    row: list[Chip] = []
+    for is_shown, indices in groupby(range(len(spans)), key=shown.__contains__):
+        group = [spans[index] for index in indices]
+        if not is_shown:
+            row.append(Chip(f"… {sum(count for _, count in group):,} more …", "aside"))
             continue
-        for at, count in stretch:
-            if at in signs:
-                shown.append(Chip(signs[at], "aside"))
-            shown.append(_chip(ids[at], count, trace, marks.get(at) if count == 1 else None))
-    closing = [Chip(signs[len(ids)], "aside")] if len(ids) in signs else []
-    return Chips(shown + closing)
+        for start, count in group:
+            if start in captions:
+                row.append(Chip(captions[start], "aside"))
+            row.append(_chip(ids[start], count, trace, marks.get(start) if count == 1 else None))
+    if len(ids) in captions:
+        row.append(Chip(captions[len(ids)], "aside"))
+    return Chips(row)

@@ -1,19 +1,15 @@
-"""A diagnosis as blocks, and the picture of its first finding."""
-
-from typing import TYPE_CHECKING
+"""The views of a diagnosis: its findings, and the plot of the first one that has a plot."""
 
 from mmlab.analysis.diagnose import Diagnosis
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding
-from mmlab.core.result import Result
 from mmlab.show import blocks as b
-from mmlab.show.catalogue import draw
+from mmlab.show.canvas import Axes, Figure
+from mmlab.show.catalogue import draw, plot_view, table_view, text_view
 from mmlab.show.reading import reading_blocks
+from mmlab.show.tables import DataFrame, data_frame
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
+_COLUMNS = ("code", "severity", "message", "fix", "evidence", "how", "source", "outcome", "image")
 _FIT_PLOTS = {
     "media-too-large": "size",
     "encoder-hang": "tiles",
@@ -43,6 +39,7 @@ def _finding(finding: Finding, found: Diagnosis) -> list[b.Block]:
     return blocks
 
 
+@text_view(Diagnosis)
 def diagnosis_blocks(found: Diagnosis) -> list[b.Block]:
     blocks = reading_blocks(found)
     if found.status == "no fault found":
@@ -65,20 +62,22 @@ def diagnosis_blocks(found: Diagnosis) -> list[b.Block]:
     return blocks + b.footer(found.basis)
 
 
-def picture_of(found: Diagnosis) -> tuple[Result, str] | None:
-    """The result and the plot that show the first finding that has a picture."""
-    for code in found.codes:
-        if code in ("newline-merge", "token-drift") and found.trace and found.trace.cause == code:
-            return found.trace, "boundary"
-        if code in _FIT_PLOTS and found.fit and found.fit.verdict.cause == code:
-            if not found.fit.clips:
-                return found.fit, _FIT_PLOTS[code]
-            if found.fit.video_cost:
-                return found.fit, "frames"
-    return None
+@table_view(Diagnosis)
+def findings_table(diagnosis: Diagnosis) -> DataFrame:
+    rows = [[getattr(finding, name) for name in _COLUMNS] for finding in diagnosis.findings]
+    return data_frame(rows, _COLUMNS).astype({"image": "Int64"})
 
 
-def plot_fault(found: Diagnosis, ax: "Axes | None") -> "Figure":
-    if picture := picture_of(found):
-        return draw(*picture, ax)
-    raise MmlabError("No finding here has a picture. Plot the diagnosis's .trace or .fit instead.")
+@plot_view(Diagnosis, "fault")
+def plot_fault(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
+    """Draw the first finding that has a plot."""
+    trace, fit = diagnosis.trace, diagnosis.fit
+    for code in diagnosis.codes:
+        if code in ("newline-merge", "token-drift") and trace and trace.cause == code:
+            return draw(trace, "boundary", ax)
+        if code in _FIT_PLOTS and fit and fit.verdict.cause == code:
+            if not fit.clips:
+                return draw(fit, _FIT_PLOTS[code], ax)
+            if fit.video_cost:
+                return draw(fit, "frames", ax)
+    raise MmlabError("No finding here has a plot. Plot the diagnosis's .trace or .fit instead.")

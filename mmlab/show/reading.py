@@ -1,4 +1,4 @@
-"""What mmlab understood of a paste, and what it did not. It stands before the findings."""
+"""What mmlab understood of a paste, and what it did not."""
 
 from collections import Counter
 from typing import Any
@@ -10,7 +10,7 @@ from mmlab.core.messages import counted
 from mmlab.core.request import Request
 from mmlab.show import blocks as b
 
-_LONGEST = 400
+_MAX_LENGTH = 400
 
 
 def _content(request: Request) -> str:
@@ -19,7 +19,7 @@ def _content(request: Request) -> str:
         what = f"{counted(len(request.messages), 'message')} ({b.shorten(roles, 80)})"
     else:
         what = "a raw prompt"
-    media = Counter(f"{each.modality} {each}" for each in request.media)
+    media = Counter(f"{medium.modality} {medium}" for medium in request.media)
     named = [name if count == 1 else f"{count} × {name}" for name, count in media.items()]
     return "; ".join([what, *named, *request.unjudged])
 
@@ -30,22 +30,22 @@ def _flags(reading: Understood, deployment: Deployment) -> str:
     return " ".join([*variables, flags]).strip()
 
 
-def understood(found: Diagnosis) -> dict[str, Any]:
-    """The same for `--json`."""
-    reading, deployment = found.reading or Understood(), found.deployment
+def understood(diagnosis: Diagnosis) -> dict[str, Any]:
+    """Return what was understood, for `--json`."""
+    reading, deployment = diagnosis.reading or Understood(), diagnosis.deployment
     named = {
         key: getattr(deployment, key) or None for key in ("model", "vllm", "transformers", "gpu")
     }
     return named | {
         "parts": reading.parts,
         "flags": _flags(reading, deployment),
-        "request": found.request and _content(found.request),
+        "request": diagnosis.request and _content(diagnosis.request),
         "unread": reading.unread,
     }
 
 
-def reading_blocks(found: Diagnosis) -> list[b.Block]:
-    reading, deployment = found.reading, found.deployment
+def reading_blocks(diagnosis: Diagnosis) -> list[b.Block]:
+    reading, deployment = diagnosis.reading, diagnosis.deployment
     if reading is None or not reading.parts:
         return []
     facts = [
@@ -58,7 +58,7 @@ def reading_blocks(found: Diagnosis) -> list[b.Block]:
         "Read": "; ".join(reading.parts),
         "Understood": " · ".join(filter(None, facts)),
         "Flags": _flags(reading, deployment),
-        "Request": _content(found.request) if found.request else "",
-        "Not understood": " ".join(each[0].upper() + each[1:] for each in reading.unread),
+        "Request": _content(diagnosis.request) if diagnosis.request else "",
+        "Not understood": " ".join(piece[0].upper() + piece[1:] for piece in reading.unread),
     }
-    return [b.Line(label, b.shorten(text, _LONGEST)) for label, text in lines.items() if text]
+    return [b.Line(label, b.shorten(text, _MAX_LENGTH)) for label, text in lines.items() if text]

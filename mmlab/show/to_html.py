@@ -1,4 +1,4 @@
-"""Blocks as HTML that needs no script or style sheet, and reads on light and dark pages."""
+"""Blocks as HTML that needs no script or style sheet, for light and dark pages."""
 
 from collections.abc import Iterable
 from typing import Any

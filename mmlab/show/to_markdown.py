@@ -11,13 +11,13 @@ _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;", "#": "#&#8
 
 
 def _as_html(text: str) -> str:
-    """Also keeps @name from notifying anyone, and #1 from linking an issue."""
+    """Escape text for HTML, and keep @name from notifying anyone and #1 from linking an issue."""
     line = printable(text).replace("\n", "↵")
-    return re.sub(r"[&<>@#]", lambda found: _ENTITIES[found[0]], line)
+    return re.sub(r"[&<>@#]", lambda match: _ENTITIES[match[0]], line)
 
 
 def escape(text: str) -> str:
-    return _as_html(_SPECIAL.sub(lambda found: "\\" + found[0], text))
+    return _as_html(_SPECIAL.sub(lambda match: "\\" + match[0], text))
 
 
 def fenced(text: str, language: str = "text") -> str:

@@ -9,7 +9,7 @@ from mmlab.show import blocks as b
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def chip_text(chip: b.Chip) -> str:
+def _chip_text(chip: b.Chip) -> str:
     token = "" if chip.token is None else f" {chip.token}"
     note = f" ({chip.note})" if chip.note else ""
     return f"{chip.label}{note}" if chip.kind == "aside" else f"[{chip.label}{token}{note}]"
@@ -17,14 +17,12 @@ def chip_text(chip: b.Chip) -> str:
 
 def cell_text(cell: b.Cell) -> str:
     match cell:
-        case b.Status(tone, text):
-            return f"{b.GLYPHS[tone]} {text}"
         case b.Chips(chips):
-            return " ".join(map(chip_text, chips))
+            return " ".join(map(_chip_text, chips))
         case b.Marked(stretches, status):
             body = "".join(f"⟦{text}⟧" if is_loop else text for text, is_loop in stretches)
-            return f"{cell_text(status)}: {body}" if status else body
-    return cell
+            return f"{status}: {body}" if status else body
+    return str(cell)
 
 
 def _table(table: b.Table) -> str:
@@ -55,8 +53,8 @@ def _block(block: b.Block) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that a user's text cannot drive the terminal."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    """Escape control characters, so that a user's text cannot control the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def to_text(blocks: Iterable[b.Block]) -> str:

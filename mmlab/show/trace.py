@@ -1,169 +1,212 @@
-"""A trace and the newline grid, as blocks."""
+"""The views of a trace: its stages as text, a row a token, and three plots."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
+from typing import Any
 
-from mmlab.analysis.newline_grid import PLACES, NewlineGrid
+import numpy as np
+
 from mmlab.core.case import FIXES
+from mmlab.core.errors import MmlabError
 from mmlab.core.request import Message
 from mmlab.core.trace import Range, Trace
 from mmlab.show import blocks as b
-from mmlab.show.chips import chips, label
+from mmlab.show.attention_plot import draw_attention
+from mmlab.show.boundary import draw_boundaries, trusted_ranges
+from mmlab.show.canvas import Axes, Figure, finish
+from mmlab.show.catalogue import plot_view, table_view, text_view
+from mmlab.show.chips import Mark, chips, kind_of, label
+from mmlab.show.patches import draw_patches
+from mmlab.show.tables import DataFrame, data_frame
+from mmlab.show.verdict import OUTCOMES
 
-VERDICTS: dict[str, tuple[b.Tone, str]] = {
-    "same": ("good", "same"),
-    "differs": ("warn", "differs silently"),
-    "error": ("bad", "error"),
-}
-_MOST_ROWS = 12
+_MAX_ROWS = 12
 
 
 def _messages(messages: Sequence[Message]) -> list[b.Block]:
     rows: list[list[b.Cell]] = []
-    for message in messages[:_MOST_ROWS]:
+    for message in messages[:_MAX_ROWS]:
         parts = [
             b.Chip(f"{part.kind} {part.medium}", "embedding")
             if part.medium
             else b.Chip(label(part.text, 120))
-            for part in message.parts[:_MOST_ROWS]
+            for part in message.parts[:_MAX_ROWS]
         ]
-        if (more := len(message.parts) - _MOST_ROWS) > 0:
-            parts.append(b.Chip(f"… {more} more", "aside"))
+        if len(message.parts) > _MAX_ROWS:
+            parts.append(b.Chip(f"… {len(message.parts) - _MAX_ROWS} more", "aside"))
         rows.append([message.role, b.Chips(parts)])
-    return [b.Table((), rows), *b.more(len(messages) - _MOST_ROWS, "messages")]
+    return [b.Table((), rows), *b.more(len(messages) - _MAX_ROWS, "messages")]
 
 
 def _named_clips(trace: Trace) -> list[tuple[str, Range]]:
     kinds = [clip.modality for clip in trace.request.clips]
-    names = (f"{kind} {kinds[: at + 1].count(kind)}" for at, kind in enumerate(kinds))
+    names = (f"{kind} {kinds[: index + 1].count(kind)}" for index, kind in enumerate(kinds))
     return list(zip(names, trace.clip_ranges, strict=False))
 
 
 def _expansion(trace: Trace) -> list[b.Block]:
-    marks: dict[int, tuple[b.ChipKind, str]] = {}
-    for place in trace.ranges:
-        for at in range(place.offset, min(place.offset + place.length, len(trace.ids))):
-            if trace.ids[at] != trace.embedding_id:
-                marks[at] = ("bookkeeping", "")
+    marks: dict[int, Mark] = {}
+    for span in trace.ranges:
+        for position in range(span.offset, min(span.offset + span.length, len(trace.ids))):
+            if trace.ids[position] != trace.embedding_id:
+                marks[position] = ("bookkeeping", "")
     marks |= dict.fromkeys(trace.merged, ("merged", "merged"))
     if trace.miss:
-        marks[trace.miss.position] = (
-            "fault",
-            "merged" if trace.miss.position in trace.merged else "",
-        )
-    signs: dict[int, str] = {}
-    # A lost image can match a later one's place, so the ranges from there on say nothing.
-    placed = trace.ranges[: trace.miss.image if trace.miss else None]
-    for number, (place, later) in enumerate(zip_longest(placed, placed[1:]), 1):
-        end = place.offset + place.length
-        signs[place.offset] = f"{signs.get(place.offset, '')} ⟦ image {number}".strip()
-        if later and later.offset < end:  # brackets that cross would seem to nest
-            end = later.offset
+        lost = trace.miss.position
+        marks[lost] = ("fault", "merged" if lost in trace.merged else "")
+    captions: dict[int, str] = {}
+    spans = trusted_ranges(trace)
+    for number, (span, following) in enumerate(zip_longest(spans, spans[1:]), 1):
+        end = span.offset + span.length
+        captions[span.offset] = f"{captions.get(span.offset, '')} ⟦ image {number}".strip()
+        if following and following.offset < end:  # brackets that cross would seem to nest
+            end = following.offset
             marks[end] = ("merged", f"also ends image {number}")
-        signs[end] = f"image {number} ⟧"
-    for name, place in _named_clips(trace):
-        signs[place.offset] = f"{signs.get(place.offset, '')} ⟦ {name}".strip()
-        end = place.offset + place.length
-        signs[end] = f"{name} ⟧ {signs.get(end, '')}".strip()
+        captions[end] = f"image {number} ⟧"
+    for name, span in _named_clips(trace):
+        end = span.offset + span.length
+        captions[span.offset] = f"{captions.get(span.offset, '')} ⟦ {name}".strip()
+        captions[end] = f"{name} ⟧ {captions.get(end, '')}".strip()
     legend = (
         "Solid blue: embeddings. Dashed: bookkeeping tokens. ⟦ ⟧: the placeholder range. "
         f"{'' if trace.tokenizer == 'model' else 'About '}{trace.total:,} tokens in all."
     )
-    return [chips(trace.ids, trace, marks, signs), b.Small(legend)]
+    return [chips(trace.ids, trace, marks, captions), b.Small(legend)]
 
 
 def _search(trace: Trace) -> list[b.Block]:
-    kind = "item" if trace.request.clips else "image"
-    found = f"{len(trace.media_ranges)} of {len(trace.request.media)} {kind}(s)"
-    blocks: list[b.Block] = [b.Line("Found", found)]
+    noun = "item" if trace.request.clips else "image"
+    count = f"{len(trace.media_ranges)} of {len(trace.request.media)} {noun}(s)"
+    blocks: list[b.Block] = [b.Line("Found", count)]
     if trace.miss:
-        at = trace.miss.search_position
-        start = max(0, at - 300)
-        wanted: tuple[b.ChipKind, str] = ("fault", f"wanted {trace.miss.expected}")
-        blocks.append(chips(trace.search_ids[start : at + 4], trace, {at - start: wanted}))
+        position = trace.miss.search_position
+        start = max(0, position - 300)
+        marks: dict[int, Mark] = {position - start: ("fault", f"wanted {trace.miss.expected}")}
+        blocks.append(chips(trace.search_ids[start : position + 4], trace, marks))
     elif trace.media_ranges:
         offsets, about = trace.token_offsets(), "" if trace.tokenizer == "model" else "≈"
         prefix = "image " if trace.request.clips else ""
-        named = [(f"{prefix}{number}", place) for number, place in enumerate(trace.ranges, 1)]
-        named = sorted(named + _named_clips(trace), key=lambda each: each[1].offset)
-        rows = [
-            [name, f"{about}{offsets[place.offset]}", str(place.length)]
-            for name, place in named[:_MOST_ROWS]
-        ]
-        blocks.append(b.Table((kind, "offset", "length"), rows))
+        named = [(f"{prefix}{number}", span) for number, span in enumerate(trace.ranges, 1)]
+        named = sorted(named + _named_clips(trace), key=lambda pair: pair[1].offset)
+        rows = [[name, f"{about}{offsets[span.offset]}", str(span.length)] for name, span in named]
+        blocks.append(b.Table((noun, "offset", "length"), rows[:_MAX_ROWS]))
     return blocks
 
 
-def _alignment(trace: Trace) -> list[b.Block]:
+def _differing_ids(ids: Sequence[int], start: int, end: int, trace: Trace) -> b.Chips:
+    """Return chips for the ids that differ, with one more on each side."""
+    first = max(0, start - 1)
+    marks: dict[int, Mark] = dict.fromkeys(range(start - first, end - first), ("fault", "differs"))
+    return chips(ids[first : end + 1], trace, marks)
+
+
+def _comparison(trace: Trace) -> list[b.Block]:
     reference = trace.reference_ids
     if reference is None:
-        return [b.Small("The processor refuses a prompt with more markers than images.")]
+        return [b.Small("The processor rejects a prompt with more markers than images.")]
     if not trace.differences:
-        lost = " The ids are right: it is the search that fails." if trace.miss else ""
-        return [b.Line("Equal", f"every id.{lost}")]
-
-    def side(ids: Sequence[int], start: int, end: int) -> b.Chips:
-        first = max(0, start - 1)
-        marks: dict[int, tuple[b.ChipKind, str]] = {
-            at - first: ("fault", "differs") for at in range(start, end)
-        }
-        return chips(ids[first : end + 1], trace, marks)
-
+        remark = " The ids are correct, and only the search fails." if trace.miss else ""
+        return [b.Line("Equal", f"every id.{remark}")]
     rows = [
-        [side(trace.ids, d.start, d.end), side(reference, d.reference_start, d.reference_end)]
-        for d in trace.differences[:_MOST_ROWS]
+        [
+            _differing_ids(trace.ids, difference.start, difference.end, trace),
+            _differing_ids(reference, difference.reference_start, difference.reference_end, trace),
+        ]
+        for difference in trace.differences[:_MAX_ROWS]
     ]
     table = b.Table(("vLLM", "Hugging Face processor"), rows)
-    return [table, *b.more(len(trace.differences) - _MOST_ROWS, "places")]
+    return [table, *b.more(len(trace.differences) - _MAX_ROWS, "places")]
 
 
-def _stages(trace: Trace) -> list[tuple[str, list[b.Block]]]:
-    stages: list[tuple[str, list[b.Block]]] = []
+def _stages(trace: Trace) -> dict[str, list[b.Block]]:
+    stages: dict[str, list[b.Block]] = {}
     if trace.request.messages:
-        stages.append(("Messages", _messages(trace.request.messages)))
+        stages["Messages"] = _messages(trace.request.messages)
     if trace.flattened:
         title = f"vLLM's flattening: the {trace.content_format} format"
-        unchanged: list[b.Block] = [b.Small("The parts reach the template as they were sent.")]
-        changed = trace.content_format == "string" or trace.flattened != trace.request.messages
-        stages.append((title, _messages(trace.flattened) if changed else unchanged))
+        if trace.content_format == "string" or trace.flattened != trace.request.messages:
+            stages[title] = _messages(trace.flattened)
+        else:
+            stages[title] = [b.Small("The parts reach the template as they were sent.")]
     if trace.prompt is not None:
         title = "The chat template" if trace.request.messages else "The prompt"
-        stages.append((title, [b.Code(b.shorten(trace.prompt, 1500).replace("\n", "↵\n"))]))
+        stages[title] = [b.Code(b.shorten(trace.prompt, 1500).replace("\n", "↵\n"))]
     if trace.prompt_ids:
-        stages.append(("Token ids", [chips(trace.prompt_ids, trace)]))
+        stages["Token ids"] = [chips(trace.prompt_ids, trace)]
     if trace.search_ids:
-        title = "Expansion of the media" if trace.request.clips else "Image expansion"
-        stages.append((title, _expansion(trace)))
+        stages["Media expansion" if trace.request.clips else "Image expansion"] = _expansion(trace)
     if trace.search_ids and trace.checked:
-        stages.append(("vLLM's search for the placeholder", _search(trace)))
-        stages.append(("Against the Hugging Face processor", _alignment(trace)))
+        stages["vLLM's search for the placeholder"] = _search(trace)
+        stages["Compared with the Hugging Face processor"] = _comparison(trace)
     return stages
 
 
+@text_view(Trace)
 def trace_blocks(trace: Trace) -> list[b.Block]:
-    tone, word = VERDICTS[trace.verdict]
+    status = OUTCOMES[trace.verdict]
     if trace.verdict == "same" and not trace.checked:
-        tone, word = "info", "not checked on vLLM"
+        status = OUTCOMES["not checked"]
     fix = "" if trace.fix == "released" else f" ({FIXES[trace.fix]})"
-    blocks: list[b.Block] = [b.Banner(tone, word.capitalize() + fix, trace.summary)]
+    blocks: list[b.Block] = [b.Banner(status.tone, status.text.capitalize() + fix, trace.summary)]
     if trace.error and trace.cause != "template-refused":
         blocks.append(b.Code(trace.error))
     if trace.workaround:
         blocks.append(b.Line("Workaround", trace.workaround))
-    for number, (title, inner) in enumerate(_stages(trace), 1):
-        blocks.append(b.Fold(f"{number}. {title}", inner, open=True))
+    for number, (title, stage) in enumerate(_stages(trace).items(), 1):
+        blocks.append(b.Fold(f"{number}. {title}", stage, open=True))
     return blocks + b.footer(trace.basis)
 
 
-def grid_blocks(grid: NewlineGrid) -> list[b.Block]:
-    runs = sorted({layout.newlines for layout in grid.layouts})
-    counts = grid.counts("released")
-    tone: b.Tone = "good" if counts["same"] == counts.total() else "bad"
-    blocks: list[b.Block] = [b.Banner(tone, "Newlines beside an image", grid.summary)]
-    for fix, title in FIXES.items():
-        rows: list[list[b.Cell]] = [
-            [str(run), *(b.Status(*VERDICTS[grid.verdict(place, run, fix)]) for place in PLACES)]
-            for run in runs
-        ]
-        blocks.append(b.Fold(title, [b.Table(("newlines", *PLACES), rows)], fix == "released"))
-    return blocks + b.footer(grid.basis)
+@table_view(Trace)
+def trace_table(trace: Trace) -> DataFrame:
+    """Return a row for each token, with each embedding's box on its image."""
+    count = len(trace.ids)
+    images, boxes = np.full(count, np.nan), np.full((count, 4), np.nan)
+    regions = np.full(count, None, object)
+    for image, positions in enumerate(trace.embedding_positions()):
+        images[positions] = image
+        patches = trace.patches[image] if trace.patches else None  # an old report has none
+        if patches and patches.regions and len(positions) == patches.embeddings:
+            boxes[positions] = patches.stored_boxes()
+            sizes = [region.embeddings for region in patches.regions]
+            regions[positions] = np.repeat(patches.region_names(), sizes)
+    kinds = {token: kind_of(token, trace) for token in set(trace.ids)}
+    columns: dict[str, Any] = {
+        "position": np.arange(count),
+        "id": np.array(trace.ids, np.int64),
+        "text": [trace.pieces[token] for token in trace.ids],
+        "image": images,
+        **dict(zip(("left", "top", "right", "bottom"), boxes.T, strict=True)),
+        "region": regions,
+        "kind": [kinds[token] for token in trace.ids],
+        "offset": np.array(trace.token_offsets()[:-1], np.int64),
+    }
+    return data_frame(columns).astype({"image": "Int64"})
+
+
+@plot_view(Trace, "boundary")
+def plot_boundary(trace: Trace, ax: Axes | None) -> Figure:
+    if not (trace.miss or trace.ranges):
+        reason = trace.summary if trace.request.images else "The request has no image."
+        raise MmlabError(f"There is no image boundary to draw. {reason}")
+    return finish(draw_boundaries(trace, ax), trace.summary, trace)
+
+
+@plot_view(Trace, "patches")
+def plot_patches(trace: Trace, ax: Axes | None) -> Figure:
+    if not trace.request.images:
+        raise MmlabError("There are no patches to draw: the request has no image.")
+    if not trace.search_ids:
+        raise MmlabError(f"There are no patches to draw. {trace.summary}")
+    if not trace.patches:
+        raise MmlabError("This trace was stored without boxes. Run mmlab.tokens on its request.")
+    return draw_patches(trace, ax)
+
+
+@plot_view(Trace, "attention")
+def plot_attention(trace: Trace, ax: Axes | None) -> Figure:
+    if trace.attention is None:
+        raise MmlabError("This trace was stored without masks. Run mmlab.tokens on its request.")
+    if not trace.total or (trace.request.media and not trace.search_ids):
+        raise MmlabError(f"There is no prompt to draw a mask for. {trace.summary}")
+    return draw_attention(trace, trace.attention, ax)

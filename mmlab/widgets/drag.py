@@ -13,8 +13,7 @@ from mmlab.core import limits
 from mmlab.core.case import Case
 from mmlab.core.media import Image
 from mmlab.models.family import Family
-from mmlab.show.blocks import GLYPHS
-from mmlab.show.budget import verdict_of
+from mmlab.show.verdict import cause_status
 from mmlab.simulate.server import resolve
 from mmlab.widgets.call import Call, api, stated
 from mmlab.widgets.files import thumbnail
@@ -25,8 +24,8 @@ _PHOTO_SIDE = 700
 
 
 def _verdict(cause: str | None) -> dict[str, str]:
-    tone: Any = {None: "good", "not-checked": "info"}.get(cause, "bad")
-    return {"tone": tone, "text": f"{GLYPHS[tone]} {verdict_of(cause)}"}
+    status = cause_status(cause)
+    return {"tone": status.tone, "text": str(status)}
 
 
 def _arrays(family: Family, sizes: BudgetMap) -> dict[str, bytes]:

@@ -7,7 +7,6 @@ import pytest
 
 import mmlab
 from mmlab.analysis import scan as scanning
-from mmlab.show.catalogue import _VIEWS, _load
 
 SIDES = ["left", "top", "right", "bottom"]
 HANGS = {"vllm": "0.9.2", "gpu": "A100"}
@@ -24,8 +23,7 @@ def flat(result):
     return table
 
 
-def test_every_kind_of_result_names_a_table():
-    assert all(callable(_load(views.table)) for views in _VIEWS.values())
+def test_only_a_result_has_a_table():
     with pytest.raises(mmlab.MmlabError, match="not a result"):
         mmlab.table([1])
 

@@ -1,43 +1,38 @@
-"""Each image token on the pixels that it covers, under a ribbon of the whole prompt."""
+"""Draws each image token on the pixels that it covers, under a ribbon of the whole prompt."""
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch, Rectangle
-from matplotlib.ticker import MaxNLocator
-from matplotlib.transforms import offset_copy
 
-from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
 from mmlab.core.messages import counted
 from mmlab.core.patches import Patches, Region
 from mmlab.core.trace import Trace
 from mmlab.show import canvas
+from mmlab.show.canvas import Axes, Figure
 
-_MOST_PANELS = 8
+UNKNOWN_BOXES = "Their boxes are unknown: mmlab has no formula for how this model splits an image."
+_MAX_PANELS = 8
 _LEFT, _FULL, _HALF = 0.8, 7.9, 3.55  # inches: the margin, and the room for one panel or for two
 _TEXT, _PART, _WHOLE = "#D9D9D9", canvas.SKY, canvas.BLUE
 _IN_THE_CORNER: dict[str, Any] = {"ha": "left", "va": "top", "bbox": canvas.LABEL}
 
 
 class Placed(NamedTuple):
-    """A region, with the words that name it."""
+    """A region of an image, with its name and its place in the prompt."""
 
     region: Region
     name: str
     first: int | None = None  # its first embedding's position in the prompt
     about: str = ""  # "≈" where positions are estimates
 
-    @property
-    def span(self) -> str:
-        if self.first is None:
+    def span(self, last: "Placed") -> str:
+        """Return the positions from this region's first embedding to the end of `last`."""
+        if self.first is None or last.first is None:
             return ""
-        return f"{self.about}{self.first}–{self.first + self.region.embeddings - 1}"
+        return f"{self.about}{self.first}–{last.first + last.region.embeddings - 1}"
 
 
 class _Panel(NamedTuple):
@@ -46,18 +41,18 @@ class _Panel(NamedTuple):
     placed: list[Placed]
 
 
-def reach(patches: Patches, placed: Sequence[Placed]) -> tuple[float, float]:
-    """The width and height of the image with its padding."""
-    regions = [each.region for each in placed]
+def padded_size(patches: Patches, placed: Sequence[Placed]) -> tuple[float, float]:
+    """Return the width and height of the image with its padding."""
+    regions = [item.region for item in placed]
     return (
-        max([patches.width, *(each.left + each.width for each in regions)]),
-        max([patches.height, *(each.top + each.height for each in regions)]),
+        max([patches.width, *(region.left + region.width for region in regions)]),
+        max([patches.height, *(region.top + region.height for region in regions)]),
     )
 
 
-def fitted(size: tuple[float, float], across: float, down: float) -> tuple[float, float]:
-    """Inches for a picture in a slot. A sliver is widened, so that its grid shows."""
-    scale = min(across / size[0], down / size[1])
+def fit_into(size: tuple[float, float], width: float, height: float) -> tuple[float, float]:
+    """Scale a size to fit a slot, in inches. A thin image is widened so that its grid shows."""
+    scale = min(width / size[0], height / size[1])
     return max(size[0] * scale, 0.7), max(size[1] * scale, 0.5)
 
 
@@ -70,7 +65,9 @@ def _lines(region: Region, inner: bool) -> list[list[tuple[float, float]]]:
 
 
 def _number_rows(ax: Axes, placed: Placed, cell_height: float) -> None:
-    """The position at which each row of embeddings ends, on the right."""
+    """Write the position at which each row of embeddings ends, on the right."""
+    from matplotlib.transforms import offset_copy
+
     region, first = placed.region, placed.first
     assert first is not None
     style = {"ha": "left", "fontsize": 7, "color": canvas.GREY}
@@ -80,32 +77,32 @@ def _number_rows(ax: Axes, placed: Placed, cell_height: float) -> None:
         last = first + (row + 1) * region.columns - 1
         canvas.write(ax, 1.012, y, str(last), transform=ax.get_yaxis_transform(), **style)
     if canvas.size_of(ax)[1] > 1.9:
-        beside = offset_copy(
-            ax.transAxes,
-            ax.get_figure(root=True),
-            x=0.1 + 0.07 * len(str(first + region.embeddings)),
-        )
+        gap = 0.1 + 0.07 * len(str(first + region.embeddings))
+        beside = offset_copy(ax.transAxes, canvas.figure_of(ax), x=gap)
         words = "position of the row's last embedding"
         canvas.write(ax, 1, 0.5, words, transform=beside, rotation=270, **style)
 
 
 def draw_regions(ax: Axes, image: Image, patches: Patches, placed: Sequence[Placed]) -> None:
-    """The picture under a fine line for each embedding and a bold one for each region."""
-    right, bottom = reach(patches, placed)
+    """Draw the image with thin lines between embeddings and bold lines between regions."""
+    from matplotlib.collections import LineCollection
+    from matplotlib.transforms import offset_copy
+
+    right, bottom = padded_size(patches, placed)
     across, down = canvas.size_of(ax)
-    ax.add_patch(Rectangle((0, 0), right, bottom, hatch="...", fc="white", ec="#BBBBBB", zorder=-1))
+    canvas.rectangle(ax, 0, 0, right, bottom, hatch="...", fc="white", ec="#BBBBBB", zorder=-1)
     picture = np.asarray(patches.picture(image, 800))
     ax.imshow(picture, extent=(0, patches.width, patches.height, 0), aspect="auto")
     ax.set(xlim=(0, right), ylim=(bottom, 0))
-    for axis, inches in ((ax.xaxis, across), (ax.yaxis, down)):
-        axis.set_major_locator(MaxNLocator(max(1, int(inches * 1.4)), integer=True))
+    ax.locator_params("x", nbins=max(1, int(across * 1.4)), integer=True)
+    ax.locator_params("y", nbins=max(1, int(down * 1.4)), integer=True)
     if not placed:
         return
     region = placed[0].region
     width, height = across * region.width / right, down * region.height / bottom
     cell = min(width / region.columns, height / region.rows)
-    fine = [line for each in placed for line in _lines(each.region, inner=True)]
-    bold = [line for each in placed for line in _lines(each.region, inner=False)]
+    fine = [line for item in placed for line in _lines(item.region, inner=True)]
+    bold = [line for item in placed for line in _lines(item.region, inner=False)]
     thin = min(0.7, cell * 5)
     for lines, white, dark in ((fine, thin * 2, thin * 0.9), (bold, 4.5, 2)):
         ax.add_collection(LineCollection(lines, color="white", lw=white, alpha=0.55), autolim=False)
@@ -116,44 +113,46 @@ def draw_regions(ax: Axes, image: Image, patches: Patches, placed: Sequence[Plac
         if placed[0].first is not None:
             _number_rows(ax, placed[0], height / region.rows)
         return
-    inside = offset_copy(ax.transData, ax.get_figure(root=True), x=0.05, y=-0.05)
-    for each in placed if min(width, height) > 0.2 and len(placed) <= 36 else ():
-        words = f"{each.name}\n{each.span}".strip()
+    if min(width, height) <= 0.2 or len(placed) > 36:  # no room for names
+        return
+    inside = offset_copy(ax.transData, canvas.figure_of(ax), x=0.05, y=-0.05)
+    for item in placed:
+        words = f"{item.name}\n{item.span(item)}".strip()
         if width < 0.066 * max(map(len, words.splitlines())) + 0.08 or height < 0.36:
-            words = each.name.split()[-1]
-        corner = each.region.left, each.region.top
+            words = item.name.split()[-1]
+        corner = item.region.left, item.region.top
         canvas.write(ax, *corner, words, transform=inside, fontsize=7, **_IN_THE_CORNER)
 
 
 def _panels(trace: Trace) -> list[_Panel]:
-    """Tiles or crops share a panel, and the whole image has its own."""
+    """Return for each image a panel with its tiles or crops, and one with the whole image."""
     offsets, about = trace.token_offsets(), "≈" if trace.weights else ""
-    found = []
+    panels = []
     for number, positions in enumerate(trace.embedding_positions()):
         patches = trace.patches[number]
         if len(positions) != patches.embeddings or not patches.regions:
-            found.append(_Panel(number, patches, []))
+            panels.append(_Panel(number, patches, []))
             continue
-        starts = accumulate((each.embeddings for each in patches.regions), initial=0)
+        starts = accumulate((region.embeddings for region in patches.regions), initial=0)
         placed = [
             Placed(region, name, offsets[positions[start]], about)
             for region, name, start in zip(
                 patches.regions, patches.region_names(), starts, strict=False
             )
         ]
-        for _, group in groupby(placed, lambda each: each.region.is_part):
-            found.append(_Panel(number, patches, list(group)))
-    return found
+        for _, group in groupby(placed, lambda item: item.region.is_part):
+            panels.append(_Panel(number, patches, list(group)))
+    return panels
 
 
 def _places(panels: Sequence[_Panel], top: float) -> list[canvas.Place]:
-    """Two panels a row. A wide or a lone one has the row to itself."""
+    """Lay out two panels in a row. A wide or a single panel gets a whole row."""
     places: list[canvas.Place] = []
     bottom, has_room = top, False
     for panel in panels:
-        size = reach(panel.patches, panel.placed)
+        size = padded_size(panel.patches, panel.placed)
         is_alone = len(panels) == 1 or size[0] > 2.4 * size[1]
-        across, down = fitted(size, *((_FULL - 0.45, 4.6) if is_alone else (_HALF - 0.35, 3.6)))
+        across, down = fit_into(size, *((_FULL - 0.45, 4.6) if is_alone else (_HALF - 0.35, 3.6)))
         if has_room and not is_alone:
             left, has_room = _LEFT + _FULL - _HALF, False
         else:
@@ -175,21 +174,23 @@ def _ribbon(ax: Axes, trace: Trace, panels: Sequence[_Panel]) -> None:
             canvas.write(ax, start, 1.08, f"image {number + 1}", ha="left", va="bottom", fontsize=8)
         if not trace.patches[number].regions:
             spans[_WHOLE].append((start, end - start))
-    for each in (placed for panel in panels for placed in panel.placed):
-        assert each.first is not None
-        size, is_part = each.region.embeddings, each.region.is_part
-        spans[_PART if is_part else _WHOLE].append((each.first, size))
+    for item in (placed for panel in panels for placed in panel.placed):
+        assert item.first is not None
+        size, is_part = item.region.embeddings, item.region.is_part
+        spans[_PART if is_part else _WHOLE].append((item.first, size))
         room = size / trace.total * inches
-        words = each.name
+        words = item.name
         if room < 0.07 * (7 if is_part else len(words)):
             words = words.split()[1 if is_part else 0]
         if room > 0.065 * len(words):
             colour = canvas.INK if is_part else "white"
-            canvas.write(ax, each.first + size / 2, 0.5, words, fontsize=7.5, color=colour)
-    for colour, each_span in spans.items():
-        ax.broken_barh(each_span, (0, 1), fc=colour, ec="white", lw=0.6 if len(panels) < 40 else 0)
-    rest = "text, video and sound" if trace.clip_ranges else "text and bookkeeping tokens"
-    key = [Patch(fc=_TEXT, label=rest)]
+            canvas.write(ax, item.first + size / 2, 0.5, words, fontsize=7.5, color=colour)
+    for colour, colour_spans in spans.items():
+        ax.broken_barh(
+            colour_spans, (0, 1), fc=colour, ec="white", lw=0.6 if len(panels) < 40 else 0
+        )
+    rest = "text, video and audio" if trace.clip_ranges else "text and bookkeeping tokens"
+    key = [canvas.swatch(rest, fc=_TEXT)]
     ax.legend(handles=key, loc="upper right", bbox_to_anchor=(1, -0.8), fontsize=8, frameon=False)
     ax.set(xlim=(0, trace.total), ylim=(0, 1), yticks=[])
     ax.spines[:].set_visible(False)
@@ -208,53 +209,42 @@ def _heading(panel: _Panel) -> str:
         f"{side:.0f}" if side >= 10 else f"{side:.2g}"
         for side in (region.width / region.columns, region.height / region.rows)
     )
-    span = f"{first.span.split('–')[0]}–{last.span.split('–')[1]}"
-    each = " each" if region.is_part else ""
-    grid = f"{region.rows} × {region.columns} embeddings{each}"
-    return f"{image}, {what}: positions {span}\n{grid}; one covers {cell} px"
+    grid = f"{region.rows} × {region.columns} embeddings{' each' if region.is_part else ''}"
+    return f"{image}, {what}: positions {first.span(last)}\n{grid}; one covers {cell} px"
+
+
+def _padding_embeddings(patches: Patches) -> int:
+    boxes = patches.boxes()
+    return int(((boxes[:, 0] >= patches.width) | (boxes[:, 1] >= patches.height)).sum())
 
 
 def _title(trace: Trace, panels: Sequence[_Panel]) -> str:
-    embeddings = sum(each.embeddings for each in trace.patches)
-    images = counted(len(trace.patches), "image")
+    embeddings = sum(patches.embeddings for patches in trace.patches)
+    subject = f"{len(trace.patches)} images become"
     if len(trace.patches) == 1:
-        images = f"The {trace.patches[0].width}×{trace.patches[0].height} image"
-    verb = "becomes" if len(trace.patches) == 1 else "become"
+        subject = f"The {trace.patches[0].width}×{trace.patches[0].height} image becomes"
     about = "about " if trace.weights else ""
-    said = [
-        f"{images} {verb} {embeddings:,} embeddings in a prompt of {about}{trace.total:,} tokens."
-    ]
+    title = f"{subject} {embeddings:,} embeddings in a prompt of {about}{trace.total:,} tokens."
     if trace.verdict == "error":
-        said.append("vLLM fails on this request before the model sees them.")
+        title += " vLLM fails on this request before the model sees them."
     if not all(panel.placed for panel in panels):
-        said.append(
-            "Their boxes are unknown: mmlab has no formula for how this model cuts an image."
-        )
-    boxes = [(each.boxes(), each.width, each.height) for each in trace.patches]
-    if blank := sum(int(((b[:, 0] >= w) | (b[:, 1] >= h)).sum()) for b, w, h in boxes):
-        said.append(f"The dotted padding alone takes {counted(blank, 'embedding')}.")
-    if len(panels) > _MOST_PANELS:
-        said.append(f"Only the first {_MOST_PANELS} of {len(panels)} panels are drawn.")
-    return " ".join(said)
+        title += f" {UNKNOWN_BOXES}"
+    if padding := sum(map(_padding_embeddings, trace.patches)):
+        title += f" The dotted padding alone takes {counted(padding, 'embedding')}."
+    if len(panels) > _MAX_PANELS:
+        title += f" Only the first {_MAX_PANELS} of {len(panels)} panels are drawn."
+    return title
 
 
-def plot_patches(trace: Trace, ax: Axes | None) -> Figure:
-    if not trace.request.images:
-        raise MmlabError("There are no patches to draw: the request has no image.")
-    if not trace.search_ids:
-        raise MmlabError(f"There are no patches to draw. {trace.summary}")
-    if not trace.patches:
-        raise MmlabError(
-            "This trace was stored without its boxes. Run mmlab.tokens on its request."
-        )
+def draw_patches(trace: Trace, ax: Axes | None) -> Figure:
     panels = _panels(trace)
-    shown = panels[:_MOST_PANELS]
+    shown = panels[:_MAX_PANELS]
     ribbon, *others = canvas.panels(ax, [(_LEFT, 0, _FULL, 0.3), *_places(shown, 0.4)])
     _ribbon(ribbon, trace, panels)
-    for panel, each in zip(shown, others, strict=True):
-        draw_regions(each, trace.request.images[panel.number], panel.patches, panel.placed)
-        each.set_title(_heading(panel), loc="left", fontsize=9)
-        turned = ", after EXIF rotation" if panel.patches.orientation != 1 else ""
-        each.set_xlabel(f"x (px{turned})", fontsize=9)
-        each.set_ylabel("y (px)", fontsize=9)
+    for panel, panel_ax in zip(shown, others, strict=True):
+        draw_regions(panel_ax, trace.request.images[panel.number], panel.patches, panel.placed)
+        panel_ax.set_title(_heading(panel), loc="left", fontsize=9)
+        rotated = ", after EXIF rotation" if panel.patches.orientation != 1 else ""
+        panel_ax.set_xlabel(f"x (px{rotated})", fontsize=9)
+        panel_ax.set_ylabel("y (px)", fontsize=9)
     return canvas.finish(ax or ribbon, _title(trace, panels), trace)

@@ -1,26 +1,22 @@
-"""The tokens at the edges of images, as typed, by the processor and by vLLM, one above another."""
+"""Draws the tokens at the edges of images: as typed, from the processor and from vLLM."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
-
-from mmlab.core.errors import MmlabError
-from mmlab.core.trace import Trace
+from mmlab.core.trace import Range, Trace
 from mmlab.show import canvas
+from mmlab.show.canvas import Axes
 from mmlab.show.chips import kind_of, label, runs
 
 _FILLS = {"embedding": "#BFE1F6", "bookkeeping": "#E4F2FB", "special": canvas.PALE, "text": "white"}
-_MOST_EDGES = 4
-_LEFT, _ACROSS, _ROW = 1.5, 7.35, 0.5  # inches
+_MAX_EDGES = 4
+_LEFT, _WIDTH, _ROW = 1.5, 7.35, 0.5  # inches
 _LETTER = 0.076  # inches, in the monospaced font at 9 pt
 
 
 class _Box(NamedTuple):
-    """A token or a run of one, by the characters of the expanded prompt that it covers."""
+    """A token or a run of one token. It covers the expanded prompt's characters start to end."""
 
     start: int
     end: int
@@ -41,51 +37,65 @@ Rows = dict[str, list[_Box]]
 
 def _boxes(ids: Sequence[int], trace: Trace) -> list[_Box]:
     offsets = list(accumulate((len(trace.pieces[token]) for token in ids), initial=0))
-    return [_Box(offsets[at], offsets[at + n], ids[at], n, at) for at, n in runs(ids, {})]
+    return [
+        _Box(offsets[position], offsets[position + count], ids[position], count, position)
+        for position, count in runs(ids)
+    ]
 
 
-def _typed(trace: Trace, ours: list[_Box]) -> list[_Box]:
-    """The prompt before expansion, each marker as wide as what takes its place."""
-    widths = dict(trace.expansions)
-    lengths = (widths.get(at, len(trace.pieces[t])) for at, t in enumerate(trace.prompt_ids))
+def _typed(trace: Trace, characters: int) -> list[_Box]:
+    """Return the prompt before expansion, with each marker as wide as what replaces it."""
+    lengths = [len(trace.pieces[token]) for token in trace.prompt_ids]
+    for position, length in trace.expansions:
+        lengths[position] = length
     offsets = list(accumulate(lengths, initial=0))
-    if offsets[-1] != ours[-1].end:  # this tokenizer's pieces do not add up to its text
+    if offsets[-1] != characters:  # this tokenizer's pieces do not add up to its text
         return []
-    return [_Box(offsets[at], offsets[at + 1], t, 1, at) for at, t in enumerate(trace.prompt_ids)]
+    return [
+        _Box(offsets[position], offsets[position + 1], token, 1, position)
+        for position, token in enumerate(trace.prompt_ids)
+    ]
 
 
 def _wanted(trace: Trace, split: list[_Box]) -> list[_Box]:
-    """The image's tokens as vLLM looks for them, laid against the split ids."""
+    """Return the tokens that vLLM searches for, aligned with the ids that it has split."""
     assert trace.miss
-    at = _index_of(trace.miss.search_position, split)
-    met, token = split[at], trace.miss.expected
-    size, before = len(trace.pieces[token]), split[max(0, at - 2) : at]
+    index = _index_of(trace.miss.search_position, split)
+    actual, token = split[index], trace.miss.expected
+    length, before = len(trace.pieces[token]), split[max(0, index - 2) : index]
     if before and before[0].token == trace.embedding_id:
-        return [*before, _Box(met.start, met.start + size, token, 1, -1, True)]
-    return [_Box(met.end - size, met.end, token, 1, -1, True), *split[at + 1 : at + 3]]
+        return [*before, _Box(actual.start, actual.start + length, token, 1, -1, True)]
+    after = split[index + 1 : index + 3]
+    return [_Box(actual.end - length, actual.end, token, 1, -1, True), *after]
 
 
 def _index_of(position: int, boxes: Sequence[_Box]) -> int:
-    return next(at for at, box in enumerate(boxes) if box.position + box.repeats > position)
+    return next(index for index, box in enumerate(boxes) if box.position + box.repeats > position)
+
+
+def trusted_ranges(trace: Trace) -> tuple[Range, ...]:
+    """Return the ranges before the first lost image, which can match a later image's place."""
+    return trace.ranges[: trace.miss.image if trace.miss else None]
 
 
 def _placed(trace: Trace) -> list[range]:
-    """The placeholder ranges up to the first image that the search lost."""
-    found = trace.ranges[: trace.miss.image if trace.miss else None]
-    return [range(each.offset, min(each.offset + each.length, len(trace.ids))) for each in found]
+    return [
+        range(span.offset, min(span.offset + span.length, len(trace.ids)))
+        for span in trusted_ranges(trace)
+    ]
 
 
 def _lost_span(embeddings: list[int], trace: Trace) -> range:
-    """An image without a range: its embeddings, and the two tokens on each side that frame them."""
+    """Return the positions of a lost image: its embeddings and two tokens on each side."""
     return range(max(embeddings[0] - 2, 0), min(embeddings[-1] + 3, len(trace.ids)))
 
 
 def _edges(trace: Trace) -> list[_Edge]:
-    """Each place where an image begins or ends or the ids go wrong, in the prompt's order."""
+    """Return each place where an image begins or ends or the ids are wrong, in order."""
     embeddings, placed = trace.embedding_positions(), _placed(trace)
-    spans = [*placed, *(_lost_span(each, trace) for each in embeddings[len(placed) :] if each)]
+    lost = [_lost_span(positions, trace) for positions in embeddings[len(placed) :] if positions]
     edges: list[_Edge] = []
-    for number, span in enumerate(spans, 1):
+    for number, span in enumerate(placed + lost, 1):
         if set(trace.ids[span.start : span.stop]) == {trace.embedding_id}:  # one box shows it all
             edges.append(_Edge(span[0], f"Around image {number}"))
             continue
@@ -94,7 +104,7 @@ def _edges(trace: Trace) -> list[_Edge]:
         else:
             edges.append(_Edge(span[0], f"Before image {number}"))
         edges.append(_Edge(span[-1], f"After image {number}"))
-    faults = [each.start for each in trace.differences]
+    faults = [difference.start for difference in trace.differences]
     for position in [*faults, trace.miss.position] if trace.miss else faults:
         near = min(edges, key=lambda edge: abs(edge.position - position), default=None)
         if near and abs(near.position - position) <= 3:
@@ -105,22 +115,24 @@ def _edges(trace: Trace) -> list[_Edge]:
 
 
 def _rows(trace: Trace) -> Rows:
-    differing = {at for each in trace.differences for at in range(each.start, each.end)}
+    differing = {position for span in trace.differences for position in range(span.start, span.end)}
     ours = [box._replace(is_fault=box.position in differing) for box in _boxes(trace.ids, trace)]
     rows = {
-        "typed": _typed(trace, ours),
+        "typed": _typed(trace, ours[-1].end),
         "processor": _boxes(trace.reference_ids or (), trace),
         "vllm": ours,
     }
     if miss := trace.miss:
         split = _boxes(trace.search_ids, trace)
-        rows["split"] = [b._replace(is_fault=b.position == miss.search_position) for b in split]
+        rows["split"] = [
+            box._replace(is_fault=box.position == miss.search_position) for box in split
+        ]
         rows["wanted"] = _wanted(trace, split)
     return rows
 
 
 def _window(rows: Rows, edge: _Edge, trace: Trace) -> Rows:
-    """The rows around one edge, by the names that the figure gives them."""
+    """Return the part of each row that is near one edge, under its label in the figure."""
     ours = rows["vllm"]
     centre = _index_of(edge.position, ours)
     low, high = ours[max(0, centre - 2)].start, ours[min(centre + 2, len(ours) - 1)].end
@@ -155,7 +167,7 @@ def _caption(box: _Box, trace: Trace) -> str:
 
 
 def _columns(boxes: Sequence[_Box], trace: Trace) -> dict[int, float]:
-    """Where each character offset stands, in inches, so that every caption has room."""
+    """Return the x in inches of each character offset, so that every caption has room."""
     x: dict[int, float] = {}
     for cut in sorted({edge for box in boxes for edge in box[:2]}):
         needs = [
@@ -163,7 +175,7 @@ def _columns(boxes: Sequence[_Box], trace: Trace) -> dict[int, float]:
             for box in boxes
             if box.start < box.end == cut
         ]
-        x[cut] = max([*needs, *(each + 0.3 for each in x.values())], default=0.0)
+        x[cut] = max([*needs, *(earlier + 0.3 for earlier in x.values())], default=0.0)
     return x
 
 
@@ -195,7 +207,7 @@ def _draw(ax: Axes, rows: Rows, trace: Trace) -> None:
             if box.is_fault:
                 look = {"fc": canvas.FILLS["bad"], "ec": canvas.RED, "lw": 2.5}
             left, width = x[box.start] + 0.03, x[box.end] - x[box.start] - 0.06
-            ax.add_artist(Rectangle((left, y - 0.42), width, 0.84, **look))
+            canvas.rectangle(ax, left, y - 0.42, width, 0.84, **look)
             font = {"family": "monospace", "weight": "bold" if box.is_fault else "normal"}
             canvas.write(ax, left + width / 2, y, _caption(box, trace), fontsize=size, **font)
     ax.set(xlim=(0, across), ylim=(tops[-1], 0), xticks=[])
@@ -203,19 +215,17 @@ def _draw(ax: Axes, rows: Rows, trace: Trace) -> None:
     canvas.bare(ax)
 
 
-def plot_boundary(trace: Trace, ax: Axes | None) -> Figure:
-    if not (trace.miss or trace.ranges):
-        why = trace.summary if trace.request.images else "The request has no image."
-        raise MmlabError(f"There is no image boundary to draw. {why}")
+def draw_boundaries(trace: Trace, ax: Axes | None) -> Axes:
+    """Draw a panel for each of the first edges, faults first, and return the axes to title."""
     edges, rows = _edges(trace), _rows(trace)
     lost = trace.miss.position if trace.miss else None
     ranked = sorted(edges, key=lambda edge: (edge.position != lost, not edge.is_fault))
-    shown = sorted(ranked[:_MOST_EDGES])
+    shown = sorted(ranked[:_MAX_EDGES])
     windows = [_window(rows, edge, trace) for edge in shown]
     places, top = [], 0.0
     for window in windows:
         down = _ROW * sum(map(_height, window))
-        places.append((_LEFT, top, _ACROSS, down))
+        places.append((_LEFT, top, _WIDTH, down))
         top += down + 0.42
     panels = canvas.panels(ax, places)
     for panel, edge, window in zip(panels, shown, windows, strict=True):
@@ -226,4 +236,4 @@ def plot_boundary(trace: Trace, ax: Axes | None) -> Figure:
     if len(edges) > len(shown):
         key += f" {len(edges) - len(shown)} more edges are not drawn."
     panels[-1].set_xlabel(key, fontsize=9)
-    return canvas.finish(ax or panels[0], trace.summary, trace)
+    return ax or panels[0]
