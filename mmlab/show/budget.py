@@ -234,6 +234,7 @@ def plot_tiles(fit: Fit, ax: Axes | None) -> Figure:
 @plot_view(Fit, "map", when=_has_only_images)
 def plot_map(fit: Fit, ax: Axes | None) -> Figure:
     charts = _charts(fit)
+    arrays: dict[str, Any] = charts.map_arrays()
     sizes = BudgetMap(
         basis=fit.basis,
         deployment=fit.deployment,
@@ -242,7 +243,7 @@ def plot_map(fit: Fit, ax: Axes | None) -> Figure:
         unit=charts.unit,
         common=charts.common,
         causes=charts.causes,
-        **charts.map_arrays(),
+        **arrays,
     )
     ax = draw_map(sizes, ax, starred=(fit.cost.width, fit.cost.height))
     title = f"{_image_sentence(fit)} {map_title(sizes)} The star is your image."
@@ -343,8 +344,8 @@ def plot_scheduler(fit: Fit, ax: Axes | None) -> Figure:
     canvas.bare(ax)
     prefill = counted(len(fit.verdict.progress), "step")
     title = (
-        f"The {kind} request hangs forever at its {kind} and still counts as running, while the text "
-        "request behind it finishes."
+        f"The {kind} request hangs forever at its {kind} and still counts as running, while the "
+        "text request behind it finishes."
         if fit.outcome == "hang"
         else f"The {kind} is encoded, the prefill takes {prefill}, and both requests finish."
     )
