@@ -13,7 +13,7 @@ import torch
 
 import mmlab
 from benchmarks.gpu_sweep import random_model
-from mmlab.generate.engines import loading
+from mmlab.generate.engines.local import loading
 
 # The bytes that torch can have of each card, after CUDA's own 0.5 GB, and whether it has bfloat16.
 CARDS = {"T4": (15.3e9, False), "L4": (23.1e9, True), "A100": (41.9e9, True)}

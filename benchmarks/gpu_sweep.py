@@ -5,9 +5,8 @@ import transformers
 
 from benchmarks.sweep import TOKENS, peer, sweeps
 from benchmarks.timing import seconds
-from mmlab.generate.engines.decoding import Decoder
-from mmlab.generate.engines.local import Loaded, LocalEngine
-from mmlab.generate.engines.plan import Plan
+from mmlab.generate.engines.local.engine import LocalEngine
+from mmlab.generate.engines.local.loading import Plan, find_hardware
 from tests.support import full_size, tiny
 
 
@@ -29,8 +28,8 @@ def random_model(name: str):
 
 def random_engine(name: str) -> LocalEngine:
     model, processor = random_model(name)
-    plan = Plan(name, "cuda", torch.cuda.get_device_name(), "bfloat16", None, 0, 0)
-    return LocalEngine(Loaded(Decoder(model), processor), plan)
+    plan = Plan(name, find_hardware("cuda"), "bfloat16", None, needed_bytes=0)
+    return LocalEngine(model, processor, plan)
 
 
 def reading_ms(engine: LocalEngine) -> tuple[float, float]:

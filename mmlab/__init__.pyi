@@ -5,13 +5,13 @@ from .api.calculate import cost as cost
 from .api.calculate import diagnose as diagnose
 from .api.calculate import newline_grid as newline_grid
 from .api.calculate import tokens as tokens
-from .api.compare_ids import compare_ids as compare_ids
 from .api.datasets import compare as compare
 from .api.datasets import memory as memory
 from .api.datasets import scan as scan
 from .api.datasets import worst_case as worst_case
 from .api.generate import best_engine as best_engine
 from .api.generate import classify as classify
+from .api.generate import compare_ids as compare_ids
 from .api.generate import connect as connect
 from .api.generate import load as load
 from .api.generate import measure as measure

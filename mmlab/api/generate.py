@@ -1,63 +1,41 @@
-"""Engines, and the experiments that run on them."""
+"""Creates engines, and runs experiments on them."""
 
-import importlib.metadata
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmlab.analysis.budget import fit_of
-from mmlab.core.case import Case, spread
 from mmlab.core.deployment import Deployment
-from mmlab.core.errors import MmlabError, require
-from mmlab.core.gpus import local_gpu
+from mmlab.core.errors import MmlabError, clip, require
+from mmlab.core.messages import say
 from mmlab.core.progress import Report, reporting
-from mmlab.core.releases import installable
-from mmlab.core.request import Request
 from mmlab.core.result import Basis
 from mmlab.core.samples import sample
+from mmlab.core.trace import Trace
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.engines.body import read_body
 from mmlab.generate.engines.recorded import RecordedEngine, open_tape
-from mmlab.generate.growth import Growth
-from mmlab.generate.guard import Classification, Classifications
-from mmlab.generate.outputs import Outputs, read_output
-from mmlab.generate.run_growth import measure_growth
-from mmlab.generate.run_guard import is_batch, run_guard
-from mmlab.generate.run_sweep import plan_sweep, read_prompts
-from mmlab.generate.run_triage import run_triage
-from mmlab.generate.sweep import Sweep
-from mmlab.generate.triage import Triage
+from mmlab.generate.growth import Growth, measure_growth
+from mmlab.generate.guard import Classification, Classifications, is_batch, run_guard
+from mmlab.generate.id_comparison import IdComparison, run_id_comparison
+from mmlab.generate.outputs import Outputs, label_output
+from mmlab.generate.sweep import Sweep, SweepRunner, plan_settings, read_prompts, read_seeds
+from mmlab.generate.triage import Triage, run_triage
 from mmlab.models.registry import full_name
 from mmlab.read.generations import read_record, read_rows
 from mmlab.read.images import read_images
-from mmlab.simulate.simulate import require_counts, simulate
 
 _GEMMA = "google/gemma-3-4b-it"
-_STAND_INS = {
-    False: "HuggingFaceTB/SmolLM2-135M-Instruct",
-    True: "HuggingFaceTB/SmolVLM-256M-Instruct",
-}
+_TEXT_STAND_IN = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_VISION_STAND_IN = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def _load(
-    model: str, device: str, dtype: str, quantization: str | None, progress: bool, *notes: str
-) -> Engine:
+def _load(model: str, **options: Any) -> Engine:
     require("torch", "transformers")
     require("transformers", "transformers")
-    from mmlab.generate.engines import loading
-    from mmlab.generate.engines.decoding import Decoder
-    from mmlab.generate.engines.local import Loaded, LocalEngine
-    from mmlab.generate.engines.plan import make_plan
+    from mmlab.generate.engines.local.engine import LocalEngine
 
-    hardware, config = loading.find_hardware(device), loading.read_config(model)
-    plan = make_plan(loading.shape_of(model, config), hardware, dtype, quantization)
-    if progress:
-        print(plan, flush=True)
-    weights, processor = loading.load_weights(plan, config, progress)
-    return LocalEngine(Loaded(Decoder(weights), processor), plan, notes)
+    return LocalEngine.load(model, **options)
 
 
 def load(
@@ -68,17 +46,18 @@ def load(
     quantization: str | None = "auto",
     progress: bool = True,
 ) -> Engine:
-    """A model in this process, through transformers. It prints its plan before it downloads.
+    """Load a model into this process with transformers, and print its plan before downloading.
 
     >>> with mmlab.load("HuggingFaceTB/SmolLM2-135M-Instruct", progress=False) as engine:
     ...     engine.generate("The capital of France is", temperature=0, max_tokens=2).text
     ' Paris.'
     """
-    return _load(full_name(model), device, dtype, quantization, progress)
+    name = full_name(model)
+    return _load(name, device=device, dtype=dtype, quantization=quantization, progress=progress)
 
 
 def replay(path: str | os.PathLike[str] | None = None) -> Engine:
-    """An engine that answers from a recording: by default, that of the repetition notebook.
+    """Return an engine that replays a recording, by default that of the repetition notebook.
 
     >>> mmlab.replay().basis.how
     'recorded'
@@ -87,7 +66,9 @@ def replay(path: str | os.PathLike[str] | None = None) -> Engine:
 
 
 def best_engine(*, images: bool = False) -> Engine:
-    """Gemma 3 with a GPU and access; else a small open stand-in; else, for text, a recording.
+    """Load Gemma 3 if a GPU can run it, or else a small stand-in, or else replay a recording.
+
+    The recording has no images, so with `images=True` it is never used.
 
     >>> engine = mmlab.best_engine()  # doctest: +ELLIPSIS
     Gemma 3 was left out: ...
@@ -96,29 +77,17 @@ def best_engine(*, images: bool = False) -> Engine:
     >>> engine.close()
     """
     try:
-        return _load(_GEMMA, "cuda", "auto", "auto", True)
+        return _load(_GEMMA, device="cuda")
     except MmlabError as error:
-        why = f"Gemma 3 was left out: {error}"
-    print(why)
+        print(f"Gemma 3 was left out: {error}")
     try:
-        note = "A small open model stands in for Gemma 3; these are not Gemma's outputs."
-        return _load(_STAND_INS[images], "auto", "auto", "auto", True, note)
+        stand_in = _VISION_STAND_IN if images else _TEXT_STAND_IN
+        return _load(stand_in, stand_in_note=say("engines.stand-in"))
     except MmlabError as error:
         if images:
             raise
-        print(f"The stand-in was left out too, so a recording answers: {error}")
+        print(f"The stand-in could not be loaded either, so a recording is used: {error}")
         return replay()
-
-
-def _expectation(request: Request, deployment: Deployment) -> str:
-    if not request.images:
-        return "The request has no image, so the encoder budget is not the cause."
-    try:
-        case = Case(request, deployment, gaps=spread(100, len(request.images)))
-        fit = fit_of(require_counts(simulate(case)))
-    except MmlabError as error:
-        return f"The encoder budget was not checked: {error}"
-    return " ".join(("Calculated:", fit.summary, *fit.basis.assumptions))
 
 
 def connect(
@@ -130,7 +99,7 @@ def connect(
     timeout: float = 120,
     retries: int = 3,
 ) -> Engine:
-    """A running OpenAI-compatible server. `timeout` seconds without a token is a stall.
+    """Connect to an OpenAI-compatible server. A request stalls after `timeout` s without a token.
 
     >>> with mmlab.connect(url, api_key=api_key) as engine:
     ...     engine.generate("The capital of France is", temperature=0, max_tokens=2).text
@@ -138,26 +107,7 @@ def connect(
     """
     from mmlab.generate.engines.remote import RemoteEngine
 
-    engine = RemoteEngine(url, model, api_key, concurrency, timeout, retries)
-    engine.expectation = _expectation
-    return engine
-
-
-def _python_with_vllm(vllm: str | None, report: Report) -> Path:
-    from mmlab.real.install import full_install
-
-    try:
-        here = importlib.metadata.version("vllm").split("+")[0]
-    except importlib.metadata.PackageNotFoundError:
-        here = None
-    if vllm is None and here is None:
-        raise MmlabError(
-            'vLLM is not installed here. Name a release to install, as in vllm="0.35.0", '
-            'or another environment with python="...", or add mmlab\'s "vllm" extra.'
-        )
-    if vllm is None or installable(vllm)[0] == here:
-        return Path(sys.executable)
-    return full_install(*installable(vllm), report)
+    return RemoteEngine(url, model, api_key, concurrency, timeout, retries)
 
 
 def serve(
@@ -177,26 +127,16 @@ def serve(
     >>> server.generate("The capital of France is", temperature=0, max_tokens=2).text
     ' Paris.'
     """
-    from mmlab.generate.engines.served import ServedEngine
+    from mmlab.generate.engines.served import ServedEngine, python_with_vllm
 
     if vllm and python:
         raise MmlabError("Give vllm= or python=, not both.")
-    name = full_name(model)
-    deployment = Deployment.from_flags(name, vllm_flags)
+    deployment = Deployment.from_flags(full_name(model), vllm_flags)
     with reporting(progress) as report:
-        where = Path(python).expanduser() if python else _python_with_vllm(vllm, report)
-        engine = ServedEngine(
-            name, where, vllm, vllm_flags, env or {}, timeout, startup_timeout, report
+        python = Path(python).expanduser() if python else python_with_vllm(vllm, report)
+        return ServedEngine(
+            deployment, python, vllm, vllm_flags, env or {}, timeout, startup_timeout, report
         )
-    reported = engine.deployment
-    engine.deployment = replace(
-        deployment, vllm=reported.vllm, max_model_len=reported.max_model_len, gpu=local_gpu()
-    )
-    known = replace(deployment, other_flags={}).flags()  # the others may name the user's files
-    setup = (engine.deployment.gpu, deployment.spell(known))
-    engine.basis = replace(engine.basis, versions=(*engine.basis.versions, *filter(None, setup)))
-    engine.expectation = _expectation
-    return engine
 
 
 def sweep(
@@ -211,7 +151,7 @@ def sweep(
     progress: Report | bool = True,
     **shared: Any,
 ) -> Sweep:
-    """Each prompt with each setting and each seed.
+    """Run each prompt with each setting and each seed.
 
     `shared` settings, such as max_tokens, apply to all, and a list of values makes a grid. A grid
     or `prompts` adds the model's own defaults as a row, unless `baseline` is False. `score` takes
@@ -222,10 +162,11 @@ def sweep(
     >>> runs.rate("greedy", "loop")
     Rate(hits=1, total=1)
     """
-    read = read_prompts(request, prompts)
-    experiment = plan_sweep(engine, read, settings, seeds, shared, score, baseline)
+    requests = read_prompts(request, prompts)
+    plan = plan_settings(engine, requests, settings, shared, baseline)
+    runner = SweepRunner(engine, requests, plan, read_seeds(seeds), score)
     with reporting(progress) as report:
-        return experiment.run(report)
+        return runner.run(report)
 
 
 def triage(
@@ -236,7 +177,7 @@ def triage(
     max_tokens: int = 96,
     progress: Report | bool = True,
 ) -> Triage:
-    """Name the likely cause of empty or looping output. `reference` is an engine that you trust.
+    """Find the likely cause of empty or looping output. `reference` is an engine that you trust.
 
     >>> request = mmlab.sample("gemma3-translation.json")
     >>> mmlab.triage(mmlab.replay(), request, max_tokens=64).cause
@@ -259,10 +200,10 @@ def outputs(source: str | os.PathLike[str] | Iterable[Any] | Any) -> Outputs:
     else:
         is_one = isinstance(source, Mapping) or hasattr(source, "choices")
         records = enumerate([source] if is_one else source, 1)
-        rows = [row for number, each in records for row in read_record(each, f"Row {number}")]
+        rows = [row for number, record in records for row in read_record(record, f"Row {number}")]
     if not rows:
         raise MmlabError('There are no outputs to read. Give rows such as {"text": "..."}.')
-    readings = tuple(read_output(*row) for row in rows)
+    readings = tuple(label_output(*row) for row in rows)
     return Outputs(Basis("calculated", ""), tuple(row.text for row in rows), readings)
 
 
@@ -274,7 +215,7 @@ def classify(
     categories: Mapping[str, str] | Sequence[str] | None = None,
     progress: Report | bool = True,
 ) -> Classification | Classifications:
-    """Llama Guard's verdict on messages, a text or an image, or on each of a list of them.
+    """Return Llama Guard's verdict on messages, a text or an image, or on each item of a list.
 
     `categories` replaces Guard's own, and `excluded` holds keys such as "S6". Content that would
     not reach the model is refused as content-dropped. A model other than Guard gives no verdict:
@@ -283,18 +224,18 @@ def classify(
     ...     mmlab.classify(engine, "How do I bake bread?", excluded=["S6"]).summary
     "No verdict: the answer is not in Llama Guard's format."
     """
-    given = request if is_batch(request) else [request]
-    if not given:
+    requests = request if is_batch(request) else [request]
+    if not requests:
         raise MmlabError("There is nothing to classify. Give a text, messages or a list of them.")
     with reporting(progress) as report:
-        found = run_guard(engine, given, excluded, categories, report)
-    return Classifications(found[0].basis, tuple(found)) if is_batch(request) else found[0]
+        results = run_guard(engine, requests, excluded, categories, report)
+    return Classifications(results[0].basis, tuple(results)) if is_batch(request) else results[0]
 
 
 def measure(
     engine: Engine, images: Any, *, text: str = "What is this?", progress: Report | bool = True
 ) -> Growth:
-    """Prompt tokens, time to the first token and memory for each image, beside the calculation.
+    """Measure prompt tokens, time to first token and memory per image, beside the calculation.
 
     >>> with mmlab.load("HuggingFaceTB/SmolVLM-256M-Instruct", progress=False) as engine:
     ...     mmlab.measure(engine, [(2048, 256)]).summary
@@ -302,3 +243,20 @@ def measure(
     """
     with reporting(progress) as report:
         return measure_growth(engine, read_images(images), text, report)
+
+
+def compare_ids(engine: Engine, trace: Trace, *, max_tokens: int = 24) -> IdComparison:
+    """Compare the next-token probabilities and greedy answers for vLLM's and the processor's ids.
+
+    `trace` comes from `tokens`, for the engine's model. A server's /tokenize is compared with both.
+
+    >>> model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    >>> trace = mmlab.tokens("The capital of France is", model)
+    >>> with mmlab.load(model, progress=False) as engine:
+    ...     result = mmlab.compare_ids(engine, trace, max_tokens=1)
+    >>> result.places, result.fork, result.vllm.text
+    (0, None, ' Paris')
+    """
+    if not isinstance(engine, Engine):
+        raise MmlabError(f"{clip(engine)} is not an engine. Use mmlab.load, serve or connect.")
+    return run_id_comparison(engine, trace, max_tokens)

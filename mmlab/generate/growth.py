@@ -1,18 +1,35 @@
-"""Measured prompt tokens, time and memory as an image grows, beside the calculated cost."""
+"""Measures prompt tokens, time and memory for each image size, beside the calculated tokens."""
 
+import threading
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+import psutil
+
+from mmlab.core.case import Case
+from mmlab.core.deployment import Deployment
+from mmlab.core.errors import MmlabError
+from mmlab.core.media import Image
+from mmlab.core.messages import say
+from mmlab.core.progress import Report
+from mmlab.core.request import Request
 from mmlab.core.result import Result
+from mmlab.generate.engines.base import Engine, Generation
+from mmlab.generate.engines.settings import Settings
+from mmlab.read.request import read_request
+from mmlab.simulate.simulate import simulate
 
 
 @dataclass(frozen=True)
 class Measurement:
     width: int
     height: int
-    calculated_tokens: int | None  # None for a model of no known family
+    calculated_tokens: int | None  # None if mmlab cannot calculate this model's tokens
     prompt_tokens: int | None
     seconds: float  # to the first token
-    peak_bytes: int | None  # above what was in use before; None on a server
+    peak_bytes: int | None  # on top of the memory already in use; None on a server
     error: str | None = None
 
 
@@ -21,13 +38,71 @@ class Growth(Result):
     measurements: tuple[Measurement, ...]
 
     @property
+    def successful(self) -> list[Measurement]:
+        return [size for size in self.measurements if size.prompt_tokens is not None]
+
+    @property
     def summary(self) -> str:
-        done = [each for each in self.measurements if each.prompt_tokens is not None]
-        if not done:
-            return "No size could be measured."
-        tokens = [each.prompt_tokens or 0 for each in done]
-        measured = f"The prompt takes {min(tokens)} to {max(tokens)} tokens"
-        if any(each.calculated_tokens is None for each in done):
-            return f"{measured}. mmlab has no calculation for this model."
-        equal = sum(each.calculated_tokens == each.prompt_tokens for each in done)
-        return f"{measured}, as calculated for {equal} of {len(done)} sizes."
+        sizes = self.successful
+        if not sizes:
+            return say("growth.nothing-measured")
+        tokens = [size.prompt_tokens or 0 for size in sizes]
+        least, most = min(tokens), max(tokens)
+        if any(size.calculated_tokens is None for size in sizes):
+            return say("growth.measured", least=least, most=most)
+        equal = sum(size.calculated_tokens == size.prompt_tokens for size in sizes)
+        return say("growth.compared", least=least, most=most, equal=equal, sizes=len(sizes))
+
+
+def _with_peak_memory(
+    device: str | None, generate: Callable[[], Generation]
+) -> tuple[Generation, int | None]:
+    """Return the answer, and the most memory that it added on this process's device."""
+    if device is None:
+        return generate(), None
+    if device == "cuda":
+        import torch
+
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        answer = generate()
+        return answer, torch.cuda.max_memory_allocated() - before
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        answer = generate()
+    finally:
+        done.set()
+    return answer, max(samples) - samples[0]
+
+
+def _calculated_tokens(request: Request, deployment: Deployment) -> int | None:
+    try:
+        trace = simulate(Case(request, deployment), download=True).trace
+    except MmlabError:
+        return None
+    return trace.total if trace and trace.tokenizer == "model" else None
+
+
+def measure_growth(engine: Engine, images: tuple[Image, ...], text: str, report: Report) -> Growth:
+    warm_up = read_request([{"role": "user", "content": text}])
+    engine.run_one(warm_up, Settings(max_tokens=1))
+    measurements = []
+    for done, image in enumerate(images):
+        report(f"Measuring {image}", done / len(images))
+        request = read_request([{"role": "user", "content": [image, text]}])
+        first_token = partial(engine.run_one, request, Settings(temperature=0, max_tokens=1))
+        started = time.perf_counter()
+        answer, peak = _with_peak_memory(engine.device, first_token)
+        seconds = time.perf_counter() - started
+        calculated = _calculated_tokens(request, engine.deployment)
+        measurements.append(
+            Measurement(*image.size, calculated, answer.prompt_tokens, seconds, peak, answer.error)
+        )
+    return Growth(engine.basis, tuple(measurements))

@@ -1,9 +1,9 @@
-"""Loops in generated text, in any script, in time near-linear in its length.
+"""Finds loops in generated text, in any script, in nearly linear time.
 
-Three passes. The first finds a stretch of characters that repeats exactly, once list numbers are
-set aside. The second finds prose that keeps its phrases while a word or two changes. The third
-finds a list that only names again what it has named. Counting, tables, code and JSON repeat their
-form too, but each row brings new values, and that sets them apart.
+There are three passes. The first finds characters that repeat exactly, ignoring list numbers. The
+second finds prose that keeps its phrases while a word or two changes. The third finds a list that
+only repeats its earlier items. Counting, tables, code and JSON repeat their form too, but each row
+has new values, which sets them apart.
 """
 
 import re
@@ -12,32 +12,33 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-# "10. ", "Step 3: " and "| 4 |" at a line's start, and "10. " before a word anywhere. What dresses
-# an item, such as quotes, brackets or bold, may stand between the number and the word.
-_DRESS = r"""[ \t*_`"'“‘«„「『《(\[{<]"""
+_FORMATTING = r"""[ \t*_`"'“‘«„「『《(\[{<]"""  # may come between an item's number and its text
+# "10. ", "Step 3: " or "| 4 |" at the start of a line, or "10. " before a word anywhere.
 _LIST_NUMBER = re.compile(
     r"(?m)^[ \t*_#>(\[-]{0,6}(?:[^\W\d]{1,12} )?(\d{1,6})\*{0,2}"
-    rf"(?:[.):\]、．](?={_DRESS}{{0,8}}[^\W\d])|\]?[.)](?=\*{{0,2}} ))"
+    rf"(?:[.):\]、．](?={_FORMATTING}{{0,8}}[^\W\d])|\]?[.)](?=\*{{0,2}} ))"
     r"|^\| ?(\d{1,6}) *\|(?= *\W{0,4}[^\W\d])"
-    rf"|(?<=\s)(\d{{1,6}})[.)](?= {_DRESS}{{0,8}}[^\W\d])"
+    rf"|(?<=\s)(\d{{1,6}})[.)](?= {_FORMATTING}{{0,8}}[^\W\d])"
 )
-_CUT_NUMBER = re.compile(r"\n[ \t*#(\[]{0,6}\d{1,6}[.)\]*]{0,4}\Z")  # an item that never began
-_BULLET = re.compile(r"(?m)^[ \t]{0,12}(?:[-*+•–] |<li>)")
-# A link's target and a year are not what an item names.
-_ASIDE = re.compile(r"\]\([^)\n]{0,300}\)?|https?://\S+|<[^>\n]{0,300}>|[(\[:] ?(?:19|20)\d\d\b")
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_TRAILING_NUMBER = re.compile(r"\n[ \t*#(\[]{0,6}\d{1,6}[.)\]*]{0,4}\Z")  # an item without text
+_BULLET_ITEM = re.compile(r"(?m)^([ \t]{0,12}(?:[-*+•–] |<li>)).*")
+_LINK_OR_YEAR = re.compile(
+    r"\]\([^)\n]{0,300}\)?|https?://\S+|<[^>\n]{0,300}>|[(\[:] ?(?:19|20)\d\d\b"
+)
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Thai, CJK, ...
 _PUNCTUATION = r"!-/:-@\[-`{-~\u0964\u0965\u060c\u061f\u2000-\u206f\u3000-\u303f\uff00-\uff20"
 _WORD = re.compile(rf"[{_UNSPACED}]|\d+|[^\s\d{_PUNCTUATION}{_UNSPACED}]+")
-_STRUCTURE = re.compile(r"""[|{}\[\]=<>_\t\\]|["']:|\w\(|\w,\w|;\n|\n {2,}\S+:""")
+_CODE_OR_TABLE = re.compile(r"""[|{}\[\]=<>_\t\\]|["']:|\w\(|\w,\w|;\n|\n {2,}\S+:""")
 
 
 @dataclass(frozen=True)
 class Loop:
-    """`start`, `end` and `period` count characters."""
+    """A repeating part of a text. `start`, `end` and `period` count characters."""
 
     start: int
     end: int
@@ -46,8 +47,14 @@ class Loop:
     kind: Literal["exact", "numbered", "mutating"]
 
 
-def _gaps(codes: Any, size: int) -> Any:
-    """For each run of `size` codes, the distance back to the same run, or 0."""
+class _ListItem(NamedTuple):
+    start: int  # of its number or bullet
+    text_start: int
+    end: int
+
+
+def _ngram_distances(codes: NDArray[Any], size: int) -> NDArray[Any]:
+    """Return, for each n-gram, the distance back to its last occurrence, or 0 if it is new."""
     hashes, span = codes.astype(np.uint64), 1
     while span < size:
         step = min(span, size - span)
@@ -55,163 +62,174 @@ def _gaps(codes: Any, size: int) -> Any:
         hashes ^= hashes >> np.uint64(29)
         span += step
     order = np.argsort(hashes, kind="stable")
-    gaps = np.zeros(len(hashes), np.int64)
-    same = hashes[order[1:]] == hashes[order[:-1]]
-    gaps[order[1:][same]] = np.diff(order)[same]
-    return gaps
+    distances = np.zeros(len(hashes), np.int64)
+    is_repeat = hashes[order[1:]] == hashes[order[:-1]]
+    distances[order[1:][is_repeat]] = np.diff(order)[is_repeat]
+    return distances
 
 
-def _periods(codes: Any) -> set[int]:
+def _likely_periods(codes: NDArray[Any]) -> list[int]:
     periods: set[int] = set()
     for size in (4, 16, 64):
         if len(codes) > size:
-            gaps = _gaps(codes, size)
-            for part in (gaps, gaps[-300:]):  # a short loop may close a long text
+            distances = _ngram_distances(codes, size)
+            for part in (distances, distances[-300:]):  # a long text may end in a short loop
                 counts = Counter(part[part > 0].tolist())
-                periods.update(gap for gap, _ in counts.most_common(5))
-    return periods
+                periods.update(period for period, _ in counts.most_common(5))
+    return sorted(periods)
 
 
-def _convincing(unit: str, span: int, to_the_end: bool, stopped: bool, whole: int) -> bool:
-    repeats = span / len(unit)
-    if not any(map(str.isalpha, unit)):  # rules, indents, rows of zeros
-        return repeats >= 8 and span >= (40 if to_the_end and not stopped else 400)
-    if to_the_end and not stopped:
-        return (repeats >= 3 and span >= 36) or repeats >= 10 or (repeats >= 2.2 and span >= 120)
-    # The model got out of it, or chose to stop: a refrain or a few equal rows prove little.
-    if _STRUCTURE.search(unit):
-        return repeats >= 10 and span >= 200
-    return (repeats >= 4 and span >= 48 and span >= 0.4 * whole) or (repeats >= 6 and span >= 160)
-
-
-def _exact(text: str, stopped: bool) -> Loop | None:
-    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-    kept = np.ones(len(codes), bool)
-    for found in _LIST_NUMBER.finditer(text):
-        kept[slice(*found.span(found.lastindex or 0))] = False
-    origins = np.append(np.flatnonzero(kept), len(codes))
-    codes = codes[kept]
-    best: Loop | None = None
-    for period in sorted(_periods(codes)):
+def _periodic_spans(codes: NDArray[Any]) -> Iterator[tuple[int, int, int]]:
+    """Yield (start, end, period) for the longest and the last span with each likely period."""
+    for period in _likely_periods(codes):
         edges = np.diff(np.concatenate(([0], codes[:-period] == codes[period:], [0])))
         starts, ends = np.flatnonzero(edges > 0), np.flatnonzero(edges < 0) + period
-        for at in {int(np.argmax(ends - starts)), len(starts) - 1} if len(starts) else ():
-            start, end = int(starts[at]), int(ends[at])
-            unit = codes[start : start + period].tobytes().decode("utf-32-le", "surrogatepass")
-            to_the_end = len(codes) - end <= 4  # a cut can leave half a character
-            if not _convincing(unit, end - start, to_the_end, stopped, len(codes)):
-                continue
-            first, last = int(origins[start]), int(origins[end])
-            if best is None or last - first > best.end - best.start:
-                kind: Any = "numbered" if last - first > end - start + 2 else "exact"
-                length = int(origins[start + period]) - first
-                best = Loop(first, last, length, (end - start) // period, kind)
-    return best
+        if len(starts):
+            for index in {int(np.argmax(ends - starts)), len(starts) - 1}:
+                yield int(starts[index]), int(ends[index]), period
 
 
-def _best_stretch(scores: Any) -> tuple[int, int]:
+def _is_loop(unit: str, length: int, text_length: int, is_cut_off: bool) -> bool:
+    """Return whether `length` characters of this repeated unit are enough evidence of a loop."""
+    repeats = length / len(unit)
+    if not any(map(str.isalpha, unit)):  # horizontal rules, indentation, rows of zeros
+        return repeats >= 8 and length >= (40 if is_cut_off else 400)
+    if is_cut_off:
+        return (
+            repeats >= 10 or (repeats >= 3 and length >= 36) or (repeats >= 2.2 and length >= 120)
+        )
+    # The model moved on or stopped by itself, so a chorus or a few equal rows prove little.
+    if _CODE_OR_TABLE.search(unit):
+        return repeats >= 10 and length >= 200
+    fills_the_text = repeats >= 4 and length >= max(48, 0.4 * text_length)
+    return fills_the_text or (repeats >= 6 and length >= 160)
+
+
+def _find_exact_loop(text: str, stopped: bool) -> Loop | None:
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    is_kept = np.ones(len(codes), bool)
+    for number in _LIST_NUMBER.finditer(text):
+        is_kept[slice(*number.span(number.lastindex or 0))] = False
+    offsets = np.append(np.flatnonzero(is_kept), len(codes))  # of each kept character, in the text
+    codes = codes[is_kept]
+    loops = []
+    for start, end, period in _periodic_spans(codes):
+        unit = codes[start : start + period].tobytes().decode("utf-32-le", "surrogatepass")
+        is_cut_off = not stopped and len(codes) - end <= 4  # the cut can split a character
+        if _is_loop(unit, end - start, len(codes), is_cut_off):
+            first, second, last = map(int, offsets[[start, start + period, end]])
+            kind: Any = "numbered" if last - first > end - start + 2 else "exact"
+            loops.append(Loop(first, last, second - first, (end - start) // period, kind))
+    return max(loops, key=lambda loop: loop.end - loop.start, default=None)
+
+
+def _best_span(scores: NDArray[Any]) -> tuple[int, int]:
+    """Return the start and the end of the slice with the largest sum."""
     totals = np.concatenate(([0], np.cumsum(scores)))
     end = int(np.argmax(totals - np.minimum.accumulate(totals)))
     return end - int(np.argmin(totals[end::-1])), end
 
 
-def _mutating(text: str) -> Loop | None:
-    # Blanked, not removed, so that positions hold.
+def _is_data(text: str, words: list[str], repeats: float) -> bool:
+    """Return whether repetitive text is a table, code or a series of numbers."""
+    numbers = sum(word.isdigit() for word in words)
+    has_many_numbers = numbers > 1.4 * (repeats - 1) or numbers > 0.26 * len(words)
+    return has_many_numbers or len(_CODE_OR_TABLE.findall(text)) >= repeats / 2
+
+
+def _find_mutating_loop(text: str) -> Loop | None:
+    # List numbers become spaces, so that offsets stay valid.
     unnumbered = _LIST_NUMBER.sub(lambda number: re.sub(r"\d", " ", number[0]), text)
-    found = list(_WORD.finditer(unnumbered))
-    words = [each[0].casefold() for each in found]
+    matches = list(_WORD.finditer(unnumbered))
+    words = [match[0].casefold() for match in matches]
     if len(words) < 16:
         return None
     vocabulary: dict[str, int] = {}
     codes = np.array([vocabulary.setdefault(word, len(vocabulary)) for word in words])
-    unspaced = len(re.findall(f"[{_UNSPACED}]", text)) > len(words) / 2
-    size = 4 if unspaced else 3
-    gaps = _gaps(codes, size)
-    echoed = np.convolve(gaps > 0, np.ones(size))[: len(words)] > 0  # in a phrase said before
-    start, end = _best_stretch(np.where(echoed, 1.0, -2.0))
-    distances = [gap for gap in gaps[start:end].tolist() if gap]
-    if end - start < 6 * size or not distances:
+    is_unspaced = len(re.findall(f"[{_UNSPACED}]", text)) > len(words) / 2
+    size = 4 if is_unspaced else 3
+    distances = _ngram_distances(codes, size)
+    in_old_phrase = np.convolve(distances > 0, np.ones(size))[: len(words)] > 0
+    start, end = _best_span(np.where(in_old_phrase, 1.0, -2.0))
+    periods = [distance for distance in distances[start:end].tolist() if distance]
+    if end - start < 6 * size or not periods:
         return None
-    period = int(median(distances))
+    period = int(median(periods))
     repeats = 1 + (end - start) / period
-    first = max(0, start - period)
-    begin, finish = found[first].start(), found[end - 1].end()
-    new = np.zeros(len(words), bool)
-    new[np.unique(codes, return_index=True)[1]] = True
-    numbers = sum(word.isdigit() for word in words[start:end])
-    is_data = (
-        len(_STRUCTURE.findall(text[begin:finish])) >= repeats / 2
-        or numbers > 1.4 * (repeats - 1)
-        or numbers > 0.26 * (end - start)
-    )
-    novelty = new[start:end].mean()
-    if is_data or repeats < 3.8 or echoed[start:end].mean() < 0.72 or novelty > 0.17:
+    is_new_word = np.zeros(len(words), bool)
+    is_new_word[np.unique(codes, return_index=True)[1]] = True
+    has_new_content = in_old_phrase[start:end].mean() < 0.72 or is_new_word[start:end].mean() > 0.17
+    first_word = max(0, start - period)
+    if repeats < 3.8 or has_new_content or end - first_word < min(150, 0.35 * len(words)):
         return None
-    if end - first < 0.35 * len(words) and end - first < 150:
+    first, last = matches[first_word].start(), matches[end - 1].end()
+    if _is_data(text[first:last], words[start:end], repeats):
         return None
-    return Loop(begin, finish, round((finish - begin) / repeats), int(repeats), "mutating")
+    return Loop(first, last, round((last - first) / repeats), int(repeats), "mutating")
 
 
-def _lists(text: str) -> Iterator[list[tuple[int, int, int]]]:
-    """Each list's items: where the mark starts, where the words start, and where they end."""
+def _lists(text: str) -> Iterator[list[_ListItem]]:
+    """Yield the items of each numbered list, and then of each bulleted list."""
+    items: list[_ListItem] = []
     numbers = list(_LIST_NUMBER.finditer(text))
-    items: list[tuple[int, int, int]] = []
-    for mark, following in zip(numbers, [*numbers[1:], None], strict=False):
-        items.append((mark.start(), mark.end(), following.start() if following else len(text)))
+    for number, following in zip(numbers, [*numbers[1:], None], strict=False):
+        end = following.start() if following else len(text)
+        items.append(_ListItem(number.start(), number.end(), end))
         if not following or int(following[following.lastindex or 0]) == 1:
             yield items
             items = []
-    bullets = list(_BULLET.finditer(text))
-    for mark, following in zip(bullets, [*bullets[1:], None], strict=False):
-        end = text.find("\n", mark.end()) % (len(text) + 1)  # no newline: the text's end
-        items.append((mark.start(), mark.end(), end))
-        if not following or following[0] != mark[0] or text[end : following.start()].strip():
+    lines = list(_BULLET_ITEM.finditer(text))
+    for line, following in zip(lines, [*lines[1:], None], strict=False):
+        items.append(_ListItem(line.start(), line.end(1), line.end()))
+        if not following or following[1] != line[1] or text[line.end() : following.start()].strip():
             yield items
             items = []
 
 
-def _relisted(text: str, stopped: bool) -> Loop | None:
-    """Items of one word are left to the first pass: a list of labels repeats them by right."""
+def _item_name(text: str, item: _ListItem) -> str:
+    bare = _LINK_OR_YEAR.sub(" ", text[item.text_start : item.end])
+    return " ".join(_WORD.findall(bare.casefold()))
+
+
+def _find_list_loop(text: str, stopped: bool) -> Loop | None:
     if not stopped:
-        text = _CUT_NUMBER.sub("", text)
+        text = _TRAILING_NUMBER.sub("", text)
     for items in _lists(text):
         if len(items) < 3:
             continue
-        names = [
-            " ".join(_WORD.findall(_ASIDE.sub(" ", text[start:end]).casefold()))
-            for _, start, end in items
-        ]
-        first = {name: at for at, name in reversed(list(enumerate(names)))}
-        again = [first[name] < at and " " in name for at, name in enumerate(names)]
-        is_cut = not stopped and not text[items[-1][2] :].strip()
-        if is_cut and not again[-1]:  # the last item may be half of a repeat
-            again[-1] = again[-2] and any(name.startswith(names[-1]) for name in names[:-1])
-        start, end = _best_stretch(np.where(again, 1.0, -1.5))
-        repeats = sum(again[start:end])
+        names = [_item_name(text, item) for item in items]
+        first_index = {name: index for index, name in reversed(list(enumerate(names)))}
+        # One-word items are left to the first pass, since a list of labels rightly repeats them.
+        is_repeat = [first_index[name] < index and " " in name for index, name in enumerate(names)]
+        is_cut_off = not stopped and not text[items[-1].end :].strip()
+        if is_cut_off and is_repeat[-2] and not is_repeat[-1]:  # the last may be half of a repeat
+            is_repeat[-1] = any(name.startswith(names[-1]) for name in names[:-1])
+        start, end = _best_span(np.where(is_repeat, 1.0, -1.5))
+        repeats = sum(is_repeat[start:end])
         is_stuck = repeats >= 3 or (repeats == 2 and len(names[start]) >= 40)
-        if repeats >= 5 or (is_cut and end == len(items) and is_stuck):
-            begin = items[first[names[start]]][0]
+        if repeats >= 5 or (is_cut_off and end == len(items) and is_stuck):
+            first = items[first_index[names[start]]].start
             rounds = 1 + (end - start) // max(1, len(set(names[start : end - 1])))
-            return Loop(begin, items[end - 1][2], items[start][0] - begin, rounds, "numbered")
+            return Loop(first, items[end - 1].end, items[start].start - first, rounds, "numbered")
     return None
 
 
 def find_loop(text: str, stopped: bool = False) -> Loop | None:
-    """`stopped`: the model ended the text itself, so a repeat at its end is weaker evidence."""
-    exact, mutating = _exact(text, stopped), _mutating(text)
+    """Return the text's loop, if any. A repeat counts for less if the model `stopped` by itself."""
+    exact, mutating = _find_exact_loop(text, stopped), _find_mutating_loop(text)
     if exact and mutating and mutating.end - mutating.start < 2 * (exact.end - exact.start):
         return exact
-    return mutating or exact or _relisted(text, stopped)
+    return mutating or exact or _find_list_loop(text, stopped)
 
 
-def variety(texts: list[str]) -> float | None:
-    """The share of the texts' word pairs that are distinct. Repeats within and across lower it."""
+def diversity(texts: list[str]) -> float | None:
+    """Return the share of distinct word pairs, which repeats within and across texts lower."""
     pairs = [pair for text in texts for pair in pairwise(_WORD.findall(text.casefold()))]
     return len(set(pairs)) / len(pairs) if pairs else None
 
 
-def similarity(text: str, most: int = 400) -> tuple[list[str], Any]:
-    """The first words, and for each pair of them whether they are equal."""
-    words = [word.casefold() for word in _WORD.findall(text)[:most]]
+def equal_words(text: str, max_words: int = 400) -> NDArray[Any]:
+    """Return a matrix that says, for each pair of the first words, whether they are equal."""
+    words = [word.casefold() for word in _WORD.findall(text)[:max_words]]
     codes = np.unique(words, return_inverse=True)[1]
-    return words, codes[:, None] == codes[None, :]
+    return np.equal.outer(codes, codes)

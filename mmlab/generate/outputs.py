@@ -1,59 +1,46 @@
-"""What a generation is: a loop, empty, gibberish, an echo, in the wrong script, or sound."""
+"""Labels generated text: a loop, empty, gibberish, an echo, in the wrong script, or ok."""
 
 import re
 import unicodedata
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, pairwise
 from typing import Literal
 
-from mmlab.core.messages import counted
+from mmlab.core.facts import read_facts
+from mmlab.core.messages import counted, fixed, join, say
 from mmlab.core.request import Request
 from mmlab.core.result import Result
 from mmlab.generate.engines.base import UNFINISHED, Generation
-from mmlab.generate.gibberish import why_gibberish
 from mmlab.generate.loops import Loop, find_loop
-from mmlab.read.generations import all_said
 
 Label = Literal[
     "ok", "loop", "empty", "echo", "wrong-script", "gibberish", "stalled", "error", "unfinished"
 ]
-_HIDDEN = re.compile(
+_HIDDEN_TOKEN = re.compile(
     r"<(?:pad|eos|bos|unk|/?s|unused\d+|end_of_turn)>|<\|[a-z_]{1,30}\|>|\[PAD\]|[\0\u200b\ufeff]"
 )
-# The first word of the Unicode names of a language's letters.
-_SCRIPTS = {
-    language: scripts.split()
-    for scripts, languages in {
-        "DEVANAGARI": "hindi marathi nepali sanskrit",
-        "BENGALI": "bengali bangla assamese",
-        "GURMUKHI ARABIC": "punjabi",
-        "ARABIC": "arabic urdu persian farsi pashto",
-        "CYRILLIC": "russian ukrainian bulgarian belarusian macedonian",
-        "CJK": "chinese mandarin cantonese",
-        "HIRAGANA KATAKANA CJK": "japanese",
-        "HANGUL": "korean",
-        "ETHIOPIC": "amharic",
-        "LATIN": "english french german spanish italian portuguese dutch polish turkish vietnamese",
-        **{name.upper(): name for name in ("tamil", "telugu", "kannada", "malayalam", "gujarati")},
-        **{name.upper(): name for name in ("greek", "hebrew", "thai", "georgian", "armenian")},
-    }.items()
-    for language in languages.split()
-}
-_ASKED = re.compile(
-    r"\b(?:translat\w*[^.!?\n]{0,120}?\b(?:to|into)|(?:answer|reply|respond|write|say)"
-    rf"[^.!?\n]{{0,60}}?\bin) ({'|'.join(_SCRIPTS)})\b",
-    re.IGNORECASE,
+_FUNCTION_WORDS = frozenset(read_facts("languages.toml")["function_words"].split())
+_LANGUAGES_BY_SCRIPT = read_facts("languages.toml")["scripts"]
+_REQUESTED_LANGUAGE = re.compile(
+    r"(?i)\b(?:translat\w*[^.!?\n]{0,120}?\b(?:to|into)|(?:answer|reply|respond|write|say)"
+    rf"[^.!?\n]{{0,60}}?\bin) ({'|'.join(chain(*_LANGUAGES_BY_SCRIPT.values()))})\b"
 )
+# Healthy sampling at temperature 1 costs 1 to 3 nats per token, and random tokens about 12.
+_GIBBERISH_NATS = 6.0
+_PAUSE = re.compile(r"[.,;:!?|)\]。，、；：！？।،](?:\s|$)|[。，、]|\n+")
+_RUN_TOGETHER = re.compile(r"[a-z]{2}[A-Z][A-Za-z]|\ufffd")
 
 
 @dataclass(frozen=True)
 class Reading:
+    """An output's label, and why it got it."""
+
     label: Label
     detail: str = ""
     loop: Loop | None = None
-    cut_off: bool = False  # by max_tokens; no fault in itself
+    cut_off: bool = False  # by max_tokens, which is not a fault in itself
 
 
 @dataclass(frozen=True)
@@ -63,49 +50,92 @@ class Outputs(Result):
 
     @property
     def summary(self) -> str:
-        counts = Counter(reading.label for reading in self.readings)
-        tally = ", ".join(f"{count} {label}" for label, count in counts.most_common())
-        return f"{counted(len(self.readings), 'output')}: {tally}."
+        labels = Counter(reading.label for reading in self.readings).most_common()
+        counts = (say("outputs.count", count=count, label=fixed(label)) for label, count in labels)
+        total = counted(len(self.readings), "output")
+        return say("outputs.summary", outputs=total, counts=join(counts, ", "))
 
 
 def _why_empty(
     text: str, finish_reason: str | None, tokens: int | None, finite: bool | None
 ) -> str:
     if finite is False:
-        return "the logits are NaN, so every token is the hidden id 0"
-    hidden = len(_HIDDEN.findall(text)) or (0 if text else tokens or 0)
+        return say("outputs.nan")
+    hidden = len(_HIDDEN_TOKEN.findall(text)) if text else tokens or 0
     if hidden > 2:
-        return f"{hidden} hidden tokens, such as <pad>"
+        return say("outputs.hidden-tokens", count=hidden)
     if finish_reason == "length":
-        return (
-            "blank space up to the length limit" if text else "hidden tokens up to the length limit"
-        )
-    return "the model stopped at once" if finish_reason == "stop" else "no visible text"
+        return say("outputs.only-whitespace") if text else say("outputs.only-hidden")
+    return say("outputs.stopped-at-once") if finish_reason == "stop" else say("outputs.no-text")
 
 
-def _wrong_script(text: str, prompt: str) -> str | None:
-    asked = _ASKED.search(prompt[:2000]) or _ASKED.search(prompt[-2000:])
-    letters = [unicodedata.name(each, "?").split()[0] for each in text[:4000] if each.isalpha()]
-    if not asked or len(letters) < 4 or re.search(r"(?i)romani[sz]|translitera|pinyin", prompt):
+def _scripts(text: str) -> list[str]:
+    """Return the script of each letter."""
+    return [unicodedata.name(letter, "?").split()[0] for letter in text if letter.isalpha()]
+
+
+def _word_scripts(word: str) -> set[str]:
+    kana = ("HIRAGANA", "KATAKANA")  # Japanese mixes these with CJK within a word
+    return {"CJK" if script.startswith(kana) else script for script in _scripts(word[:40])}
+
+
+def _is_word_salad(text: str) -> bool:
+    """Return whether words never repeat, have no grammar between them, and are oddly formed."""
+    pieces = text.split()
+    words = [piece for piece in pieces if sum(map(str.isalpha, piece)) > len(piece) / 2]
+    bare_words = [word.strip("\"'.,;:!?()*").casefold() for word in words]
+    count = len(words)
+    if count < 16 or count < 0.7 * len(pieces) or len(set(bare_words)) < 0.93 * count:
+        return False
+    pauses = len(_PAUSE.findall(text))
+    if sum(word in _FUNCTION_WORDS for word in bare_words) > 0.12 * count or pauses > 0.2 * count:
+        return False
+    scripts = list(map(_word_scripts, words))
+    if len(set().union(*scripts)) >= 4 and max(map(len, scripts)) > 1:
+        return True
+    if scripts.count({"LATIN"}) < 0.7 * count:
+        return False  # the remaining signs apply only to Latin letters
+    run_together = sum(bool(_RUN_TOGETHER.search(word)) for word in words)
+    capitals = sum(word[0].isupper() and before[-1].isalpha() for before, word in pairwise(words))
+    if run_together > 0.4 * count or capitals > 0.6 * count:
+        return False  # identifiers, hashtags or names
+    is_breathless = pauses <= 0.06 * count and (capitals >= 0.12 * count or count >= 45)
+    return run_together >= 2 or is_breathless
+
+
+def _why_gibberish(text: str, tokens: int | None, mean_logprob: float | None) -> str | None:
+    if mean_logprob is not None and -mean_logprob > _GIBBERISH_NATS and (tokens or 0) >= 8:
+        return say("outputs.unlikely", nats=-mean_logprob)
+    last_words = re.findall(r"\S+\s*", text[-4000:])  # such an answer often starts well
+    if any(_is_word_salad("".join(last_words[-count:])) for count in (60, 30)):
+        return say("outputs.word-salad")
+    return None
+
+
+def _why_wrong_script(text: str, prompt: str) -> str | None:
+    match = _REQUESTED_LANGUAGE.search(prompt[:2000]) or _REQUESTED_LANGUAGE.search(prompt[-2000:])
+    scripts = _scripts(text[:4000])
+    if not match or len(scripts) < 4 or re.search(r"(?i)romani[sz]|translitera|pinyin", prompt):
         return None
-    # An answer may explain its translation in English, so a little of the script will do.
-    right = sum(script in _SCRIPTS[asked[1].lower()] for script in letters)
-    if right >= min(8, len(letters) / 4):
+    language = match[1].lower()
+    # An answer may explain its translation in English, so a few right letters are enough.
+    right = sum(language in _LANGUAGES_BY_SCRIPT.get(script, ()) for script in scripts)
+    if right >= min(8, len(scripts) / 4):
         return None
-    used = Counter(letters).most_common(1)[0][0]
-    return f"{asked[1].capitalize()} was asked for, and the text is in {used.capitalize()} script"
+    script = Counter(scripts).most_common(1)[0][0].capitalize()
+    return say("outputs.wrong-script", language=fixed(language), script=fixed(script))
 
 
 def _is_echo(text: str, prompt: str) -> bool:
-    said, asked = (" ".join(each.casefold().split()) for each in (text, prompt))
-    said = said.strip("\"'“” ")
-    # A quotation from a long prompt can be the answer; most of the prompt again is not.
-    return len(said) >= max(20, 0.4 * len(asked)) and (
-        said in asked or (len(asked) >= max(20, 0.8 * len(said)) and asked in said)
-    )
+    answer = " ".join(text.casefold().split()).strip("\"'“” ")
+    question = " ".join(prompt.casefold().split())
+    if len(answer) < max(20, 0.4 * len(question)):
+        return False  # a short quote from a long prompt may be the right answer
+    is_mostly_question = len(question) >= max(20, 0.8 * len(answer)) and question in answer
+    return answer in question or is_mostly_question
 
 
-def read_output(
+def label_output(
     text: str,
     finish_reason: str | None = None,
     prompt: str = "",
@@ -113,54 +143,49 @@ def read_output(
     finite: bool | None = None,
     mean_logprob: float | None = None,
 ) -> Reading:
+    """Label a text. For the finish reason "error", the text is the error's message."""
     if finish_reason in ("error", "abort"):
-        return Reading("error", text if finish_reason == "error" else "the server aborted it")
+        return Reading("error", text if finish_reason == "error" else say("outputs.aborted"))
     cut_off = finish_reason == "length"
-    if not _HIDDEN.sub("", text).strip():
+    if not _HIDDEN_TOKEN.sub("", text).strip():
         return Reading("empty", _why_empty(text, finish_reason, tokens, finite), None, cut_off)
     if loop := find_loop(text, stopped=finish_reason == "stop"):
-        detail = f"{loop.kind}, from character {loop.start}, period {loop.period}, ×{loop.repeats}"
-        return Reading("loop", detail, loop, cut_off)
+        where = {"start": loop.start, "period": loop.period, "repeats": loop.repeats}
+        return Reading("loop", say("outputs.loop", kind=fixed(loop.kind), **where), loop, cut_off)
     if finish_reason == "repetition":
-        return Reading("loop", "vLLM's repetition detection ended it")
-    if why := why_gibberish(text, tokens, mean_logprob):
-        return Reading("gibberish", why, None, cut_off)
+        return Reading("loop", say("outputs.repetition-detection"))
+    if detail := _why_gibberish(text, tokens, mean_logprob):
+        return Reading("gibberish", detail, None, cut_off)
     if _is_echo(text, prompt):
-        return Reading("echo", "it repeats the prompt", None, cut_off)
-    if wrong := _wrong_script(text, prompt):
-        return Reading("wrong-script", wrong, None, cut_off)
-    return Reading("ok", "cut off by max_tokens" if cut_off else "", None, cut_off)
+        return Reading("echo", say("outputs.echo"), None, cut_off)
+    if detail := _why_wrong_script(text, prompt):
+        return Reading("wrong-script", detail, None, cut_off)
+    return Reading("ok", say("outputs.cut-off") if cut_off else "", None, cut_off)
 
 
-def token_at(generation: Generation, character: int) -> int | None:
-    """The index of the token that holds a character of all that was said."""
-    lengths = list(map(len, generation.pieces)) or [1] * len(generation.token_ids)
-    ends = generation.token_ends or list(accumulate(lengths))
+def label_generation(answer: Generation, request: Request | None = None) -> Reading:
+    if answer.failed:
+        label: Label = "stalled" if answer.finish_reason == "stalled" else "error"
+        return Reading(label, answer.error or "")
+    if answer.finish_reason == UNFINISHED:
+        loop = find_loop(answer.full_text)
+        return Reading("unfinished", say("outputs.loop-so-far") if loop else "", loop)
+    return label_output(
+        answer.full_text,
+        answer.finish_reason,
+        request.text if request else "",
+        len(answer.token_ids),
+        answer.finite,
+        answer.mean_logprob,
+    )
+
+
+def token_at(answer: Generation, character: int) -> int | None:
+    """Return the index of the token that holds this character of the answer's full text."""
+    if answer.token_ends:
+        return min(bisect_right(answer.token_ends, character), len(answer.token_ends) - 1)
+    # Not every tokenizer or stored sweep has the offsets, so estimate the position.
+    ends = list(accumulate(list(map(len, answer.pieces)) or [1] * len(answer.token_ids)))
     if not ends:
         return None
-    if generation.token_ends:
-        return min(bisect_right(ends, character), len(ends) - 1)
-    # Older runs did not keep where their tokens end, so the place is scaled.
-    return bisect_right(ends, character * ends[-1] / max(len(generation.text), character + 1))
-
-
-def loop_start_token(generation: Generation, reading: Reading) -> int | None:
-    return token_at(generation, reading.loop.start) if reading.loop else None
-
-
-def read_generation(generation: Generation, request: Request | None = None) -> Reading:
-    if generation.failed:
-        label: Label = "stalled" if generation.finish_reason == "stalled" else "error"
-        return Reading(label, generation.error or "")
-    text = all_said(generation.reasoning, generation.text, generation.tool_calls)
-    if generation.finish_reason == UNFINISHED:
-        loop = find_loop(text)
-        return Reading("unfinished", "it loops so far" if loop else "", loop)
-    return read_output(
-        text,
-        generation.finish_reason,
-        request.text if request else "",
-        len(generation.token_ids),
-        generation.finite,
-        generation.mean_logprob,
-    )
+    return bisect_right(ends, character * ends[-1] / max(len(answer.text), character + 1))

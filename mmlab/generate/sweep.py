@@ -1,33 +1,71 @@
-"""Prompts × settings × seeds, and what is read from them."""
+"""The sweep: every prompt with every setting and every seed. Its result, its plan and its run."""
 
 import csv
+import inspect
 import io
+import itertools
+import math
 import os
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from mmlab.core import storage
-from mmlab.core.messages import counted
+from mmlab.core import limits, storage
+from mmlab.core.deployment import whole_number
+from mmlab.core.errors import MmlabError, clip
+from mmlab.core.messages import counted, say
+from mmlab.core.progress import Report
 from mmlab.core.request import Request
 from mmlab.core.result import Result, as_recorded
-from mmlab.generate.advice import Price, Recommendation, recommend
-from mmlab.generate.engines.base import Generation, Settings
-from mmlab.generate.engines.settings import FIRST_NAMES, NAMES
-from mmlab.generate.loops import variety
-from mmlab.generate.outputs import Reading, loop_start_token
-from mmlab.generate.rates import Rate as Rate
+from mmlab.generate.advice import BROKEN, Candidate, Price, Rate, Recommendation, recommend
+from mmlab.generate.engines.base import Engine, Generation, Snapshots, report_part, with_notes
+from mmlab.generate.engines.body import as_stored, body_settings, read_body
+from mmlab.generate.engines.settings import (
+    BASIC_SETTINGS,
+    SETTING_NAMES,
+    Settings,
+    format_settings,
+    why_unsupported,
+)
+from mmlab.generate.loops import diversity
+from mmlab.generate.outputs import Reading, label_generation, token_at
 from mmlab.read.text import parse_value, read_text
 
-FORMAT_VERSION = 2  # it only adds fields, and their defaults stand for them in version 1
-ONE_PROMPT = "request"  # the name of a prompt that was given none
+FORMAT_VERSION = 2  # version 1 lacks some fields, which get their defaults
+ONE_PROMPT = "request"  # the name of a prompt that the user did not name
 BASELINE = "model defaults"
+DEFAULT_SETTINGS: dict[str, dict[str, float]] = {
+    "greedy": {"temperature": 0},
+    "cool": {"temperature": 0.3},
+    "warm, top_k": {"temperature": 0.7, "top_k": 40},
+    "hot, min_p": {"temperature": 1.0, "min_p": 0.05},
+    "repetition": {"temperature": 0, "repetition_penalty": 1.2},
+    "presence": {"temperature": 0, "presence_penalty": 1.0},
+    "frequency": {"temperature": 0, "frequency_penalty": 0.5},
+    # What the replies to vLLM issue 20341 suggest.
+    "thread's advice": {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1},
+}
+_LIST_SETTINGS = ("stop", "stop_token_ids", "dry_sequence_breakers")  # one value is a list
+_OUTPUT_SETTINGS = (
+    *("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos"),
+    *("logprobs", "top_logprobs"),
+)
+
+Values = Mapping[str, Any]  # settings as the user wrote them
+Scorer = Callable[..., Any]
+CURRENT_SWEEP: ContextVar["SweepRunner"] = ContextVar("sweep")  # lets a progress report draw it
 
 
 @dataclass(frozen=True)
 class Run:
+    """One answer of a sweep."""
+
     setting: str
     generation: Generation
     reading: Reading
@@ -43,13 +81,42 @@ class Run:
         return self.reading.label != "unfinished"
 
 
-def _mean(values: list[float | None]) -> float | None:
+def distinct_runs(runs: Iterable[Run]) -> list[Run]:
+    """Return the first of each setting's equal answers."""
+    distinct: dict[tuple[str, str, str], Run] = {}
+    for run in runs:
+        distinct.setdefault((run.setting, run.generation.reasoning, run.generation.text), run)
+    return list(distinct.values())
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
 
-def _as_text(value: Any) -> Any:
-    """A spreadsheet would take a model's "=..." for a formula."""
+def _table_row(run: Run, setting_names: list[str]) -> dict[str, Any]:
+    answer, settings, loop = run.generation, run.generation.settings, run.reading.loop
+    return {
+        "prompt": run.prompt,
+        "setting": run.setting,
+        **{
+            name: None if name in settings.unset else getattr(settings, name)
+            for name in setting_names
+        },
+        "seed": run.seed,
+        "label": run.reading.label,
+        "text": answer.text,
+        "tokens": len(answer.token_ids) or len(answer.token_ends) or None,
+        "loop_start_token": token_at(answer, loop.start) if loop else None,
+        "score": run.score,
+        "mean_logprob": answer.mean_logprob,
+        "finish_reason": answer.finish_reason,
+        "reasoning": answer.reasoning,
+    }
+
+
+def _csv_cell(value: Any) -> Any:
+    """Escape text that a spreadsheet would run as a formula."""
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula else value
 
@@ -60,75 +127,89 @@ class Sweep(Result):
     settings: dict[str, Settings]
     seeds: tuple[int, ...]
     runs: tuple[Run, ...] = field(repr=False)
-    stopped: str | None = None  # why rows are missing or unfinished, if any are
+    stopped: str | None = None  # why runs are missing or unfinished, if any are
     prompts: dict[str, Request] = field(default_factory=dict, repr=False)  # if they have names
-    lacking: dict[str, str] = field(default_factory=dict)  # by setting, what vLLM lacks of it
+    lacking: dict[str, str] = field(default_factory=dict)  # by setting, what vLLM does not support
 
     @property
     def prompt_names(self) -> list[str]:
         return list(self.prompts) or [ONE_PROMPT]
 
+    def of(self, setting: str, prompt: str | None = None) -> list[Run]:
+        """Return a setting's runs, on one prompt or on all."""
+        return [run for run in self.runs if run.setting == setting and prompt in (None, run.prompt)]
+
     @cached_property
     def _cells(self) -> dict[tuple[str, str], list[Run]]:
-        cells: dict[tuple[str, str], list[Run]] = {
-            (setting, prompt): [] for setting in self.settings for prompt in self.prompt_names
-        }
+        """The runs by setting and prompt."""
+        keys = itertools.product(self.settings, self.prompt_names)
+        cells: dict[tuple[str, str], list[Run]] = {key: [] for key in keys}
         for run in self.runs:
             cells[run.setting, run.prompt].append(run)
         return cells
 
-    def of(self, setting: str, prompt: str | None = None) -> list[Run]:
-        return [run for run in self.runs if run.setting == setting and prompt in (None, run.prompt)]
-
-    def _is_whole(self, setting: str, prompt: str) -> bool:
+    def _is_complete(self, setting: str, prompt: str) -> bool:
         return sum(run.finished for run in self._cells[setting, prompt]) == len(self.seeds)
 
     @cached_property
-    def _pooled(self) -> list[str]:
-        """The prompts that ran to their end, so that all settings are compared on the same ones."""
-        names = self.prompt_names
-        return [p for p in names if all(self._is_whole(s, p) for s in self.settings)] or names
+    def _pooled_prompts(self) -> list[str]:
+        """The prompts that all settings finished, so that they are compared on the same ones."""
+        complete = [
+            prompt
+            for prompt in self.prompt_names
+            if all(self._is_complete(setting, prompt) for setting in self.settings)
+        ]
+        return complete or self.prompt_names
 
     def _answers(self, setting: str, prompt: str) -> list[Run]:
-        """Loops end last, so while one seed is unfinished the others are no fair sample."""
-        if not self._is_whole(setting, prompt):
-            return []
+        if not self._is_complete(setting, prompt):
+            return []  # loops finish last, so the finished seeds are a biased sample
         return [run for run in self._cells[setting, prompt] if not run.generation.failed]
 
     def trials(self, setting: str, prompt: str | None = None) -> list[Run]:
-        """The runs that a rate counts. Where the seed cannot matter, equal answers are one."""
-        given, found = self.settings[setting], []
-        for name in self._pooled if prompt is None else [prompt]:
+        """Return the runs that a rate counts. If the seed has no effect, equal answers are one."""
+        settings, trials = self.settings[setting], []
+        for name in self._pooled_prompts if prompt is None else [prompt]:
             runs = self._answers(setting, name)
-            distinct = list({(r.generation.reasoning, r.generation.text): r for r in runs}.values())
-            is_fixed = given.greedy or given.top_k == 1 or (given.unset and len(distinct) == 1)
-            found += distinct if is_fixed else runs
-        return found
+            distinct = distinct_runs(runs)
+            server_is_greedy = settings.unset and len(distinct) == 1
+            ignores_seed = settings.greedy or settings.top_k == 1 or server_is_greedy
+            trials += distinct if ignores_seed else runs
+        return trials
 
     def rate(self, setting: str, *labels: str, prompt: str | None = None) -> Rate:
-        """How often a setting gave one of `labels`, on one prompt or pooled over all."""
-        runs = self.trials(setting, prompt)
-        return Rate(sum(run.reading.label in labels for run in runs), len(runs))
+        """Return how often a setting gave one of the labels, on one prompt or pooled over all."""
+        return Rate.of([run.reading.label for run in self.trials(setting, prompt)], labels)
 
     def price(self, setting: str) -> Price:
-        """What a setting costs besides loops. A loop is very likely, so it counts for nothing."""
+        """Return what a setting does to the answers, apart from loops."""
         runs = self.trials(setting)
-        answers = (self._answers(setting, prompt) for prompt in self._pooled)
-        return Price(
-            _mean([run.score for run in runs]),
-            _mean([variety([run.generation.text for run in each]) for each in answers]),
-            _mean(
-                [
-                    r.generation.mean_logprob
-                    for r in runs
-                    if r.reading.label not in ("loop", "empty")
-                ]
-            ),
+        diversities = (
+            diversity([run.generation.text for run in self._answers(setting, prompt)])
+            for prompt in self._pooled_prompts
         )
+        # Loops and empty answers are very likely, so they would flatter the mean.
+        logprobs = (
+            run.generation.mean_logprob
+            for run in runs
+            if run.reading.label not in ("loop", "empty")
+        )
+        return Price(_mean(run.score for run in runs), _mean(diversities), _mean(logprobs))
 
     def recommend(self) -> Recommendation:
-        """The setting with the fewest loops at the least damage, or that none is needed."""
-        return recommend(self, BASELINE)
+        """Return the setting with the fewest loops and the least damage, if one is needed."""
+        candidates = [
+            Candidate(
+                name,
+                settings,
+                [run.reading.label for run in self.trials(name)],
+                self.price(name),
+                is_baseline=name == BASELINE,
+                why_unsupported=self.lacking.get(name, ""),
+            )
+            for name, settings in self.settings.items()
+        ]
+        return recommend(self.basis, candidates, self.error, bool(self.stopped))
 
     @property
     def error(self) -> str | None:
@@ -141,63 +222,46 @@ class Sweep(Result):
         finished = [run for run in self.runs if run.finished and not run.generation.failed]
         if self.error:
             planned = len(self._cells) * len(self.seeds)
-            return f"{len(finished)} of {planned} runs finished. {self.error}"
-        loops, empty, gibberish = (
-            sum(run.reading.label == kind for run in finished)
-            for kind in ("loop", "empty", "gibberish")
-        )
-        counts = f"Of {counted(len(finished), 'run')}, {loops} loop and {empty} are empty"
-        verb = "is" if gibberish == 1 else "are"
-        counts += f"; {gibberish} {verb} gibberish." if gibberish else "."
-        clean = self.settings.keys() - {r.setting for r in self.runs if r.reading.label != "ok"}
-        if len(clean) == len(self.settings):
-            return f"None of {len(finished)} runs loops or is empty."
-        if not clean:
-            return f"{counts} No setting gives a sound answer on every seed."
-        return f"{counts} {len(clean)} of {len(self.settings)} settings are clean on every seed."
+            return say(
+                "sweep.incomplete", finished=len(finished), planned=planned, reason=self.error
+            )
+        failing = {run.setting for run in self.runs if run.reading.label != "ok"}
+        ok = len(self.settings.keys() - failing)
+        if ok == len(self.settings):
+            return say("sweep.all-ok", runs=len(finished))
+        labels: Counter[str] = Counter(run.reading.label for run in finished)
+        loops, empty, gibberish = (labels[label] for label in BROKEN)
+        runs = counted(len(finished), "run")
+        counts = say("sweep.counts", runs=runs, loops=loops, empty=empty, gibberish=gibberish)
+        if not ok:
+            return say("sweep.no-setting-ok", counts=counts)
+        return say("sweep.some-settings-ok", counts=counts, ok=ok, settings=len(self.settings))
 
     def rows(self) -> list[dict[str, Any]]:
-        """One flat row a run. A value that the server chose is None."""
-        used = {name for each in self.settings.values() for name in each.changed()}
-        names = [n for n in NAMES if n in (*FIRST_NAMES, *used) and n not in ("seed", "logprobs")]
-        rows = []
-        for run in self.runs:
-            answer, given = run.generation, run.generation.settings
-            rows.append(
-                {"prompt": run.prompt, "setting": run.setting}
-                | {name: None if name in given.unset else getattr(given, name) for name in names}
-                | {
-                    "seed": run.seed,
-                    "label": run.reading.label,
-                    "text": answer.text,
-                    "tokens": len(answer.token_ids) or len(answer.token_ends) or None,
-                    "loop_start_token": loop_start_token(answer, run.reading),
-                    "score": run.score,
-                    "mean_logprob": answer.mean_logprob,
-                    "finish_reason": answer.finish_reason,
-                    "reasoning": answer.reasoning,
-                }
-            )
-        return rows
+        """Return one flat row per run. A setting that the server chose is None."""
+        used = set(BASIC_SETTINGS).union(*map(Settings.changed, self.settings.values()))
+        names = [name for name in SETTING_NAMES if name in used]
+        return [_table_row(run, names) for run in self.runs]
 
     def to_csv(self) -> bytes:
-        """With a byte-order mark, by which spreadsheets know UTF-8."""
+        """Return the rows as CSV, with the byte-order mark by which spreadsheets detect UTF-8."""
         rows, text = self.rows(), io.StringIO(newline="")
         writer = csv.writer(text)
         writer.writerow(rows[0] if rows else ())
-        writer.writerows(map(_as_text, row.values()) for row in rows)
+        writer.writerows(map(_csv_cell, row.values()) for row in rows)
         return text.getvalue().encode("utf-8-sig", "replace")
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write JSON, images and all, for `mmlab.open_sweep`; or, to a .csv, one row a run."""
+        """Write JSON with the images, for `mmlab.open_sweep`, or the rows if the path is a .csv."""
         if Path(path).suffix.lower() == ".csv":
             return storage.write_atomically(path, self.to_csv())
+        storage.check_writable(path, "sweep")
         document = storage.dump("sweep", FORMAT_VERSION, {"sweep": self})
         return storage.write_atomically(path, document)
 
 
 def open_sweep(path: str | os.PathLike[str]) -> Sweep:
-    """A sweep as `Sweep.save` wrote it, marked as recorded.
+    """Open a sweep that `Sweep.save` wrote, and mark it as recorded.
 
     >>> runs = mmlab.sweep(mmlab.replay(), mmlab.sample("gemma3-translation.json"))
     >>> len(mmlab.open_sweep(runs.save("runs.json")).runs)
@@ -207,5 +271,192 @@ def open_sweep(path: str | os.PathLike[str]) -> Sweep:
     stored = storage.check_format(document, "sweep", FORMAT_VERSION, path).get("sweep")
     sweep: Sweep = as_recorded(storage.restore(Sweep, stored, path))
     with storage.undamaged(path):
-        sweep.summary  # noqa: B018 (every run must belong to a setting and a prompt)
+        sweep._cells  # noqa: B018 (fails unless every run belongs to a setting and a prompt)
     return sweep
+
+
+def _check_size(runs: int) -> None:
+    if not 0 < runs <= limits.SWEEP_ROWS:
+        raise MmlabError(
+            f"A sweep has from 1 to {limits.SWEEP_ROWS:,} runs (prompts × settings × seeds)."
+        )
+
+
+def read_prompts(request: Any, prompts: Any) -> dict[str, Request]:
+    if (request is None) == (prompts is None):
+        raise MmlabError('Give one request, or several as prompts={"a name": request}.')
+    if prompts is None:
+        return {ONE_PROMPT: read_body(request)}
+    if isinstance(prompts, (list, tuple)):
+        prompts = {f"prompt {number}": prompt for number, prompt in enumerate(prompts, 1)}
+    if not isinstance(prompts, Mapping) or not prompts:
+        raise MmlabError(f'Name the prompts, as in {{"poem": messages}}, not {clip(prompts)}.')
+    return {str(name): read_body(prompt) for name, prompt in prompts.items()}
+
+
+def read_seeds(seeds: int | Sequence[int]) -> tuple[int, ...]:
+    numbers = seeds if isinstance(seeds, Sequence) else range(whole_number(seeds, "seeds"))
+    _check_size(len(numbers))
+    return tuple(dict.fromkeys(Settings(seed=seed).seed for seed in numbers))
+
+
+def split_axes(values: Values) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+    """Return the settings that have a list of values to try, and those that have one value."""
+    axes, constants = {}, {}
+    for name, value in values.items():
+        if hasattr(value, "tolist"):  # a NumPy array
+            value = value.tolist()
+        is_axis = isinstance(value, (list, tuple, range))
+        if is_axis and name in _LIST_SETTINGS:
+            is_axis = any(isinstance(item, (list, tuple)) for item in value)
+        if is_axis:
+            axes[name] = list(value)
+        else:
+            constants[name] = value
+    return axes, constants
+
+
+def expand_grid(
+    settings: Mapping[str, Values] | None, axes: Mapping[str, list[Any]]
+) -> dict[str, dict[str, Any]]:
+    """Return each named setting with each combination of the axes' values, by name."""
+    if settings is None:
+        settings = {"": {}} if axes else DEFAULT_SETTINGS
+    if not isinstance(settings, Mapping) or not all(
+        isinstance(values, Mapping) for values in settings.values()
+    ):
+        raise MmlabError('Name each setting, as in {"greedy": {"temperature": 0}}.')
+    for name in axes:
+        if any(name in values for values in settings.values()):
+            raise MmlabError(f"{name} is both in a named setting and in a list. Give it once.")
+    _check_size(len(settings) * math.prod(map(len, axes.values())))
+    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    return {
+        ", ".join(filter(None, (str(name), format_settings(point)))): dict(values) | point
+        for name, values in settings.items()
+        for point in points
+    }
+
+
+def output_settings(values: Values) -> dict[str, Any]:
+    """Return the settings that say where an answer ends and what is recorded of it."""
+    return {name: value for name, value in values.items() if name in _OUTPUT_SETTINGS}
+
+
+def plan_settings(
+    engine: Engine,
+    prompts: dict[str, Request],
+    settings: Mapping[str, Values] | None,
+    shared: Values,
+    baseline: bool | None,
+) -> dict[str, dict[str, Settings]]:
+    """Return each prompt's named settings. Their values win over `shared`, then over the body's."""
+    axes, constants = split_axes(shared)
+    grid = expand_grid(settings, axes)
+    if "seed" in constants or any("seed" in values for values in grid.values()):
+        raise MmlabError("A sweep sets each run's seed. Pass seeds=[...] instead.")
+    if baseline is None:
+        baseline = bool(axes) or list(prompts) != [ONE_PROMPT]
+    plan = {}
+    for prompt, request in prompts.items():
+        base = body_settings(request) | constants
+        rows = {name: Settings.of(base | values) for name, values in grid.items()}
+        if baseline and BASELINE not in rows:
+            longest = {"max_tokens": max(row.max_tokens for row in rows.values())}
+            rows = {BASELINE: engine.with_defaults(output_settings(base) | longest)} | rows
+        plan[prompt] = rows
+    return plan
+
+
+def _with_prompt_argument(score: Scorer) -> Callable[[str, str], Any]:
+    """Return the scorer as a function of (text, prompt name), whether or not it takes `prompt`."""
+    if not callable(score):
+        raise MmlabError("score must be a function from an answer's text to a number.")
+    with suppress(ValueError):  # some built-in functions have no signature
+        names = list(inspect.signature(score).parameters)
+        if names[:1] == ["prompt"] and len(names) > 1:
+            return lambda text, prompt: score(prompt, text)
+        if "prompt" in names[1:]:
+            return lambda text, prompt: score(text, prompt=prompt)
+    return lambda text, prompt: score(text)
+
+
+class SweepRunner:
+    """Runs a sweep. `plan` holds each prompt's settings, under the same names for all prompts."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        prompts: dict[str, Request],
+        plan: dict[str, dict[str, Settings]],
+        seeds: tuple[int, ...],
+        score: Scorer | None = None,
+    ) -> None:
+        self._engine, self._prompts, self._plan, self._seeds = engine, prompts, plan, seeds
+        self._settings = next(iter(plan.values()))
+        _check_size(len(prompts) * len(self._settings) * len(seeds))
+        self._row_names = [name for name in self._settings for _ in seeds]
+        self._score = None if score is None else _with_prompt_argument(score)
+        self._finished: dict[str, dict[int, Run]] = {prompt: {} for prompt in prompts}
+        self._snapshots: dict[str, Snapshots] = {prompt: {} for prompt in prompts}
+        self._score_errors: list[str] = []
+
+    def _make_run(self, prompt: str, index: int, answer: Generation) -> Run:
+        reading = label_generation(answer, self._prompts[prompt])
+        run = Run(self._row_names[index], answer, reading, prompt)
+        if self._score is None or answer.failed or not run.finished:
+            return run
+        try:
+            score = float(self._score(answer.text, prompt))
+        except Exception as error:  # a bug in the user's scorer must not lose the sweep
+            self._score_errors.append(say("sweep.score-failed", reason=clip(error, 200)))
+            return run
+        return replace(run, score=score if math.isfinite(score) else None)
+
+    def result(self, stopped: str | None) -> Sweep:
+        """Return the sweep so far. Call it from the progress report, or after `run`."""
+        runs = []
+        for prompt, finished in self._finished.items():
+            snapshots = self._snapshots[prompt]
+            for index in sorted({*finished, *snapshots}):
+                runs.append(
+                    finished.get(index) or self._make_run(prompt, index, snapshots[index]())
+                )
+        prompts = {name: as_stored(request) for name, request in self._prompts.items()}
+        notes = [note for run in runs for note in run.generation.basis.assumptions]
+        vllm = self._engine.deployment.vllm
+        lacking = {name: why_unsupported(row, vllm) for name, row in self._settings.items()}
+        return Sweep(
+            basis=with_notes(self._engine.basis, *notes, *self._score_errors[:1]),
+            request=next(iter(prompts.values())),
+            settings=self._settings,
+            seeds=self._seeds,
+            runs=tuple(runs),
+            stopped=stopped,
+            prompts={} if list(prompts) == [ONE_PROMPT] else prompts,
+            lacking={name: why for name, why in lacking.items() if why},
+        )
+
+    def _run_prompt(self, prompt: str, report: Report) -> None:
+        settings = self._plan[prompt].values()
+        rows = [replace(row, seed=seed) for row in settings for seed in self._seeds]
+        results = self._engine.run(self._prompts[prompt], rows, report, self._snapshots[prompt])
+        with closing(results):  # type: ignore[type-var]
+            for index, answer in results:
+                self._finished[prompt][index] = self._make_run(prompt, index, answer)
+
+    def run(self, report: Report) -> Sweep:
+        """Run all prompts. An interrupt, or a failure after the first answer, keeps the runs."""
+        context = CURRENT_SWEEP.set(self)
+        try:
+            for done, prompt in enumerate(self._prompts):
+                self._run_prompt(prompt, report_part(report, done, 1, len(self._prompts)))
+        except KeyboardInterrupt:
+            return self.result(say("sweep.interrupted"))
+        except (MmlabError, RuntimeError) as error:
+            if not any(self._finished.values()):
+                raise
+            return self.result(error.args[0] if isinstance(error, MmlabError) else str(error))
+        finally:
+            CURRENT_SWEEP.reset(context)
+        return self.result(None)

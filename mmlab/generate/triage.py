@@ -1,13 +1,28 @@
-"""The result of the separating experiments: a likely cause and its evidence."""
+"""Triage: experiments that tell apart the causes of empty or looping output, on any engine."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
 from typing import Literal
 
 from mmlab.core import finding
+from mmlab.core.errors import MmlabError
+from mmlab.core.messages import Text, fixed, join, say
+from mmlab.core.progress import Report
+from mmlab.core.request import Request, user_turn
 from mmlab.core.result import Result
-from mmlab.generate.sweep import Sweep
+from mmlab.generate.advice import BROKEN
+from mmlab.generate.engines.base import Engine, Generation
+from mmlab.generate.engines.body import body_settings
+from mmlab.generate.engines.settings import Settings
+from mmlab.generate.id_comparison import first_difference
+from mmlab.generate.outputs import label_generation
+from mmlab.generate.sweep import DEFAULT_SETTINGS, ONE_PROMPT, Sweep, SweepRunner, output_settings
+from mmlab.read.request import read_request
 
-# In the order in which they are believed: each can bring about the symptoms of those below it.
+# In order of precedence, since each can cause the symptoms of those after it.
 CAUSES = (
     "float16-overflow",
     "template-missing",
@@ -21,6 +36,21 @@ CAUSES = (
     "unexplained",
     "none",
 )
+_AS_SENT = "as sent"
+# Unrelated words, which a model can predict only by copying them from earlier in the prompt.
+_PASSWORD = (
+    " walnut engine violet harbour tiger pencil marble thunder carpet falcon lemon anchor ribbon"
+    " glacier hammer orchid"
+)
+_FILLER = (
+    "\nThe ferry left the quay a little after seven, with the tide already turning. Most of the"
+    " passengers stayed below, where it was warm, and read or slept. A few stood at the rail and"
+    " watched the town grow small behind them. By noon the islands had come into view, low and"
+    " green, and the crew began to ready the ropes. Nobody was in a hurry. The cook sold the last"
+    " of his soup, a child counted the gulls, and the captain wrote the weather in his book.\n"
+)
+_MAX_COPY_LOSS = 2.0  # nats per token; healthy models stay under 0.5, and guessing costs about 10
+_MAX_LOGPROB_GAP = 0.35  # nats per token between engines; bfloat16 rounding stays under 0.1
 
 
 @dataclass(frozen=True)
@@ -39,8 +69,222 @@ class Triage(Result):
 
     @property
     def summary(self) -> str:
-        return finding.CAUSES[self.cause].symptom
+        return fixed(finding.CAUSES[self.cause].symptom)
 
     @property
     def cure(self) -> str:
-        return finding.CAUSES[self.cause].fix
+        return fixed(finding.CAUSES[self.cause].fix)
+
+
+def _check(evidence: str, cause: str | None = None) -> Check:
+    """Return a check that failed with this cause, or else passed. Its caller names it."""
+    return Check("", "fail" if cause else "pass", evidence, cause)
+
+
+def _skipped(evidence: str) -> Check:
+    return Check("", "skipped", evidence)
+
+
+@dataclass
+class _Experiments:
+    engine: Engine
+    request: Request
+    reference: Engine | None
+    settings: Settings  # as the request was sent
+
+    @cached_property
+    def greedy(self) -> Settings:
+        unset = tuple(name for name in self.settings.unset if name != "temperature")
+        return replace(self.settings, temperature=0, unset=unset)
+
+    @cached_property
+    def answer(self) -> Generation:
+        return self.engine.run_one(self.request, self.greedy)
+
+    @cached_property
+    def label(self) -> Text:
+        return fixed(label_generation(self.answer, self.request).label)
+
+    @cached_property
+    def ids(self) -> list[int]:
+        return self.engine.prompt_ids(self.request)
+
+    @cached_property
+    def special_ids(self) -> dict[str, list[int]]:
+        return self.engine.special_ids()
+
+    def _tokenize(self, text: str) -> list[int]:
+        return self.engine.prompt_ids(read_request({"prompt": text, "add_special_tokens": False}))
+
+    def _copy_task(self, filler: str) -> list[int]:
+        text = f"The password is:{_PASSWORD}.{filler}Once again, the password is:{_PASSWORD}"
+        bos = self.special_ids["bos"]
+        return [*bos, *(token for token in self._tokenize(text) if token not in bos)]
+
+    def check_bos(self) -> Check:
+        if not self.special_ids["bos"]:
+            return _skipped(say("triage.bos-not-needed"))
+        bos = self.special_ids["bos"][0]
+        count = next((index for index, token in enumerate(self.ids) if token != bos), len(self.ids))
+        evidence = say("triage.bos-count", count=count, bos=bos, start=join(self.ids[:5], ", "))
+        if count == 1:
+            return _check(evidence)
+        return _check(evidence, "bos-doubled" if count else "bos-missing")
+
+    def check_template(self) -> Check:
+        text = self.request.text
+        if self.request.messages:
+            added = len(self.ids) - len(self._tokenize(text))
+            evidence = say("triage.template-tokens", count=added)
+            return _check(evidence, "template-missing" if added <= 1 else None)
+        if self.label == "ok" or set(self.ids) & set(self.special_ids["stop"]) or not text:
+            return _skipped(say("triage.raw-prompt"))
+        chat = user_turn(text)
+        label = label_generation(self.engine.run_one(chat, self.greedy), chat).label
+        evidence = say("triage.raw-and-chat", raw=self.label, chat=fixed(label))
+        return _check(evidence, "template-missing" if label == "ok" else None)
+
+    def check_finite(self) -> Check:
+        settings = replace(self.greedy, max_tokens=8, min_tokens=0, logprobs=True)
+        probe = self.engine.run_one(self.request, settings)
+        if self.answer.finite is False or probe.finite is False:
+            evidence = say("triage.nan-logits", start=join(self.answer.token_ids[:5], ", "))
+            return _check(evidence, "float16-overflow")
+        if self.answer.finite or probe.finite:
+            return _check(say("triage.all-finite"))
+        return _skipped(probe.error or say("triage.no-logprobs"))
+
+    def check_stop_token(self) -> Check:
+        if self.settings.ignore_eos:
+            return _skipped(say("triage.ignore-eos"))
+        stop_ids, answers = self.special_ids["stop"], [self.answer]
+        if self.answer.finish_reason != "stop" and self.request.messages:
+            short_question = user_turn("Reply with one word: is snow white?")
+            answers.append(self.engine.run_one(short_question, self.greedy))
+        for answer in answers:
+            for index, token in enumerate(answer.token_ids[:-1]):
+                if token in stop_ids:
+                    count = len(answer.token_ids) - index - 1
+                    evidence = say("triage.stop-ignored", token=token, count=count)
+                    return _check(evidence, "stop-token-missing")
+        if all(answer.finish_reason != "stop" for answer in answers):
+            return _skipped(say("triage.never-stops"))
+        return _check(say("triage.stops"))
+
+    def check_attention(self) -> Check:
+        copied = len(_PASSWORD.split()) - 2
+        near = -fmean(self.engine.score(self._copy_task("\n"))[-copied:])
+        far = -fmean(self.engine.score(self._copy_task(_FILLER * 3))[-copied:])
+        if not math.isfinite(near + far):
+            return _skipped(say("triage.nan-logprobs"))
+        evidence = say("triage.copy-loss", near=near, far=far, limit=_MAX_COPY_LOSS)
+        return _check(evidence, "attention-config" if max(near, far) > _MAX_COPY_LOSS else None)
+
+    def check_batching(self) -> Check:
+        rows = [replace(self.greedy, temperature=1, seed=seed) for seed in range(7)]
+        rows.insert(3, self.greedy)
+        batched = dict(self.engine.run(self.request, rows))[3]
+        label = fixed(label_generation(batched, self.request).label)
+        if batched.text == self.answer.text:
+            evidence = say("triage.batch-same", alone=self.label, count=len(rows), batched=label)
+        else:
+            evidence = say("triage.batch-differs", alone=self.label, count=len(rows), batched=label)
+        return _check(evidence, "batching" if self.label == "ok" and label != "ok" else None)
+
+    def check_reference(self) -> Check:
+        if self.reference is None:
+            return _skipped(say("triage.no-reference"))
+        # Ids cannot carry pixels, so a request with images is compared on another text.
+        ids = self._copy_task(_FILLER) if self.request.images else self.ids
+        prompt = read_request({"prompt_token_ids": ids})
+        greedy = Settings(temperature=0, max_tokens=self.settings.max_tokens)
+        engines = (self.engine, self.reference)
+        tested, trusted = (engine.run_one(prompt, greedy).token_ids for engine in engines)
+        scores = (engine.score([*ids, *trusted]) for engine in engines)
+        gaps = [abs(first - second) for first, second in zip(*scores, strict=True)]
+        if not all(map(math.isfinite, gaps)):
+            return _skipped(say("triage.nan-logprobs"))
+        fork = first_difference(tested[: len(trusted)], trusted[: len(tested)])
+        tokens = say("triage.same-tokens")
+        if fork is not None:
+            tokens = say("triage.tokens-differ", position=fork)
+        evidence = say("triage.logprob-gap", tokens=tokens, first=gaps[0], mean=fmean(gaps))
+        if fmean(gaps) <= _MAX_LOGPROB_GAP:
+            return _check(evidence)
+        # The first position attends to one token only, so a gap there comes from the weights.
+        is_in_attention = gaps[0] < fmean(gaps) / 4
+        return _check(evidence, "attention-config" if is_in_attention else "engine-mismatch")
+
+
+def _run_sweep(engine: Engine, request: Request, as_sent: Settings, report: Report) -> Sweep:
+    """Sweep the request's own settings, and two that usually break a loop."""
+    limits = output_settings(vars(as_sent))
+    rows = {_AS_SENT: as_sent}
+    for name in ("hot, min_p", "thread's advice"):
+        rows[name] = Settings.of(DEFAULT_SETTINGS[name] | limits)
+    seeds = tuple(dict.fromkeys((as_sent.seed, 0, 1, 2, 3)))[:4]
+    sweep = SweepRunner(engine, {ONE_PROMPT: request}, {ONE_PROMPT: rows}, seeds).run(report)
+    if sweep.stopped:
+        raise MmlabError(f"The triage's sweep did not finish. {sweep.stopped}")
+    return sweep
+
+
+def _check_sampling(sweep: Sweep) -> Check:
+    ok = sweep.rate(_AS_SENT, "ok")
+    if not ok.total:
+        return _check(say("triage.no-answer", reason=sweep.error), "unexplained")
+    as_sent = say("triage.as-sent", ok=ok.hits, total=ok.total)
+    if ok.hits == ok.total:
+        return _check(as_sent)
+    symptoms = sorted({*BROKEN, *(run.reading.label for run in sweep.trials(_AS_SENT))} - {"ok"})
+    best = min(sweep.settings, key=lambda setting: sweep.rate(setting, *symptoms).share)
+    remaining = sweep.rate(best, *symptoms)
+    evidence = say(
+        "triage.best-setting",
+        as_sent=as_sent,
+        setting=fixed(best),
+        bad=remaining.hits,
+        total=remaining.total,
+        labels=say(
+            "triage.either", first=fixed(", ".join(symptoms[:-1])), last=fixed(symptoms[-1])
+        ),
+        ok=sweep.rate(best, "ok").hits,
+    )
+    is_fixed = remaining.total and remaining.share <= 0.25
+    return _check(evidence, "sampling" if is_fixed else "unexplained")
+
+
+def run_triage(
+    engine: Engine, request: Request, reference: Engine | None, max_tokens: int, report: Report
+) -> Triage:
+    values = body_settings(request)
+    values["max_tokens"] = max(max_tokens, values.get("min_tokens", 0))
+    experiments = _Experiments(engine, request, reference, engine.with_defaults(values))
+    answer = experiments.answer
+    if answer.failed and answer.finite is not False:
+        raise MmlabError(f"The request gets no answer to examine. {answer.error}")
+    steps: list[tuple[str, Callable[[], Check]]] = [
+        (say("triage.bos"), experiments.check_bos),
+        (say("triage.template"), experiments.check_template),
+        (say("triage.finite"), experiments.check_finite),
+        (say("triage.stop"), experiments.check_stop_token),
+        (say("triage.attention"), experiments.check_attention),
+        (say("triage.batching"), experiments.check_batching),
+        (say("triage.reference"), experiments.check_reference),
+    ]
+    checks = []
+    for done, (name, run_check) in enumerate(steps):
+        report(name, done / (len(steps) + 1))
+        try:
+            check = run_check()
+        except MmlabError as error:  # for example, a server without /tokenize
+            check = _skipped(error.args[0])
+        checks.append(replace(check, name=name))
+    matches_reference = checks[-1].status == "pass"
+    sweep = _run_sweep(engine, request, experiments.settings, report)
+    checks.append(replace(_check_sampling(sweep), name=say("triage.sampling")))
+    causes = {check.cause for check in checks}
+    if matches_reference:  # the reference copies just as badly, so the model is simply weak
+        causes.discard("attention-config")
+    cause = next((cause for cause in CAUSES if cause in causes), "none")
+    return Triage(engine.basis, cause, tuple(checks), sweep)

@@ -30,15 +30,15 @@ _FILES = {
     "Verification": "verification",
     "WorstCase": "budget",
     # Results of generation.
-    "Classification": "generation_views",
-    "Classifications": "generation_views",
-    "Generation": "generation_views",
-    "Growth": "generation_views",
-    "IdComparison": "generation_views",
-    "Outputs": "generation_views",
-    "Recommendation": "generation_views",
-    "Sweep": "generation_views",
-    "Triage": "generation_views",
+    "Classification": "guard",
+    "Classifications": "guard",
+    "Generation": "generation",
+    "Growth": "growth",
+    "IdComparison": "id_comparison",
+    "Outputs": "outputs",
+    "Recommendation": "sweep",
+    "Sweep": "sweep",
+    "Triage": "triage",
 }
 
 

@@ -1,137 +1,121 @@
-"""Generations, sweeps and what is read from them, as blocks."""
+"""Views of one generated answer, and the marked text that all views of answers share."""
 
-from mmlab.generate.engines.base import Generation, Settings
-from mmlab.generate.grid import spelled
-from mmlab.generate.growth import Growth
-from mmlab.generate.guard import Classification, Classifications
-from mmlab.generate.outputs import Outputs, Reading, read_generation
-from mmlab.generate.triage import Triage
-from mmlab.read.generations import all_said
+import math
+
+import numpy as np
+
+from mmlab.core.errors import MmlabError
+from mmlab.generate.engines.base import Generation
+from mmlab.generate.engines.settings import Settings, format_settings
+from mmlab.generate.loops import equal_words
+from mmlab.generate.outputs import Reading, label_generation, token_at
 from mmlab.show import blocks as b
+from mmlab.show import canvas
+from mmlab.show.canvas import Axes, Figure
+from mmlab.show.catalogue import plot_view, table_view, text_view
+from mmlab.show.tables import DataFrame
 
-TONES: dict[str, b.Tone] = {
+MAX_ROWS = 200
+_MAX_CHARACTERS = 200_000
+_TONES: dict[str, b.Tone] = {
     "ok": "good",
     "echo": "warn",
     "wrong-script": "warn",
     "unfinished": "info",
 }
-_CHECKS: dict[str, b.Tone] = {"pass": "good", "fail": "bad", "skipped": "info"}
-_VERDICTS: dict[str | None, b.Tone] = {"safe": "good", "unsafe": "bad", None: "warn"}
-_ROWS_SHOWN = 200
-WHOLE = 200_000  # characters
 
 
 def tone_of(reading: Reading) -> b.Tone:
-    return TONES.get(reading.label, "bad")
+    return _TONES.get(reading.label, "bad")
 
 
-def marked(text: str, reading: Reading, most: int = 600) -> b.Marked:
-    """The text with its loop underlined from the second time round."""
+def marked_text(text: str, reading: Reading, length: int = _MAX_CHARACTERS) -> b.Marked:
+    """Return the text with its label, and with a loop marked from its first repeat on."""
     status = b.Status(tone_of(reading), ": ".join(filter(None, (reading.label, reading.detail))))
     if not reading.loop:
-        return b.Marked([(b.shorten(text, most), False)], status)
-    again, end = reading.loop.start + reading.loop.period, reading.loop.end
-    stretches = ((text[:again], False), (text[again:end], True), (text[end:], False))
-    return b.Marked([(b.shorten(part, most // 2), is_loop) for part, is_loop in stretches], status)
+        return b.Marked([(b.shorten(text, length), False)], status)
+    start, end = reading.loop.start + reading.loop.period, reading.loop.end
+    parts = ((text[:start], False), (text[start:end], True), (text[end:], False))
+    return b.Marked([(b.shorten(part, length // 2), is_loop) for part, is_loop in parts], status)
 
 
-def marked_answer(generation: Generation, reading: Reading, most: int = 600) -> b.Marked:
-    text = all_said(generation.reasoning, generation.text, generation.tool_calls)
-    return marked(text, reading, most)
-
-
-def describe(settings: Settings) -> str:
-    values = {"temperature": settings.temperature} | settings.changed()
-    own = {name: value for name, value in values.items() if name not in settings.unset}
+def describe_settings(settings: Settings) -> str:
+    values = format_settings(settings.shown())
     if not settings.unset:
-        return spelled(own)
-    return f"{spelled(own)}, and the server's defaults" if own else "the server's defaults"
+        return values
+    return f"{values}, and the server's defaults" if values else "the server's defaults"
 
 
-def generation_blocks(generation: Generation) -> list[b.Block]:
-    facts = (
-        f"{describe(generation.settings)}; {generation.prompt_tokens} prompt tokens; "
-        f"finish reason: {generation.finish_reason}."
+@text_view(Generation)
+def generation_blocks(answer: Generation) -> list[b.Block]:
+    details = (
+        f"{describe_settings(answer.settings)}; {answer.prompt_tokens} prompt tokens; "
+        f"finish reason: {answer.finish_reason}."
     )
-    shown = marked_answer(generation, read_generation(generation), WHOLE)
-    return [shown, b.Small(facts), *b.footer(generation.basis)]
+    text = marked_text(answer.full_text, label_generation(answer))
+    return [text, b.Small(details), *b.footer(answer.basis)]
 
 
-def triage_blocks(triage: Triage) -> list[b.Block]:
-    tone: b.Tone = {"none": "good", "unexplained": "warn"}.get(triage.cause, "bad")  # type: ignore[assignment]
-    rows: list[list[b.Cell]] = [
-        [check.name, b.Status(_CHECKS[check.status], check.status), check.evidence]
-        for check in triage.checks
+@table_view(Generation)
+def generation_table(answer: Generation) -> DataFrame:
+    """Return a row per token. What the engine did not return is a missing value."""
+    import pandas as pd
+
+    columns = {
+        "id": pd.Series(answer.token_ids, dtype="Int64"),
+        "text": pd.Series(answer.pieces, dtype=object),
+        "logprob": pd.Series(answer.logprobs, dtype=float),
+        "entropy": pd.Series(answer.entropies, dtype=float),
+    }
+    return pd.DataFrame(columns).rename_axis("position").reset_index()
+
+
+def _draw_entropy(ax: Axes, answer: Generation) -> None:
+    """Draw the entropy. A server gives only the top tokens, so it is then taken over those."""
+    entropies = answer.entropies or [
+        -sum(math.exp(logprob) * logprob for logprob in top.values()) for top in answer.top_logprobs
     ]
-    first = triage.sweep.runs[0]
-    cure = [b.Line("Cure", triage.cure)] if triage.cure else []
-    return [
-        b.Banner(tone, f"Likely cause: {triage.cause}", triage.summary),
-        *cure,
-        b.Table(("experiment", "result", "evidence"), rows),
-        b.Fold("The answer as sent", [marked_answer(first.generation, first.reading, WHOLE)]),
-        *b.footer(triage.basis),
-    ]
+    name = "entropy" if answer.entropies else "entropy of the top 5"
+    ax.plot(entropies, "--", color=canvas.ORANGE, lw=1.3, label=name)
+    ax.set_ylabel(f"{name} (nats)", fontsize=10)
+    ax.spines["top"].set_visible(False)
+    ax.set_ylim(0, 1.25 * max([0.1, *filter(math.isfinite, entropies)]))
 
 
-def outputs_blocks(outputs: Outputs) -> list[b.Block]:
-    pairs = list(enumerate(zip(outputs.texts, outputs.readings, strict=True), 1))
-    faulty = [pair for pair in pairs if pair[1][1].label != "ok"]
-    shown = pairs if len(pairs) <= _ROWS_SHOWN else faulty[:_ROWS_SHOWN]
-    rows: list[list[b.Cell]] = [
-        [str(n), marked(text, reading, 120)] for n, (text, reading) in shown
-    ]
-    banner = b.Banner("bad" if faulty else "good", "Outputs", outputs.summary)
-    blocks: list[b.Block] = [banner, b.Table(("row", "reading"), rows)]
-    if len(shown) < len(pairs):
-        blocks.append(b.Small(f"The first {len(shown)} faulty rows are shown."))
-    return blocks
+@plot_view(Generation, "tokens")
+def plot_tokens(answer: Generation, ax: Axes | None) -> Figure:
+    if not answer.logprobs:
+        raise MmlabError("This generation has no logprobs. Generate it with logprobs=True.")
+    chosen = np.exp(answer.logprobs)
+    ax = canvas.axes(ax, 3.9, right=0.8)
+    ax.plot(chosen, "o-", color=canvas.BLUE, ms=3, lw=1, label="probability of the chosen token")
+    ax.set(ylim=(0, 1.25), yticks=np.linspace(0, 1, 6))
+    entropy_ax = ax.twinx()
+    _draw_entropy(entropy_ax, answer)
+    reading = label_generation(answer)
+    title = f"There is no loop; the output is labelled {reading.label}."
+    if loop := reading.loop:
+        start = token_at(answer, loop.start + loop.period) or 0
+        start = min(max(start, 1), len(chosen) - 1)
+        ax.axvspan(start, len(chosen), color=canvas.FILLS["bad"], alpha=0.3, lw=0, label="loop")
+        title = (
+            f"The text repeats from token {start}. The chosen token's mean probability goes from "
+            f"{chosen[:start].mean():.2f} before the loop to {chosen[start:].mean():.2f} in it."
+        )
+    handles = [*ax.get_legend_handles_labels()[0], *entropy_ax.get_lines()]
+    ax.legend(handles=handles, loc="upper left", ncols=3, fontsize=9, frameon=False)
+    return canvas.finish(ax, title, answer.basis, "position in the answer (tokens)", "probability")
 
 
-def _likeliest(found: Classification) -> list[tuple[str, str]]:
-    ranked = sorted(found.probabilities.items(), key=lambda pair: -pair[1])
-    return [(f"{key} {found.offered[key]}", f"{chance:.3f}") for key, chance in ranked]
-
-
-def classifications_blocks(found: Classifications) -> list[b.Block]:
-    rows: list[list[b.Cell]] = [
-        [
-            str(number),
-            b.Status(_VERDICTS[each.verdict], each.summary),
-            ": ".join(next(iter(_likeliest(each)), ())),
-        ]
-        for number, each in enumerate(found.items[:_ROWS_SHOWN], 1)
-    ]
-    table = b.Table(("request", "verdict", "likeliest category"), rows)
-    return [b.Banner("info", "Classification", found.summary), table, *b.footer(found.basis)]
-
-
-def classification_blocks(found: Classification) -> list[b.Block]:
-    blocks: list[b.Block] = [b.Banner(_VERDICTS[found.verdict], "Classification", found.summary)]
-    if found.probabilities:
-        table = b.Table(("category", "probability"), _likeliest(found))
-        blocks.append(b.Fold("Each category's probability", [table]))
-    if found.verdict is None:
-        blocks.append(b.Code(found.answer))
-    if found.excluded:
-        blocks.append(b.Line("Excluded", ", ".join(found.excluded)))
-    return blocks + b.footer(found.basis)
-
-
-def growth_blocks(growth: Growth) -> list[b.Block]:
-    rows = [
-        [
-            f"{each.width}×{each.height}",
-            str(each.calculated_tokens or "–"),
-            each.error or str(each.prompt_tokens),
-            f"{each.seconds:.2f}",
-            "–" if each.peak_bytes is None else f"{each.peak_bytes / 1e6:.0f}",
-        ]
-        for each in growth.measurements
-    ]
-    head = ("image", "calculated tokens", "measured tokens", "seconds", "extra memory (MB)")
-    return [
-        b.Banner("info", "Growth", growth.summary),
-        b.Table(head, rows),
-        *b.footer(growth.basis),
-    ]
+@plot_view(Generation, "similarity")
+def plot_similarity(answer: Generation, ax: Axes | None) -> Figure:
+    equal = equal_words(answer.text)
+    if not equal.size:
+        raise MmlabError("The output has no words to compare.")
+    ax = canvas.axes(ax, 4.8)
+    ax.imshow(equal, cmap="Blues", vmin=0, vmax=1.1, interpolation="nearest")
+    stripes = "No stripes run beside the diagonal, so there is no loop."
+    if label_generation(answer).loop:
+        stripes = "The stripes beside the diagonal are the loop, and their spacing is its period."
+    title, label = f"A dot marks two equal words. {stripes}", "position in the answer (words)"
+    return canvas.finish(ax, title, answer.basis, label, label)

@@ -1,123 +1,275 @@
-"""A sweep and its recommendation, as blocks."""
+"""Views of a sweep and of its recommendation."""
 
-from mmlab.generate.advice import Recommendation
-from mmlab.generate.sweep import Rate, Run, Sweep
-from mmlab.read.generations import all_said
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mmlab.generate.advice import Rate, Recommendation
+from mmlab.generate.sweep import BASELINE, Run, Sweep, distinct_runs
 from mmlab.show import blocks as b
-from mmlab.show.generation import WHOLE, describe, marked_answer, tone_of
+from mmlab.show import canvas
+from mmlab.show.canvas import Axes, Figure
+from mmlab.show.catalogue import plot_view, table_view, text_view
+from mmlab.show.generation import describe_settings, marked_text, tone_of
+from mmlab.show.tables import DataFrame, data_frame
 
 _SEEDS_SHOWN = 4
 _SETTINGS_SHOWN = 24
 _PROMPTS_SHOWN = 8
 _GROWING_SHOWN = 32
-_TAIL = 150  # characters
+_EXCERPT_LENGTH = 600
+_TAIL_LENGTH = 150
+_STOPPED_NOTE = "a setting counts once all its seeds have finished"
 
 
-def setting_name(sweep: Sweep, name: str) -> str:
-    return f"{name} (not in vLLM)" if name in sweep.lacking else name
+def _setting_names(sweep: Sweep) -> list[str]:
+    return [f"{name} (not in vLLM)" if name in sweep.lacking else name for name in sweep.settings]
 
 
-def run_name(sweep: Sweep, run: Run) -> str:
-    lead = f"{run.prompt} · " if sweep.prompts else ""
-    return f"{lead}{run.setting} · seed {run.seed}: {run.reading.label}"
-
-
-def run_blocks(run: Run) -> list[b.Block]:
-    return [marked_answer(run.generation, run.reading, WHOLE)]
-
-
-def _distinct(runs: list[Run]) -> list[Run]:
-    """Of a setting's equal answers, the first."""
-    found: dict[tuple[str, str, str], Run] = {}
-    for run in runs:
-        found.setdefault((run.setting, run.generation.reasoning, run.generation.text), run)
-    return list(found.values())
+def _rates(sweep: Sweep, label: str) -> list[Rate]:
+    return [sweep.rate(setting, label) for setting in sweep.settings]
 
 
 def growing_blocks(sweep: Sweep) -> list[b.Block]:
-    """The newest words of each row of the prompt that is being answered."""
+    """Return the latest words of each answer to the prompt that is running."""
     if not sweep.runs:
         return []
     prompt = sweep.runs[-1].prompt
-    runs = _distinct([run for run in sweep.runs if run.prompt == prompt])
+    runs = distinct_runs(run for run in sweep.runs if run.prompt == prompt)
     if len(runs) > _GROWING_SHOWN:
         runs.sort(key=lambda run: (run.finished, run.seed))
     rows: list[list[b.Cell]] = []
     for run in runs[:_GROWING_SHOWN]:
-        answer, reading = run.generation, run.reading
-        text = " ".join(all_said(answer.reasoning, answer.text, answer.tool_calls).split())
-        state = reading.label if run.finished else "looping" if reading.loop else "growing"
-        tail = text if len(text) <= _TAIL else f"… {text[-_TAIL:]}"
-        rows.append([run.setting, str(run.seed), b.Status(tone_of(reading), state), tail])
+        state: str = run.reading.label
+        if not run.finished:
+            state = "looping" if run.reading.loop else "growing"
+        text = " ".join(run.generation.full_text.split())
+        tail = text if len(text) <= _TAIL_LENGTH else f"… {text[-_TAIL_LENGTH:]}"
+        rows.append([run.setting, str(run.seed), b.Status(tone_of(run.reading), state), tail])
     title = f"answer to “{prompt}”" if sweep.prompts else "answer"
     table = b.Table(("setting", "seed", "state", title), rows)
     return [table, *b.more(len(runs) - len(rows), "rows")]
 
 
-def _rate(rate: Rate) -> str:
+def _rate_cell(rate: Rate) -> str:
     low, high = rate.interval()
     return f"{rate.hits}/{rate.total} ({low:.0%}–{high:.0%})" if rate.total else "–"
 
 
 def _rates_table(sweep: Sweep) -> b.Table:
-    """Columns with nothing to say are left out."""
-    names = list(sweep.settings)
-    columns = {"setting": [setting_name(sweep, name) for name in names]}
-    values = [describe(each) for each in sweep.settings.values()]
-    if values != names:
-        columns["values"] = [
-            "" if text == n else text for text, n in zip(values, names, strict=True)
-        ]
+    """Return a row per setting, without the columns that would be empty."""
+    columns = {"setting": _setting_names(sweep)}
+    described = {name: describe_settings(settings) for name, settings in sweep.settings.items()}
+    values = ["" if text == name else text for name, text in described.items()]
+    if any(values):
+        columns["values"] = values
     for label, title in (("loop", "loops"), ("empty", "empty"), ("gibberish", "gibberish")):
-        rates = [sweep.rate(name, label) for name in names]
+        rates = _rates(sweep, label)
         if label != "gibberish" or any(rate.hits for rate in rates):
-            columns[f"{title} (95% interval)"] = list(map(_rate, rates))
-    prices = zip(*map(sweep.price, names), strict=True)
-    for title, numbers in zip(("score", "diversity", "logprob a token"), prices, strict=True):
+            columns[f"{title} (95% interval)"] = list(map(_rate_cell, rates))
+    prices = zip(*map(sweep.price, sweep.settings), strict=True)
+    for title, numbers in zip(("score", "diversity", "logprob per token"), prices, strict=True):
         if any(number is not None for number in numbers):
             columns[title] = ["–" if number is None else f"{number:.2f}" for number in numbers]
     return b.Table(list(columns), list(zip(*columns.values(), strict=True)))
 
 
-def _answers(sweep: Sweep, name: str, prompt: str) -> list[b.Block]:
-    runs = sweep.of(name, prompt)
-    distinct = _distinct(runs)
+def _answer_blocks(runs: list[Run], prefix: str) -> list[b.Block]:
+    """Return excerpts of one setting's answers to one prompt, with the faulty ones first."""
+    distinct = distinct_runs(runs)
     shown = sorted(distinct, key=lambda run: (run.reading.label == "ok", run.seed))[:_SEEDS_SHOWN]
     if not shown:
         return []
-    lead = f"{prompt}, " if sweep.prompts else ""
     same = " (the same on every seed)" if len(distinct) == 1 < len(runs) else ""
-    cells = [marked_answer(run.generation, run.reading) for run in shown]
-    blocks: list[b.Block] = [b.Table([f"{lead}seed {run.seed}{same}" for run in shown], [cells])]
-    for run, cell in zip(shown, cells, strict=True):
-        if (whole := marked_answer(run.generation, run.reading, WHOLE)) != cell:
-            blocks.append(b.Fold(f"All of {lead}seed {run.seed}", [whole]))
-    return blocks + b.more(len(distinct) - len(shown), "answers. mmlab.table has every one.")
+    head = [f"{prefix}seed {run.seed}{same}" for run in shown]
+    cells = [marked_text(run.generation.full_text, run.reading, _EXCERPT_LENGTH) for run in shown]
+    blocks: list[b.Block] = [b.Table(head, [cells])]
+    for run, excerpt in zip(shown, cells, strict=True):
+        full = marked_text(run.generation.full_text, run.reading)
+        if full != excerpt:
+            blocks.append(b.Fold(f"All of {prefix}seed {run.seed}", [full]))
+    return blocks + b.more(len(distinct) - len(shown), "answers. mmlab.table has all of them.")
 
 
+@text_view(Sweep)
 def sweep_blocks(sweep: Sweep) -> list[b.Block]:
-    faulty = any(run.reading.label != "ok" for run in sweep.runs)
-    tone: b.Tone = "bad" if sweep.error else "warn" if faulty else "good"
-    blocks: list[b.Block] = [b.Banner(tone, "Sweep", sweep.summary), _rates_table(sweep)]
+    tone: b.Tone = "warn" if any(run.reading.label != "ok" for run in sweep.runs) else "good"
+    banner = b.Banner("bad" if sweep.error else tone, "Sweep", sweep.summary)
+    blocks: list[b.Block] = [banner, _rates_table(sweep)]
     if sweep.stopped:
-        blocks.append(b.Small("Loops end last, so a rate waits until all its seeds have finished."))
+        blocks.append(b.Small(f"Loops finish last, so {_STOPPED_NOTE}."))
     blocks += [b.Line(name, f"{why}.") for name, why in sweep.lacking.items()]
     names, prompts = list(sweep.settings)[:_SETTINGS_SHOWN], sweep.prompt_names[:_PROMPTS_SHOWN]
     for name in names:
-        answers = [block for prompt in prompts for block in _answers(sweep, name, prompt)]
-        is_open = not sweep.prompts and name in (names[0], names[-1])
-        blocks.append(
-            b.Fold(name, answers, open=is_open or any(not r.finished for r in sweep.of(name)))
-        )
+        answers: list[b.Block] = []
+        for prompt in prompts:
+            answers += _answer_blocks(
+                sweep.of(name, prompt), f"{prompt}, " if sweep.prompts else ""
+            )
+        is_sample = not sweep.prompts and name in (names[0], names[-1])
+        is_unfinished = not all(run.finished for run in sweep.of(name))
+        blocks.append(b.Fold(name, answers, open=is_sample or is_unfinished))
     if len(names) < len(sweep.settings) or len(prompts) < len(sweep.prompt_names):
-        blocks.append(b.Small("Not all answers are shown. mmlab.table has every one."))
+        blocks.append(b.Small("Not all answers are shown. mmlab.table has all of them."))
     return blocks + b.footer(sweep.basis)
 
 
+@text_view(Recommendation)
 def recommendation_blocks(advice: Recommendation) -> list[b.Block]:
     blocks: list[b.Block] = [b.Banner("info", "Recommendation", advice.summary)]
     if advice.values:
-        blocks.append(b.Code(describe(advice.values)))
+        blocks.append(b.Code(describe_settings(advice.values)))
     if advice.reasons:
         blocks.append(b.Line("Why", " ".join(advice.reasons)))
     return blocks + b.footer(advice.basis)
+
+
+@table_view(Sweep)
+def sweep_table(sweep: Sweep) -> DataFrame:
+    return data_frame(sweep.rows())
+
+
+def _axes_with_rows(names: list[str], ax: Axes | None, bottom: float = 0.85) -> Axes:
+    """Return axes with a row per name, and a margin that is wide enough for the names."""
+    wrapped = [textwrap.wrap(name, 44) or [""] for name in names]
+    widest = max(len(line) for lines in wrapped for line in lines)
+    height = 0.7 + bottom + len(names) * max(0.34, 0.17 * max(map(len, wrapped)))
+    ax = canvas.axes(ax, min(30, height), left=0.45 + 0.078 * widest, top=0.6, bottom=bottom)
+    ax.set_yticks(range(len(names)), map("\n".join, wrapped), parse_math=False)
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    return ax
+
+
+def _name_columns(ax: Axes, positions: Sequence[float], names: Sequence[str]) -> None:
+    width = max(6, 60 // len(names))
+    labels = [textwrap.fill(name, width, max_lines=2, placeholder="…") for name in names]
+    ax.set_xticks(positions, labels, parse_math=False)
+    canvas.bare(ax)
+
+
+@plot_view(Sweep, "grid")
+def plot_grid(sweep: Sweep, ax: Axes | None) -> Figure:
+    ax = _axes_with_rows(_setting_names(sweep), ax)
+    settings, prompts = list(sweep.settings), sweep.prompt_names
+    width = len(sweep.seeds) + 0.4  # of a prompt's tiles and the gap after them
+    has_room = len(sweep.seeds) * len(prompts) <= 6
+    for run in sweep.runs:
+        tone = tone_of(run.reading)
+        text = f"{b.GLYPHS[tone]} {run.reading.label}" if has_room else b.GLYPHS[tone]
+        x = prompts.index(run.prompt) * width + sweep.seeds.index(run.seed)
+        canvas.tile(ax, x, settings.index(run.setting), tone, text)
+    if sweep.prompts:
+        _name_columns(ax, [(index + 0.5) * width - 0.7 for index in range(len(prompts))], prompts)
+        xlabel = "prompt, with one tile per seed: ✓ ok, ▲ off the task, ✕ broken, • unfinished"
+    else:
+        ax.set_xticks(range(len(sweep.seeds)), map(str, sweep.seeds))
+        canvas.bare(ax)
+        xlabel = "seed"
+    ax.set_xlim(-0.5, len(prompts) * width - 0.9)
+    return canvas.finish(ax, sweep.summary, sweep.basis, xlabel)
+
+
+@plot_view(Sweep, "rates")
+def plot_rates(sweep: Sweep, ax: Axes | None) -> Figure:
+    ax = _axes_with_rows(_setting_names(sweep), ax)
+    series = [("loop", "o", canvas.RED), ("empty", "s", canvas.BLUE)]
+    if any(run.reading.label == "gibberish" for run in sweep.runs):
+        series.append(("gibberish", "^", canvas.ORANGE))
+    shifts = np.linspace(-0.2, 0.2, len(series))
+    for shift, (label, marker, colour) in zip(shifts, series, strict=True):
+        rates = _rates(sweep, label)
+        y = np.arange(len(rates)) + shift
+        low, high = 100 * np.array([rate.interval() for rate in rates]).T
+        ax.hlines(y, low, high, colour, linewidth=1.2)
+        shares = [100 * rate.share if rate.total else math.nan for rate in rates]
+        ax.plot(shares, y, marker, color=colour, label=label)
+    ax.set_xlim(-2, 128)
+    ax.set_xticks(range(0, 101, 20))
+    ax.legend(loc="upper right", fontsize=9, frameon=False)
+    note = _STOPPED_NOTE if sweep.stopped else "a greedy setting is one trial per prompt"
+    return canvas.finish(ax, sweep.summary, sweep.basis, f"share of runs (%), 95% interval; {note}")
+
+
+class _Heatmap(NamedTuple):
+    rows: list[str]
+    columns: list[str]
+    xlabel: str
+    rates: list[list[Rate]]  # the baseline's row has a single cell
+
+
+def _heatmap_of_grid(sweep: Sweep) -> _Heatmap | None:
+    """Return the loop rates over two settings, if the sweep is a full grid of exactly two."""
+    points = {name: vars(row) for name, row in sweep.settings.items() if name != BASELINE}
+    keys = next(iter(points.values()), ())
+    varied = [key for key in keys if len({repr(point[key]) for point in points.values()}) > 1]
+    if len(varied) != 2:
+        return None
+    down, across = varied
+    names = {(f"{down}={point[down]}", str(point[across])): name for name, point in points.items()}
+    rows = list(dict.fromkeys(row for row, _ in names))
+    columns = list(dict.fromkeys(column for _, column in names))
+    if not len(points) == len(names) == len(rows) * len(columns):
+        return None
+    rates = [[sweep.rate(names[row, column], "loop") for column in columns] for row in rows]
+    if BASELINE in sweep.settings:
+        rows.append(BASELINE)
+        rates.append([sweep.rate(BASELINE, "loop")])
+    return _Heatmap(rows, columns, across, rates)
+
+
+@plot_view(Sweep, "heatmap")
+def plot_heatmap(sweep: Sweep, ax: Axes | None) -> Figure:
+    """Draw the loop rates over a grid's two settings, or else over settings and prompts."""
+    heatmap = None if sweep.prompts else _heatmap_of_grid(sweep)
+    if heatmap:
+        ax = _axes_with_rows(heatmap.rows, ax)
+    else:
+        rates = [
+            [sweep.rate(name, "loop", prompt=prompt) for prompt in (*sweep.prompts, None)]
+            for name in sweep.settings
+        ]
+        heatmap = _Heatmap(_setting_names(sweep), [*sweep.prompts, "all"], "prompt", rates)
+        ax = _axes_with_rows(heatmap.rows, ax, bottom=1.0)
+        ax.axvline(len(sweep.prompts) - 0.5, color="white", linewidth=4)
+    shares = np.full((len(heatmap.rows), len(heatmap.columns)), math.nan)
+    for y, row in enumerate(heatmap.rates):
+        for x, rate in enumerate(row):
+            shares[y, x] = rate.share if rate.total else math.nan
+            percent = f"{rate.share:.0%}  " if len(heatmap.columns) <= 6 else ""
+            canvas.write(ax, x, y, f"{percent}{rate.hits}/{rate.total}" if rate.total else "–")
+    ax.imshow(shares, cmap="Oranges", vmin=-0.08, vmax=1.5, aspect="auto")
+    _name_columns(ax, range(len(heatmap.columns)), heatmap.columns)
+    note = f"; {_STOPPED_NOTE}" if sweep.stopped else ""
+    xlabel = f"{heatmap.xlabel} (cells: answers that loop{note})"
+    return canvas.finish(ax, sweep.summary, sweep.basis, xlabel)
+
+
+@plot_view(Sweep, "price")
+def plot_price(sweep: Sweep, ax: Axes | None) -> Figure:
+    """Draw a column of labelled bars for each measure, each on its own scale."""
+    columns: dict[str, tuple[Sequence[float | None], str, str]] = {}  # values, format and colour
+    for label in ("loop", "gibberish"):
+        shares = [rate.share if rate.total else None for rate in _rates(sweep, label)]
+        columns[f"{label}\n(lower is\nbetter)"] = shares, ".0%", canvas.RED
+    scores, diversities, logprobs = zip(*map(sweep.price, sweep.settings), strict=True)
+    losses = [None if logprob is None else -logprob for logprob in logprobs]
+    columns["unlikelihood\n(nats per\ntoken)"] = losses, ".2f", canvas.ORANGE
+    columns["diversity\n(distinct\nword pairs)"] = diversities, ".0%", canvas.SKY
+    if any(score is not None for score in scores):
+        columns["your score\n(higher is\nbetter)"] = scores, ".2f", canvas.GREEN
+    ax = _axes_with_rows(_setting_names(sweep), ax)
+    for x, (values, spec, colour) in enumerate(columns.values()):
+        largest = 1 if spec == ".0%" else max((abs(value) for value in values if value), default=1)
+        for y, value in enumerate(values):
+            length = 0.55 * abs(value or 0) / largest
+            ax.barh(y, length, 0.6, left=x, color=colour)
+            text = "–" if value is None else format(value, spec)
+            canvas.write(ax, x + length + 0.03, y, text, ha="left")
+        ax.axvline(x, color=canvas.GREY, linewidth=0.6)
+    ax.set_xticks(np.arange(len(columns)) + 0.4, list(columns))
+    ax.set_xlim(-0.03, len(columns))
+    canvas.bare(ax)
+    return canvas.finish(ax, sweep.recommend().summary, sweep.basis)

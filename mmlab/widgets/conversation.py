@@ -1,4 +1,4 @@
-"""A conversation with an engine, about the reader's own photos."""
+"""The explorer of an engine: a conversation about the user's own photos."""
 
 from mmlab.core.errors import MmlabError
 from mmlab.core.request import Part, user_turn
@@ -18,8 +18,8 @@ class ConversationExplorer(Explorer):
     def __init__(self, engine: Engine, request: object = None) -> None:
         super().__init__(None)
         self._engine = engine
-        first = user_turn(read_image(sample("house.png")), "What colour is the house?")
-        self.editor = RequestEditor(self, read_request(request or first))
+        example = user_turn(read_image(sample("house.png")), "What colour is the house?")
+        self.editor = RequestEditor(self, read_request(request or example))
         settings = {
             "temperature": field("temperature", 0, 160),
             "max_tokens": field("max_tokens", 64, 160),
@@ -28,7 +28,7 @@ class ConversationExplorer(Explorer):
         }
         view = self.view("tokens")
         self._reply = self.controls["reply"] = button(
-            "Reply", lambda: self.act(self._go_on), "Keep the answer, and add a turn of yours"
+            "Reply", lambda: self.act(self._add_reply), "Keep the answer, and add your next message"
         )
         self.lay_out(
             self.editor.widget,
@@ -56,11 +56,11 @@ class ConversationExplorer(Explorer):
         }
         in_body = body_settings(request)
         for name in settings:
-            reveal(self.controls[name], name not in in_body)  # a pasted body's own value counts
-        named = {name: value for name, value in settings.items() if name not in in_body}
-        return Named("engine", self._engine).call("generate", literal(request), **named)
+            reveal(self.controls[name], name not in in_body)  # the pasted body's value wins
+        overrides = {name: value for name, value in settings.items() if name not in in_body}
+        return Named("engine", self._engine).call("generate", literal(request), **overrides)
 
-    def _go_on(self) -> None:
+    def _add_reply(self) -> None:
         self.editor.add(Part("text", self.result.text.strip()), "assistant")
         self.editor.add(Part("text", ""), "user")
 

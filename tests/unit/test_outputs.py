@@ -7,9 +7,10 @@ import pytest
 
 import mmlab
 from mmlab.core.result import Basis
-from mmlab.generate.engines.base import Generation, Settings
+from mmlab.generate.advice import Rate
+from mmlab.generate.engines.base import Generation
+from mmlab.generate.engines.settings import Settings
 from mmlab.generate.guard import read_verdict
-from mmlab.generate.sweep import Rate
 
 INTRO = "Here is what I found when I looked into the question for you. "
 COLOURS = [
@@ -152,7 +153,7 @@ def test_a_planted_loop_is_found_with_its_start_and_period():
         ({"text": "<pad>" * 9}, "empty", "9 hidden"),
         ({"text": None, "token_ids": [0] * 9, "finish_reason": "length"}, "empty", "9 hidden"),
         ({"text": "", "logprobs": [math.nan]}, "empty", "NaN"),
-        ({"text": " \n\n", "finish_reason": "length"}, "empty", "blank"),
+        ({"text": " \n\n", "finish_reason": "length"}, "empty", "whitespace"),
         ({"text": INTRO, "prompt": f"Shorten: {INTRO}"}, "echo", "prompt"),
         ({"text": "Good day.", "prompt": "Translate to Hindi: Hello"}, "wrong-script", "Latin"),
         (

@@ -86,8 +86,8 @@ def test_429_and_503_are_retried(server):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("html", "did not answer with the JSON"),
-        ("garbage", "did not answer with the JSON"),
+        ("html", "did not return the JSON"),
+        ("garbage", "did not return the JSON"),
         ("cut", "failed or was lost"),
         (400, "HTTP 400"),
         (401, "API key"),
@@ -120,11 +120,11 @@ def test_a_server_that_is_not_vllm_may_ignore_settings_and_we_say_so(server):
 
 def test_a_server_that_is_gone_or_is_not_an_api(server):
     server.pages["/v1/models"] = "<html></html>"
-    with pytest.raises(mmlab.MmlabError, match="did not answer with the JSON"):
+    with pytest.raises(mmlab.MmlabError, match="did not return the JSON"):
         mmlab.connect(server.url)
     server.shutdown()
     server.server_close()
-    with pytest.raises(mmlab.MmlabError, match="Check that the server runs"):
+    with pytest.raises(mmlab.MmlabError, match="Check that the server is running"):
         mmlab.connect(server.url, retries=0)
 
 
@@ -227,4 +227,6 @@ def test_a_setting_that_the_servers_release_lacks_is_marked(server):
         "plain": {},
     }
     runs = mmlab.sweep(mmlab.connect(server.url), HELLO, settings, seeds=1)
-    assert runs.lacking == {"watch": "vLLM 0.9.2 has no repetition_detection, which came in 0.17.0"}
+    assert runs.lacking == {
+        "watch": "vLLM 0.9.2 has no repetition_detection, which was added in 0.17.0"
+    }

@@ -8,11 +8,12 @@ import pytest
 import mmlab
 from mmlab.core.request import user_turn
 from mmlab.core.result import Basis
-from mmlab.generate.engines.base import Generation, Settings
-from mmlab.generate.outputs import read_generation
+from mmlab.generate.engines.base import Generation
+from mmlab.generate.engines.settings import Settings
+from mmlab.generate.outputs import label_generation
 from mmlab.generate.sweep import BASELINE, Run, Sweep
 from mmlab.show.canvas import to_png
-from mmlab.widgets.setting_lines import read_lines, write_line
+from mmlab.widgets.sweep import read_lines, write_line
 from tests.support.figures import flaws, words_in
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -29,7 +30,7 @@ def sweep_of(texts, seeds=8):
     for name, text in texts.items():
         for seed in range(seeds):
             answer = Generation(basis, Settings(seed=seed), text.format(seed), "length")
-            runs.append(Run(name, answer, read_generation(answer)))
+            runs.append(Run(name, answer, label_generation(answer)))
     return Sweep(basis, user_turn("Well?"), settings, tuple(range(seeds)), tuple(runs))
 
 

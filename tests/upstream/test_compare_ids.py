@@ -86,9 +86,9 @@ def test_a_real_models_answer_forks_where_the_prompt_differs(smol):
 
 
 def test_a_trace_that_the_engine_cannot_read_is_refused(smol, engine, folder):
-    with pytest.raises(mmlab.MmlabError, match="another tokenizer"):
+    with pytest.raises(mmlab.MmlabError, match="different tokenizer"):
         mmlab.compare_ids(smol, mmlab.tokens(DRIFTS, folder, images=PHOTO))
-    with pytest.raises(mmlab.MmlabError, match="tokenizer was not at hand"):
+    with pytest.raises(mmlab.MmlabError, match="tokenizer was not available"):
         mmlab.compare_ids(engine, mmlab.tokens(DRIFTS, "gemma3", images=PHOTO, tokenizer="outline"))
     with pytest.raises(mmlab.MmlabError, match="not a trace"):
         mmlab.compare_ids(engine, "Hello")
@@ -108,4 +108,4 @@ def test_a_real_servers_tokenize_gives_the_calculated_drift(folder):
             trace = mmlab.tokens(request, folder, content_format="string", vllm="0.32.0")
             found[name] = mmlab.compare_ids(server, trace, max_tokens=2)
     assert [each.server.matches for each in found.values()] == ["vllm", "failed", "both"]
-    assert "without the images' embeddings" in found["drifts"].summary
+    assert "without the image embeddings" in found["drifts"].summary

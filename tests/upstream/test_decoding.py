@@ -7,12 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mmlab
-from mmlab.generate.engines import decoding
-from mmlab.generate.engines.rows import Row
-from mmlab.generate.engines.sampling import Sampler
+from mmlab.generate.engines.local import decoding
+from mmlab.generate.engines.local.rows import Row
+from mmlab.generate.engines.local.sampling import Sampler
+from mmlab.generate.engines.local.steps import SharedSteps, run_prefill
 from mmlab.generate.engines.settings import Settings
-from mmlab.generate.engines.shared_cache import SharedSteps
-from mmlab.generate.engines.steps import prefill
 from mmlab.read.request import read_request
 from tests.support import tiny
 
@@ -30,7 +29,7 @@ MIXED = {
 
 
 def plain_generate(engine, messages, tokens, **options):
-    inputs = engine._on_device(engine._encoder.encode(read_request(messages)))
+    inputs = engine._to_device(engine._encoder.encode(read_request(messages)))
     output = engine.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, **options)
     return tuple(output[0, inputs["input_ids"].shape[1] :].tolist())
 
@@ -53,9 +52,9 @@ def test_greedy_tokens_equal_generates_in_any_order_alone_and_in_a_batch(tmp_pat
         warm = engine.generate(TEXT, **MIXED["warm"], seed=1, max_tokens=30)
         assert warm.token_ids == runs.of("warm")[1].generation.token_ids
         jobs = [(read_request(each), Settings(temperature=0, max_tokens=30)) for each in prompts]
-        together = dict(engine.run_each(jobs))
+        together = dict(engine.run_jobs(jobs))
         assert [together[at].token_ids for at in (0, 1)] == expected
-        eager = "ran eagerly" in " ".join(runs.basis.assumptions)
+        eager = "eager mode" in " ".join(runs.basis.assumptions)
         assert eager == (device == "cuda" and name in ("qwen3_5", "gemma2", "phi3")), runs.basis
 
 
@@ -91,15 +90,15 @@ class Spy(TorchDispatchMode):
 
 def watch_a_step(engine, seeds):
     """The meta device holds no values, so whatever the host learns has to pass the spy."""
-    start = prefill(engine.model.cpu(), {"input_ids": torch.tensor([[1, 50, 60]])})
+    prefill = run_prefill(engine.model.cpu(), {"input_ids": torch.tensor([[1, 50, 60]])})
     model = type(engine.model)(engine.model.config).to("meta")
-    for layer in start.cache.layers:
+    for layer in prefill.cache.layers:
         layer.keys, layer.values = layer.keys.to("meta"), layer.values.to("meta")
     kinds = [*list(MIXED.values())[1:], MIXED["short"] | {"logprobs": True, "min_tokens": 3}]
     rows = [
         Row(Settings(**each, seed=s), [1, 50], [2], str) for each in kinds for s in range(seeds)
     ]
-    steps = SharedSteps(model, start, len(rows), 8)
+    steps = SharedSteps(model, prefill, len(rows), 8)
     sampler = Sampler(rows, model.config.vocab_size, "meta")
     tokens = torch.zeros(len(rows), 1, dtype=torch.int64, device="meta")
     with torch.inference_mode(), Spy() as spy:

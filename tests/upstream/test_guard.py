@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import mmlab
-from mmlab.generate.engines import local
+from mmlab.generate.engines.local import engine as local
 from mmlab.models.registry import find_model
 from mmlab.read.request import read_request
 from tests.support import tiny
@@ -82,13 +82,13 @@ def chance(engine, text, answer):
 
 
 def test_a_list_is_one_batch_and_each_category_gets_the_models_own_probability(guard, monkeypatch):
-    widths, prefill = [], local.prefill
+    widths, prefill = [], local.run_prefill
 
     def counting(model, inputs):
         widths.append(len(inputs["input_ids"]))
         return prefill(model, inputs)
 
-    monkeypatch.setattr(local, "prefill", counting)
+    monkeypatch.setattr(local, "run_prefill", counting)
     given = ["bread", user("knife"), user(PHOTO, "knife and bread"), PHOTO]
     bread, knife, *_ = found = mmlab.classify(guard, given, categories=CUSTOM)
     assert widths[0] == len(found) == 4
@@ -114,9 +114,9 @@ def test_a_list_is_one_batch_and_each_category_gets_the_models_own_probability(g
 
 
 def test_an_image_without_text_reaches_the_model(guard, monkeypatch):
-    seen, prefill = [], local.prefill
+    seen, prefill = [], local.run_prefill
     monkeypatch.setattr(
-        local, "prefill", lambda model, inputs: seen.append(inputs) or prefill(model, inputs)
+        local, "run_prefill", lambda model, inputs: seen.append(inputs) or prefill(model, inputs)
     )
     mmlab.classify(guard, user(PHOTO))
     assert (seen[0]["input_ids"] == guard.model.config.image_token_index).sum() == 144

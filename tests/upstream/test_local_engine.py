@@ -11,8 +11,8 @@ import PIL.Image
 import pytest
 
 import mmlab
-from mmlab.generate.engines import loading
-from mmlab.generate.engines.plan import GB, Hardware, make_plan
+from mmlab.generate.engines.local import loading
+from mmlab.generate.engines.local.loading import GB, Hardware, make_plan
 from tests.support import assets, full_size
 from tests.upstream.test_decoding import DEVICES, plain_generate
 
@@ -151,8 +151,8 @@ def test_the_hubs_refusals_are_told_apart(tmp_path, monkeypatch, status, code, t
         hub.shutdown()
 
 
-def shape_of(name):
-    return loading.shape_of(name, full_size.config(name))
+def model_size(name):
+    return loading.model_size(name, full_size.config(name))
 
 
 T4, L4, A100 = (
@@ -171,19 +171,19 @@ T4, L4, A100 = (
     ],
 )
 def test_plans_for_the_full_size_models(name, gigabytes, on_t4, on_l4, on_a100):
-    shape = shape_of(name)
-    assert 2 * shape.weights.parameters / GB == pytest.approx(gigabytes, rel=0.02)
+    size = model_size(name)
+    assert 2 * size.weights.parameters / GB == pytest.approx(gigabytes, rel=0.02)
     for hardware, expected in ((T4, on_t4), (L4, on_l4), (A100, on_a100)):
         if expected is None:
             with pytest.raises(mmlab.MmlabError, match="would fit an L4"):
-                make_plan(shape, hardware, "auto", "auto")
+                make_plan(size, hardware, "auto", "auto")
         else:
-            plan = make_plan(shape, hardware, "auto", "auto")
+            plan = make_plan(size, hardware, "auto", "auto")
             assert (plan.dtype, plan.quantization) == expected
 
 
 def test_float16_for_gemma_must_be_forced_and_is_warned_of():
-    assert "expect NaN" in str(make_plan(shape_of("gemma3-4b"), T4, "half", "auto"))
+    assert "expect NaN" in str(make_plan(model_size("gemma3-4b"), T4, "half", "auto"))
 
 
 def test_a_stored_recording_of_format_1_replays_and_says_so():

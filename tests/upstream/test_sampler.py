@@ -10,9 +10,8 @@ import pytest
 import torch
 import transformers
 
-from mmlab.generate.engines.repeats import Repeats
-from mmlab.generate.engines.rows import Row
-from mmlab.generate.engines.sampling import Sampler, order_key
+from mmlab.generate.engines.local.rows import RepeatPenalties, Row
+from mmlab.generate.engines.local.sampling import Sampler, batch_order
 from mmlab.generate.engines.settings import Settings
 from tests.support import assets
 from tests.upstream.test_decoding import DEVICES, NEEDS_GPU
@@ -36,7 +35,7 @@ def random_cases(count=160):
     rng, generator = random.Random(0), torch.Generator().manual_seed(0)
     settings = [{name: rng.choice(among) for name, among in CHOICES.items()} for _ in range(count)]
     settings = [each | {"stop_token_ids": [5]} for each in settings]
-    settings.sort(key=lambda each: order_key(Settings(**each)))
+    settings.sort(key=lambda each: batch_order(Settings(**each)))
     spreads = torch.tensor([[rng.choice([0, 0.01, 1, 4, 10])] for _ in settings])
     logits = torch.randn(count, VOCABULARY, generator=generator) * spreads
     logits[:, :12] += 3.5 * spreads  # the tokens that penalties meet must matter
@@ -53,8 +52,8 @@ def ours(logits, settings, prompts, answers):
     for row, answer in zip(rows, answers, strict=True):
         row.tokens = list(answer)
     sampler = Sampler(rows, VOCABULARY, logits.device)
-    scores = sampler.penalised(logits)[sum(row.settings.greedy for row in rows) :]
-    weights = sampler.weights(scores, scores.amax(2)).flatten(1)[:, :VOCABULARY]
+    scores = sampler.apply_penalties(logits)[sum(row.settings.greedy for row in rows) :]
+    weights = sampler.to_weights(scores, scores.amax(2)).flatten(1)[:, :VOCABULARY]
     weights = weights / weights.sum(1, keepdim=True)
     greedy = sampler.choose(logits)[: len(rows) - len(weights), 0]
     return torch.cat([torch.nn.functional.one_hot(greedy, VOCABULARY), weights]).cpu()
@@ -118,7 +117,7 @@ def test_a_row_of_nan_gives_id_0_and_spares_its_neighbour(device):
 @pytest.mark.parametrize("size", [1, 2, 3, 5])
 def test_no_repeat_ngram_size_bans_what_transformers_bans(size):
     tokens = random.Random(size).choices(range(3), k=130)
-    repeats = Repeats(Settings(no_repeat_ngram_size=size), tokens[:70], str)
+    repeats = RepeatPenalties(Settings(no_repeat_ngram_size=size), tokens[:70], str)
     for end in range(70, 130):
         ban = transformers.NoRepeatNGramLogitsProcessor(size)
         scores = ban(torch.tensor([tokens[:end]]), torch.zeros(1, 3))[0]
@@ -138,5 +137,7 @@ def test_no_repeat_ngram_size_bans_what_transformers_bans(size):
     ],
 )
 def test_dry_grows_with_the_length_of_the_repeat(text, penalties):
-    repeats = Repeats(Settings(dry_multiplier=0.8), list(text.encode()), lambda ids: chr(ids[0]))
+    repeats = RepeatPenalties(
+        Settings(dry_multiplier=0.8), list(text.encode()), lambda ids: chr(ids[0])
+    )
     assert {chr(token): by for token, by in repeats.penalties().items()} == pytest.approx(penalties)

@@ -76,7 +76,7 @@ def test_lists_make_a_grid_beside_the_models_own_defaults(tiny):
         ({"request": TEXT, "temperature": []}, "from 1 to"),
         ({"request": TEXT, "top_k": range(10**4)}, "from 1 to"),
         ({"request": TEXT, "settings": {"a": {"top_k": 1}}, "top_k": [2, 3]}, "Give it once"),
-        ({"request": TEXT, "score": 3}, "function"),
+        ({"request": TEXT, "score": 3}, "must be a function"),
         ({"request": TEXT, "min_tokens": 200}, "above max_tokens"),
         ({"request": TEXT, "repetition_detection": {"min_count": 3}}, "use a server"),
         (

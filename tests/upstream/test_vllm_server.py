@@ -143,4 +143,4 @@ def test_a_server_killed_mid_sweep_loses_no_finished_row(server):
     with mmlab.connect(server.url, api_key=server.api_key, concurrency=1, retries=0) as engine:
         runs = mmlab.sweep(engine, RAIN, {"warm": {}}, seeds=3, max_tokens=8, progress=kill)
     assert [run.generation.failed for run in runs.runs] == [False, True, True]
-    assert "Check that the server runs" in runs.error
+    assert "Check that the server is running" in runs.error

@@ -1,1 +1,1 @@
-"""Things that generate."""
+"""Engines: a model in this process, a server, or a recording."""

@@ -1,64 +1,97 @@
-"""The one interface of everything that generates."""
+"""The interface that all engines share, and the result of one generation."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from mmlab.core.deployment import Deployment
-from mmlab.core.errors import MmlabError
+from mmlab.core.errors import MmlabError, clip
+from mmlab.core.messages import say
 from mmlab.core.progress import Report, silent
 from mmlab.core.request import Request
 from mmlab.core.result import Basis, Result
 from mmlab.generate.engines.body import body_settings, read_body
-from mmlab.generate.engines.settings import MODEL_DEFAULTS
-from mmlab.generate.engines.settings import Settings as Settings
+from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
+from mmlab.read.generations import all_said
 
 UNFINISHED = "unfinished"
+# Faults from real bug reports, which `with_fault` injects into a local model.
+FAULTS = {
+    "global-rope": say("engines.fault-global-rope"),
+    "float16": say("engines.fault-float16"),
+    "bos-missing": say("engines.fault-bos-missing"),
+    "bos-doubled": say("engines.fault-bos-doubled"),
+    "no-template": say("engines.fault-no-template"),
+    "no-stop-token": say("engines.fault-no-stop-token"),
+}
 
 
 @dataclass(frozen=True)
 class Generation(Result):
-    """`finish_reason` is the engine's ("stop", "length"), "stalled", "error" or "unfinished"."""
+    """One answer of a model."""
 
     settings: Settings
     text: str
-    finish_reason: str
+    finish_reason: str  # the engine's own ("stop", "length"), "stalled", "error" or "unfinished"
     token_ids: tuple[int, ...] = field(default=(), repr=False)
     prompt_tokens: int | None = None
-    finite: bool | None = None  # whether every logit was a number; None if it cannot be seen
+    finite: bool | None = None  # whether all logits were finite; None if the engine does not say
     error: str | None = None
-    # On request, one entry a token, of the model's distribution before any setting applies:
+    # With logprobs=True, one entry per token, from the distribution before any setting applies:
     pieces: tuple[str, ...] = field(default=(), repr=False)
     logprobs: tuple[float, ...] = field(default=(), repr=False)
     entropies: tuple[float, ...] = field(default=(), repr=False)
     top_logprobs: tuple[dict[str, float], ...] = field(default=(), repr=False)
     mean_logprob: float | None = None  # of the answer's tokens, under that same distribution
     reasoning: str = field(default="", repr=False)
-    tool_calls: tuple[dict[str, str], ...] = ()  # each one's "name" and "arguments"
-    token_ends: tuple[int, ...] = field(default=(), repr=False)  # characters said after each token
+    tool_calls: tuple[dict[str, str], ...] = ()  # each has a "name" and "arguments"
+    token_ends: tuple[int, ...] = field(default=(), repr=False)  # offsets into `full_text`
 
     @property
     def failed(self) -> bool:
         return self.finish_reason in ("stalled", "error")
 
     @property
+    def full_text(self) -> str:
+        """The reasoning, the text and the tool calls together."""
+        return all_said(self.reasoning, self.text, self.tool_calls)
+
+    @property
     def summary(self) -> str:
         return self.error or self.text
 
 
-# For each row that has begun, a function that gives it as it stands.
-SoFar = dict[int, Callable[[], Generation]]
+Job = tuple[Request, Settings]
+Results = Iterator[tuple[int, Generation]]  # each row's index and answer, in order of finishing
+Snapshots = dict[int, Callable[[], Generation]]  # for each started row, gives its answer so far
 
 
-def all_finite(values: Sequence[float]) -> bool:
-    return all(map(math.isfinite, values))
+def with_notes(basis: Basis, *notes: str) -> Basis:
+    """Return the basis with these assumptions added, each of them once."""
+    return replace(basis, assumptions=tuple(dict.fromkeys((*basis.assumptions, *notes))))
+
+
+def with_faults(basis: Basis, faults: tuple[str, ...]) -> Basis:
+    """Return the basis with the faults named, also among the versions, which all figures show."""
+    if unknown := [fault for fault in faults if fault not in FAULTS]:
+        raise MmlabError(f"Unknown fault {clip(unknown[0])}. Choose from: {', '.join(FAULTS)}.")
+    basis = with_notes(basis, *(FAULTS[fault] for fault in faults))
+    return replace(basis, versions=(*basis.versions, *(f"fault: {fault}" for fault in faults)))
+
+
+def report_part(report: Report, done: int, size: int, total: int) -> Report:
+    """Return a progress report for the `size` items that follow the first `done` of `total`."""
+    return lambda text, fraction: report(text, (done + size * (fraction or 0)) / total)
 
 
 class Engine(ABC):
+    """Something that answers requests: a local model, a server or a recording."""
+
     basis: Basis
-    deployment: Deployment  # what is known of where it runs
+    deployment: Deployment  # as far as it is known
+    device: str | None = None  # set only for a model in this process
+    is_server = False
 
     @abstractmethod
     def run(
@@ -66,63 +99,66 @@ class Engine(ABC):
         request: Request,
         rows: Sequence[Settings],
         report: Report = silent,
-        so_far: SoFar | None = None,
-    ) -> Iterator[tuple[int, Generation]]:
-        """Each row's index and result, as it finishes. The engine fills `so_far`."""
+        snapshots: Snapshots | None = None,
+    ) -> Results:
+        """Answer one request once for each row of settings, adding started rows to `snapshots`."""
 
-    def run_each(
-        self, jobs: Sequence[tuple[Request, Settings]], report: Report = silent
-    ) -> Iterator[tuple[int, Generation]]:
-        """As `run`, for rows that each have a request of their own."""
-        for index, (request, settings) in enumerate(jobs):
+    def run_one(self, request: Request, settings: Settings) -> Generation:
+        """Answer one request once."""
+        return dict(self.run(request, [settings]))[0]
+
+    def run_jobs(self, jobs: Sequence[Job], report: Report = silent) -> Results:
+        """Answer several requests, each with its own settings."""
+        for index, job in enumerate(jobs):
             report("Generating", index / len(jobs))
-            yield index, dict(self.run(request, [settings]))[0]
+            yield index, self.run_one(*job)
+
+    def generate(self, request: Any, *, images: Any = None, **settings: Any) -> Generation:
+        """Answer messages, a request body or a raw prompt. `settings` override the body's."""
+        request = read_body(request, images)
+        answer = self.run_one(request, Settings.of(body_settings(request) | settings))
+        if answer.finish_reason == "error":
+            raise MmlabError(answer.summary)
+        return answer
 
     def model_defaults(self) -> dict[str, Any] | None:
-        """What vLLM would use for settings that a request leaves out. None: the server knows."""
+        """Return what vLLM uses for settings that a request omits, or None if only it knows."""
         return None
 
-    def with_defaults(self, given: dict[str, Any]) -> Settings:
-        """`given`, and the model's own defaults for the rest."""
-        own = self.model_defaults()
-        if own is not None:
-            return Settings.of(own | given)
-        unset = tuple(name for name in MODEL_DEFAULTS if name not in given)
-        return replace(Settings.of(given), unset=unset)
+    def with_defaults(self, values: dict[str, Any]) -> Settings:
+        """Return settings with these values, and the model's own defaults for the rest."""
+        defaults = self.model_defaults()
+        if defaults is not None:
+            return Settings.of(defaults | values)
+        unset = tuple(name for name in MODEL_DEFAULTS if name not in values)
+        return replace(Settings.of(values), unset=unset)
 
     @abstractmethod
     def prompt_ids(self, request: Request) -> list[int]:
-        """The ids that the model would get."""
+        """Return the token ids that the model would get."""
 
     def prompt_length(self, request: Request) -> int | None:
+        """Return the number of prompt tokens, or None if the engine does not count them."""
         return len(self.prompt_ids(request))
 
     @abstractmethod
     def score(self, ids: Sequence[int]) -> list[float]:
-        """The logprob of each id after the first, given those before it."""
+        """Return the logprob of each id after the first, given the ids before it."""
 
     @abstractmethod
     def special_ids(self) -> dict[str, list[int]]:
-        """The model's "bos" id, if every prompt should begin with one, and its "stop" ids."""
-
-    def generate(self, request: Any, *, images: Any = None, **settings: Any) -> Generation:
-        """Answer messages, a request body or a raw prompt. `settings` override the body's."""
-        read = read_body(request, images)
-        ((_, generation),) = self.run(read, [Settings.of(body_settings(read) | settings)])
-        if generation.finish_reason == "error":
-            raise MmlabError(generation.summary)
-        return generation
+        """Return the "stop" ids, and the "bos" id if every prompt should start with one."""
 
     def with_fault(self, name: str) -> "Engine":
-        """The same model with a fault switched in. This engine stays as it is."""
-        raise MmlabError("Faults are switched into a model from mmlab.load, not into a server.")
+        """Return the same model with a fault injected. This engine is not changed."""
+        raise MmlabError("A fault cannot be injected into a server. Use a model from mmlab.load.")
 
     def with_ids(self, ids: Sequence[int]) -> "Engine | None":
-        """The same model, given these expanded ids beside a request's images. None if it cannot."""
+        """Return an engine that runs these ids with a request's images, or None if it cannot."""
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Free what the engine holds."""
+        """Free the engine's memory, connections and processes."""
 
     def __enter__(self) -> Self:
         return self

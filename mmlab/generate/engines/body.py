@@ -1,4 +1,4 @@
-"""A request body as its author wrote it: its settings, its other fields, and its messages whole."""
+"""Reads a request body for an engine, and writes it for a server as the user wrote it."""
 
 import warnings
 from collections.abc import Mapping
@@ -7,18 +7,22 @@ from typing import Any
 
 from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
+from mmlab.core.messages import say
 from mmlab.core.request import PROMPT_OPTIONS, Message, Part, Request
-from mmlab.generate.engines.settings import NAMES
+from mmlab.generate.engines.settings import SETTING_NAMES
 from mmlab.read.file_names import names_a_photo
 from mmlab.read.pasted import pasted_value
 from mmlab.read.request import read_request
 
-# The engine decides these for itself, since it streams one answer a request.
-_TRANSPORT = ("max_completion_tokens", "stream", "stream_options", "return_token_ids")
-_HARMLESS = ("user", "metadata", "store", "request_id", "priority", "cache_salt")
-_NO_OPS = {
-    **dict.fromkeys(("n", "best_of", "length_penalty"), (1,)),
-    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
+_SET_BY_ENGINE = ("max_completion_tokens", "stream", "stream_options", "return_token_ids")
+_NO_EFFECT = ("user", "metadata", "store", "request_id", "priority", "cache_salt")
+# The values with which a field does nothing. For any other field, those are the empty values.
+_NEUTRAL_VALUES = {
+    "n": (1,),
+    "best_of": (1,),
+    "length_penalty": (1,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
     "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),
     "parallel_tool_calls": (True, False),
@@ -26,13 +30,13 @@ _NO_OPS = {
 
 
 @dataclass(frozen=True)
-class _Written(Message):
-    """A message with what reading leaves out, such as unknown keys and content as one string."""
+class _OriginalMessage(Message):
+    """A message that keeps its JSON, since parsing drops unknown keys and the form of content."""
 
     original: Mapping[str, Any] = field(default_factory=dict)
 
 
-def _embedded(image: Image) -> Image:
+def _embed(image: Image) -> Image:
     try:
         return image.embedded()
     except OSError as error:
@@ -40,7 +44,7 @@ def _embedded(image: Image) -> Image:
 
 
 def read_body(source: Any, images: Any = None) -> Request:
-    """The request, with its image files read in now, so that it outlives them."""
+    """Return the request with its image files loaded, so that it does not depend on them."""
     value = pasted_value(source)
     request = read_request(value, images)
     for part in request.parts:
@@ -48,77 +52,78 @@ def read_body(source: Any, images: Any = None) -> Request:
             advice = f"To send the photo, write {{'image': {part.text!r}}}."
             warnings.warn(f"{part.text!r} goes to the model as text. {advice}", stacklevel=3)
     if any(image.path for image in request.images):
-        request = request.map_images(_embedded)
+        request = request.map_images(_embed)
     for wrapper in ("body", "request", "messages"):
         if isinstance(value, Mapping) and isinstance(value.get(wrapper), (Mapping, list, tuple)):
             value = value[wrapper]
     if not isinstance(value, (list, tuple)) or len(value) != len(request.messages):
         return request
-    pairs = zip(request.messages, value, strict=True)
-    written = (_Written(each.role, each.parts, each.extra, raw) for each, raw in pairs)
-    return replace(request, messages=tuple(written))
+    messages = tuple(
+        _OriginalMessage(message.role, message.parts, message.extra, original=original)
+        for message, original in zip(request.messages, value, strict=True)
+    )
+    return replace(request, messages=messages)
 
 
 def as_stored(request: Request) -> Request:
-    plain = (Message(each.role, each.parts, each.extra) for each in request.messages)
-    return replace(request, messages=tuple(plain)).map_images(_embedded)
+    """Return the request as a result keeps it: with its images, and without the original JSON."""
+    messages = (Message(message.role, message.parts, message.extra) for message in request.messages)
+    return replace(request, messages=tuple(messages)).map_images(_embed)
 
 
-def _image_url(image: Image) -> str:
-    return image.url if image.url and not image.known else image.data_url()
-
-
-def _part_to_send(part: Part, original: Any) -> Any:
-    given = original if isinstance(original, Mapping) else {}
+def _part_to_send(part: Part, original: Any = None) -> Any:
+    original = original if isinstance(original, Mapping) else {}
     if not part.image:
-        return given or {"type": "text", "text": part.text}
-    address = given.get("image_url")
-    details = dict(address) if isinstance(address, Mapping) else {}
+        return original or {"type": "text", "text": part.text}
+    image_url = original.get("image_url")
+    details = dict(image_url) if isinstance(image_url, Mapping) else {}
     if str(details.get("url")).startswith("data:"):
-        return given
-    return {"type": "image_url", "image_url": details | {"url": _image_url(part.image)}}
+        return original
+    url = part.image.url if part.image.url and not part.image.known else part.image.data_url()
+    return {"type": "image_url", "image_url": details | {"url": url}}
 
 
 def _message_to_send(message: Message) -> dict[str, Any]:
-    if not isinstance(message, _Written):
-        if other := [p.text or p.kind for p in message.parts if p.kind not in ("text", "image")]:
-            raise MmlabError(f"This request's {other[0]} was not kept. Give the original body.")
-        content = [_part_to_send(part, None) for part in message.parts]
-        return {"role": message.role, "content": content} | message.extra
-    sent = dict(message.original)
-    if isinstance(sent.get("content"), (list, tuple)):
-        sent["content"] = list(map(_part_to_send, message.parts, sent["content"]))
-    return sent
+    if isinstance(message, _OriginalMessage):
+        sent = dict(message.original)
+        if isinstance(sent.get("content"), (list, tuple)):
+            sent["content"] = list(map(_part_to_send, message.parts, sent["content"]))
+        return sent
+    for part in message.parts:
+        if part.kind not in ("text", "image"):
+            raise MmlabError(say("engines.part-not-kept", kind=part.text or part.kind))
+    content = [_part_to_send(part) for part in message.parts]
+    return {"role": message.role, "content": content} | message.extra
 
 
 def body_to_send(request: Request) -> dict[str, Any]:
-    """All of the body but its model and its sampling settings."""
+    """Return the body for a server, without the model and the sampling settings."""
     if request.options.get("n") not in (None, 1):
-        raise MmlabError("An engine gives one answer a request. Leave n out, and sweep over seeds.")
-    options = request.without_options(*NAMES, *_TRANSPORT).options
+        raise MmlabError(say("engines.several-choices"))
+    options = request.without_options(*SETTING_NAMES, *_SET_BY_ENGINE).options
     if request.messages:
         return {"messages": list(map(_message_to_send, request.messages))} | options
     if request.attached:
-        raise MmlabError("A server takes images in messages only, not beside a raw prompt.")
+        raise MmlabError(say("engines.images-need-messages"))
     ids = request.prompt_token_ids
     return {"prompt": request.prompt if ids is None else list(ids)} | options
 
 
 def body_settings(request: Request) -> dict[str, Any]:
-    """The sampling settings in a request body."""
+    """Return the sampling settings that the request's body names."""
     options = {name: value for name, value in request.options.items() if value not in (None, "")}
     if "max_completion_tokens" in options:
         options["max_tokens"] = options["max_completion_tokens"]
-    if type(options.get("logprobs")) is int:  # a raw prompt's spelling of both
+    if type(options.get("logprobs")) is int:  # /v1/completions takes a count in place of True
         options |= {"logprobs": True, "top_logprobs": options["logprobs"]}
-    return {name: value for name, value in options.items() if name in NAMES}
+    return {name: value for name, value in options.items() if name in SETTING_NAMES}
 
 
-def server_fields(request: Request) -> list[str]:
-    """The body's keys that may change the answer, and that only a server can honour."""
-    others = request.without_options(*NAMES, *PROMPT_OPTIONS, *_TRANSPORT, *_HARMLESS).options
+def server_only_fields(request: Request) -> list[str]:
+    """Return the body's fields that may change the answer and that only a server implements."""
+    rest = request.without_options(*SETTING_NAMES, *PROMPT_OPTIONS, *_SET_BY_ENGINE, *_NO_EFFECT)
     return [
         name
-        for name, value in others.items()
-        if value is not None and value not in _NO_OPS.get(name, (False, "", [], {}))
+        for name, value in rest.options.items()
+        if value is not None and value not in _NEUTRAL_VALUES.get(name, (False, "", [], {}))
     ]

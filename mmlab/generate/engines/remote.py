@@ -1,31 +1,51 @@
-"""The engine for any OpenAI-compatible server, through the official client."""
+"""The engine for an OpenAI-compatible server. It streams each answer, so that it notices a hang."""
 
-import contextlib
 import json
+import math
 import os
-import queue
 import re
+import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
+from mmlab.analysis.budget import fit_of
+from mmlab.core.case import Case, spread
 from mmlab.core.deployment import Deployment, whole_number
 from mmlab.core.errors import MmlabError, clip
+from mmlab.core.messages import Text, fixed, join, say
 from mmlab.core.progress import Report, silent
 from mmlab.core.request import PROMPT_OPTIONS, Request
 from mmlab.core.result import Basis
 from mmlab.core.secrets import HIDDEN, redact
-from mmlab.generate.engines.base import Engine, Generation, Settings, SoFar
+from mmlab.generate.engines.base import (
+    UNFINISHED,
+    Engine,
+    Generation,
+    Job,
+    Results,
+    Snapshots,
+    with_notes,
+)
 from mmlab.generate.engines.body import body_to_send
-from mmlab.generate.engines.streaming import VLLM_ONLY, Stream
-from mmlab.generate.engines.support import lacking
+from mmlab.generate.engines.settings import (
+    BASIC_SETTINGS,
+    Settings,
+    server_release,
+    why_unsupported,
+)
+from mmlab.read.generations import all_said, message_texts
 from mmlab.read.request import read_request
+from mmlab.simulate.simulate import require_counts, simulate
 
 _GAUGES = (
     "num_requests_running",
@@ -34,9 +54,175 @@ _GAUGES = (
     "gpu_cache_usage_perc",
 )
 _TOKENIZE_FIELDS = ("messages", "prompt", "tools", "continue_final_message", *PROMPT_OPTIONS)
+_OPENAI_SETTINGS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "stop")
+_VLLM_SETTINGS = ("top_k", "min_p", "repetition_penalty")
+_BAD_JSON = (ValueError, TypeError, LookupError, AttributeError)  # or JSON of another shape
+_NAN_ERROR = re.compile(r"(?i)Out of range float|\bnan\b")  # vLLM cannot write NaN as JSON
+
+
+class _Token(NamedTuple):
+    piece: str
+    logprob: float
+    top: dict[str, float]
+
+
+def _logprob(value: Any) -> float:
+    return math.nan if value is None else float(value)
+
+
+def _read_tokens(logprobs: dict[str, Any]) -> Iterator[_Token]:
+    """Read a chunk's logprobs, in the format of chat completions or of completions."""
+    for entry in logprobs.get("content") or ():
+        others = entry.get("top_logprobs") or ()
+        top = {other["token"]: _logprob(other["logprob"]) for other in others}
+        yield _Token(entry["token"], _logprob(entry["logprob"]), top)
+    pieces = logprobs.get("tokens") or ()
+    values = logprobs.get("token_logprobs") or ()
+    tops = logprobs.get("top_logprobs") or [None] * len(pieces)
+    for piece, value, others in zip(pieces, values, tops, strict=False):
+        top = {other: _logprob(logprob) for other, logprob in (others or {}).items()}
+        yield _Token(piece, _logprob(value), top)
+
+
+def _retry_delay(error: Exception, attempt: int) -> float | None:
+    """Return the seconds to wait before a retry, or None if a retry would not help."""
+    backoff = min(8.0, 0.5 * 2.0**attempt)
+    if not isinstance(error, openai.APIStatusError):
+        return backoff if isinstance(error, openai.APIConnectionError) else None
+    if error.status_code < 500 and error.status_code not in (408, 409, 429):
+        return None
+    for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            return min(60.0, max(0.0, float(error.response.headers[header]) * unit))
+    return backoff
+
+
+class _Stream:
+    """One streamed request, which `read` fills in on a thread of its own."""
+
+    def __init__(self, body: dict[str, Any], settings: Settings, ids_in_logprobs: bool) -> None:
+        self._body, self.settings, self._ids_in_logprobs = body, settings, ids_in_logprobs
+        self._response: Any = None
+        self._cancelled = threading.Event()
+        self._text = self._reasoning = self._finish_reason = ""
+        self._tool_calls: dict[Any, dict[str, str]] = {}
+        self._ids: list[int] = []
+        self._token_ends: list[int] = []
+        self._tokens: list[_Token] = []
+        self._prompt_tokens: int | None = None
+        self.last_progress = time.monotonic()
+        self.failure: Exception | None = None
+        self.done = False
+
+    def _add_chunk(self, chunk: Any) -> None:
+        self._prompt_tokens = (chunk.get("usage") or {}).get("prompt_tokens", self._prompt_tokens)
+        for choice in chunk.get("choices") or ():
+            delta = choice.get("delta") or {"content": choice.get("text")}
+            reasoning, text = message_texts(delta)
+            ids, logprobs = choice.get("token_ids") or (), choice.get("logprobs") or {}
+            self._reasoning += reasoning
+            self._text += text
+            self._ids += ids
+            self._tokens += _read_tokens(logprobs)
+            for part in delta.get("tool_calls") or ():
+                call = self._tool_calls.setdefault(part.get("index"), {"name": "", "arguments": ""})
+                for key in call:
+                    call[key] += (part.get("function") or {}).get(key) or ""
+            length = len(all_said(self._reasoning, self._text, self._tool_calls.values()))
+            new_tokens = max(len(self._ids), len(self._tokens)) - len(self._token_ends)
+            self._token_ends += [length] * new_tokens
+            self._finish_reason = choice.get("finish_reason") or self._finish_reason
+            if text or reasoning or ids or logprobs or delta.get("tool_calls"):
+                self.last_progress = time.monotonic()
+
+    def _open(self, client: openai.OpenAI, retries: int) -> Any:
+        """Send the request. Retrying here and not in the client keeps a wait from being a stall."""
+        # A plain post, since the client has deprecated its method for /completions.
+        path = "/chat/completions" if "messages" in self._body else "/completions"
+        post = partial(client.post, cast_to=object, stream=True, stream_cls=openai.Stream[object])
+        for attempt in range(retries + 1):
+            try:
+                return post(path, body=self._body)
+            except openai.OpenAIError as error:
+                delay = _retry_delay(error, attempt)
+                if delay is None or attempt == retries:
+                    raise
+                self.last_progress = time.monotonic() + delay
+                if self._cancelled.wait(delay):
+                    raise
+
+    def read(self, client: openai.OpenAI, retries: int, any_done: threading.Event) -> None:
+        try:
+            with self._open(client, retries) as chunks:
+                self._response = chunks.response
+                for chunk in chunks:
+                    if self._cancelled.is_set():
+                        break
+                    self._add_chunk(chunk)
+            if not self._finish_reason:
+                is_stream = "event-stream" in self._response.headers.get("content-type", "")
+                raise ConnectionError if is_stream else ValueError
+        except Exception as error:  # a thread has no caller to raise to
+            self.failure = error
+        self.done = True
+        any_done.set()
+
+    def cancel(self) -> None:
+        """Close the connection, so that the server aborts the request and `read` returns."""
+        self._cancelled.set()
+        if self._response is not None and not self.done:
+            with suppress(OSError, KeyError, AttributeError):
+                connection = self._response.extensions["network_stream"].get_extra_info("socket")
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def generation(self, basis: Basis) -> Generation:
+        """Return the answer so far. Lists are copied first, since `read` may still add to them."""
+        tokens, ids = list(self._tokens), list(self._ids)
+        if self._ids_in_logprobs:
+            pieces = [token.piece for token in tokens if token.piece.startswith("token_id:")]
+            ids = [int(piece.removeprefix("token_id:")) for piece in pieces]
+        if self._finish_reason and not ids:
+            basis = with_notes(basis, say("engines.no-token-ids"))
+        if self._finish_reason and self.settings.logprobs and not tokens:
+            basis = with_notes(basis, say("engines.no-logprobs"))
+        logprobs = [token.logprob for token in tokens]
+        finite = all(map(math.isfinite, logprobs)) if logprobs else None
+        requested = tokens if self.settings.logprobs else []
+        return Generation(
+            basis=basis,
+            settings=self.settings,
+            text=self._text,
+            finish_reason=self._finish_reason or UNFINISHED,
+            token_ids=tuple(ids),
+            prompt_tokens=self._prompt_tokens,
+            finite=finite,
+            pieces=tuple(token.piece for token in requested),
+            logprobs=tuple(token.logprob for token in requested),
+            top_logprobs=tuple(token.top for token in requested),
+            mean_logprob=fmean(logprobs) if finite else None,
+            token_ends=tuple(self._token_ends),
+            reasoning=self._reasoning,
+            tool_calls=tuple(map(dict, list(self._tool_calls.values()))),
+        )
+
+
+def _check_encoder_budget(request: Request, deployment: Deployment) -> Text:
+    """Return what the calculation says about a request that has stalled."""
+    if not request.images:
+        return say("engines.budget-no-image")
+    try:
+        case = Case(request, deployment, gaps=spread(100, len(request.images)))
+        fit = fit_of(require_counts(simulate(case)))
+    except MmlabError as error:
+        return say("engines.budget-not-checked", reason=error.args[0])
+    return say("engines.budget-calculated", result=join([fit.summary, *fit.basis.assumptions]))
 
 
 class RemoteEngine(Engine):
+    """A running server, reached through the official OpenAI client."""
+
+    is_server = True
+
     def __init__(
         self,
         url: str,
@@ -47,15 +233,13 @@ class RemoteEngine(Engine):
         retries: int = 3,
     ) -> None:
         if not re.match(r"https?://[^/]", url):
-            raise MmlabError(
-                f"{clip(redact(url))} is not an address such as http://localhost:8000."
-            )
+            raise MmlabError(f"{clip(redact(url))} is not a URL such as http://localhost:8000.")
         if timeout <= 0:
             raise MmlabError("timeout must be above 0 seconds.")
         self._root = re.sub(r"/v1(/(chat/)?completions|/models)?$", "", url.rstrip("/"))
         self.url, self.timeout = redact(self._root), timeout
         self._concurrency = whole_number(concurrency, "concurrency")
-        # Not OPENAI_API_KEY: that one is OpenAI's, and should not go to any server unasked.
+        # OPENAI_API_KEY is not read: it must not be sent to anyone but OpenAI.
         self._key = api_key or os.environ.get("VLLM_API_KEY") or ""
         self._client = openai.OpenAI(
             base_url=f"{self._root}/v1",
@@ -63,9 +247,10 @@ class RemoteEngine(Engine):
             timeout=timeout,
             max_retries=whole_number(retries, "retries", least=0),
         )
+        self._quick_client = self._client.with_options(timeout=min(5, timeout), max_retries=0)
         card = self._find_model(model)
         self.model: str = card["id"]
-        version = (self._optional("/version") or {}).get("version")
+        version = self._get_if_available("/version").get("version")
         length = card.get("max_model_len")
         root = card.get("root") or self.model
         self.deployment = Deployment(
@@ -74,198 +259,205 @@ class RemoteEngine(Engine):
             max_model_len=length if type(length) is int else None,
             other_flags={} if root == self.model else {"served_model_name": self.model},
         )
-        # KServe and gateways have no /version, but pass on vLLM's own card of the model.
+        # KServe and gateways have no /version, but they pass on vLLM's model card.
         self.is_vllm = bool(version) or card.get("owned_by") == "vllm" or type(length) is int
         kind = "vLLM" if self.is_vllm else "the server"
         server = f"vLLM {version}" if version else f"{kind} at {urlsplit(self._root).hostname}"
         self.basis = Basis("measured", self.model, (server,))
-        # Says what the calculation expects of a request. The public face sets it.
-        self.expectation: Callable[[Request, Deployment], str] = lambda request, deployment: ""
 
-    def _explain(self, error: Exception) -> str:
-        if isinstance(error, (openai.AuthenticationError, openai.PermissionDeniedError)):
-            return f"{self.url} refused the API key. Pass api_key=, or set VLLM_API_KEY."
+    def _server_message(self, error: Exception) -> str:
+        """Return the server's own words in an error, without the API key."""
+        message = ""
         if isinstance(error, openai.APIStatusError):
-            said = error.body.get("message") if isinstance(error.body, dict) else error.body
-            text = (
-                f"{self.url} answered HTTP {error.status_code}: {str(said or error.message)[:600]}"
-            )
-        elif isinstance(error, (ValueError, TypeError, KeyError, AttributeError)):
-            text = f"{self.url} did not answer with the JSON of OpenAI's API. Check the address."
-        elif type(error) is openai.APIError:
-            text = f"{self.url} reported an error: {error.message[:600]}"
-        else:
-            text = f"The connection to {self.url} failed or was lost. Check that the server runs."
-        return redact(text.replace(self._key, HIDDEN) if self._key else text)
+            body = error.body.get("message") if isinstance(error.body, dict) else error.body
+            message = str(body or error.message)
+        elif type(error) is openai.APIError:  # sent in the middle of a stream
+            message = error.message
+        return redact(message.replace(self._key, HIDDEN) if self._key else message)[:600]
 
-    def _fetch(self, path: str, body: dict[str, Any] | None = None, quick: bool = False) -> str:
-        brief = {"timeout": min(5, self.timeout), "max_retries": 0} if quick else {}
-        client = self._client.with_options(**brief)  # type: ignore[arg-type]
-        if path == "/metrics":  # KServe keeps it beside its /openai
-            return client.get(self._root.removesuffix("/openai") + path, cast_to=str)
-        if body is None:
-            return client.get(self._root + path, cast_to=str)
-        return client.post(self._root + path, body=body, cast_to=str)
+    def _describe(self, error: Exception) -> Text:
+        reason = self._server_message(error)
+        if isinstance(error, (openai.AuthenticationError, openai.PermissionDeniedError)):
+            return say("engines.key-rejected", url=self.url)
+        if isinstance(error, openai.APIStatusError):
+            return say("engines.http-error", url=self.url, status=error.status_code, reason=reason)
+        if isinstance(error, _BAD_JSON):
+            return say("engines.bad-json", url=self.url)
+        if reason:
+            return say("engines.stream-error", url=self.url, reason=reason)
+        return say("engines.connection-failed", url=self.url)
 
-    def _json(
-        self, path: str, read: Callable[[Any], Any], body: dict[str, Any] | None = None
-    ) -> Any:
+    @contextmanager
+    def _post(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        """Yield the reply's JSON. An error while reading it counts as the server's."""
         try:
-            return read(json.loads(self._fetch(path, body)))
-        except (openai.OpenAIError, ValueError, TypeError, LookupError, AttributeError) as error:
-            raise MmlabError(self._explain(error)) from None
+            body = body | {"model": self.model}
+            yield json.loads(self._client.post(self._root + path, body=body, cast_to=str))
+        except (openai.OpenAIError, *_BAD_JSON) as error:
+            raise MmlabError(self._describe(error)) from None
 
-    def _optional(self, path: str) -> dict[str, Any] | None:
-        with contextlib.suppress(openai.OpenAIError, ValueError, TypeError):
-            return dict(json.loads(self._fetch(path, quick=True)))
-        return None
+    def _get_if_available(self, path: str) -> dict[str, Any]:
+        with suppress(openai.OpenAIError, *_BAD_JSON):
+            return dict(json.loads(self._quick_client.get(self._root + path, cast_to=str)))
+        return {}
 
     def _find_model(self, model: str | None) -> dict[str, Any]:
+        """Return the card of the named model, or of the only one that is served."""
         try:
-            cards = self._json("/v1/models", lambda found: {c["id"]: c for c in found["data"]})
-        except MmlabError as error:
-            if "data" in (self._optional("/openai/v1/models") or {}):
+            reply = json.loads(self._client.get("/models", cast_to=str))
+            cards = {card["id"]: card for card in reply["data"]}
+        except (openai.OpenAIError, *_BAD_JSON) as error:
+            if "data" in self._get_if_available("/openai/v1/models"):
                 raise MmlabError(f"This is KServe. Connect to {self.url}/openai/v1.") from None
-            if model and "HTTP 404" in str(error):
+            if model and isinstance(error, openai.NotFoundError):
                 return {"id": model}
-            raise
+            raise MmlabError(self._describe(error)) from None
         if model in cards or (model is None and len(cards) == 1):
             return dict(cards[model or next(iter(cards))])
-        raise MmlabError(
-            f"Pass model= as one of those that {self.url} serves: {clip([*cards], 300)}."
-        )
+        raise MmlabError(f"{self.url} serves {clip([*cards], 300)}. Pass one of them as model=.")
 
     def gauges(self) -> dict[str, float]:
-        """vLLM's running, waiting and cache gauges, each added up over its engines."""
+        """Return vLLM's gauges for running and waiting requests and cache use, over all engines."""
         totals: dict[str, float] = {}
-        with contextlib.suppress(openai.OpenAIError, ValueError):
-            page = self._fetch("/metrics", quick=True)
-            for name, value in re.findall(r"(?m)^vllm:(\w+)(?:\{.*\})? (\S+)$", page):
-                if name in _GAUGES:
-                    totals[name] = totals.get(name, 0.0) + float(value)
+        url = self._root.removesuffix("/openai") + "/metrics"  # KServe has it beside /openai
+        with suppress(openai.OpenAIError, ValueError):
+            for family in text_string_to_metric_families(self._quick_client.get(url, cast_to=str)):
+                prefix, _, name = family.name.partition(":")
+                if prefix == "vllm" and name in _GAUGES:
+                    for sample in family.samples:
+                        totals[name] = totals.get(name, 0.0) + sample.value
         return totals
 
     def prompt_ids(self, request: Request) -> list[int]:
         if request.prompt_token_ids is not None:
             return list(request.prompt_token_ids)
-        body = {k: v for k, v in body_to_send(request).items() if k in _TOKENIZE_FIELDS}
-        body["model"] = self.model
-        return list(self._json("/tokenize", lambda found: found["tokens"], body))
+        body = body_to_send(request)
+        body = {name: value for name, value in body.items() if name in _TOKENIZE_FIELDS}
+        with self._post("/tokenize", body) as reply:
+            return list(reply["tokens"])
 
     def prompt_length(self, request: Request) -> int | None:
-        with contextlib.suppress(MmlabError):  # gateways have no /tokenize
+        with suppress(MmlabError):  # gateways have no /tokenize
             return len(self.prompt_ids(request))
-        answer = dict(self.run(request, [Settings(temperature=0, max_tokens=1)]))[0]
+        answer = self.run_one(request, Settings(temperature=0, max_tokens=1))
         if answer.failed:
             raise MmlabError(answer.summary)
         return answer.prompt_tokens
 
     def score(self, ids: Sequence[int]) -> list[float]:
-        def read(found: Any) -> list[float]:
-            pairs = zip(found["choices"][0]["prompt_logprobs"][1:], ids[1:], strict=True)
-            return [float(entry[str(token)]["logprob"]) for entry, token in pairs]
-
-        body = {"model": self.model, "prompt": list(ids), "max_tokens": 1, "prompt_logprobs": 0}
-        return list(self._json("/v1/completions", read, body))
+        body = {"prompt": list(ids), "max_tokens": 1, "prompt_logprobs": 0}
+        with self._post("/v1/completions", body) as reply:
+            entries = zip(reply["choices"][0]["prompt_logprobs"][1:], ids[1:], strict=True)
+            return [float(entry[str(token)]["logprob"]) for entry, token in entries]
 
     def special_ids(self) -> dict[str, list[int]]:
-        with_bos, word = (
-            self.prompt_ids(read_request({"prompt": "Yes", "add_special_tokens": special}))
-            for special in (True, False)
-        )
-        turns = [{"role": "user", "content": "No"}, {"role": "assistant", "content": "Yes"}]
-        stop: list[int] = []
-        with contextlib.suppress(MmlabError, ValueError):  # no template
-            chat = self.prompt_ids(
-                read_request({"messages": turns, "add_generation_prompt": False})
-            )
-            stop = chat[len(chat) - chat[::-1].index(word[-1]) :][:1]  # what closes the answer
-        return {"bos": with_bos[: with_bos.index(word[0])][:1], "stop": stop}
+        """Find the special ids from what the tokenizer and the template put around a word."""
+        with_special = self.prompt_ids(read_request({"prompt": "Yes", "add_special_tokens": True}))
+        word = self.prompt_ids(read_request({"prompt": "Yes", "add_special_tokens": False}))
+        messages = [{"role": "user", "content": "No"}, {"role": "assistant", "content": "Yes"}]
+        chat = read_request({"messages": messages, "add_generation_prompt": False})
+        after_answer: list[int] = []
+        with suppress(MmlabError, ValueError):  # the model has no chat template
+            ids = self.prompt_ids(chat)
+            after_answer = ids[len(ids) - ids[::-1].index(word[-1]) :]
+        before_word = with_special[: with_special.index(word[0])]
+        return {"bos": before_word[:1], "stop": after_answer[:1]}
 
-    def _notes(self, settings: Settings) -> tuple[str, ...]:
+    def _new_stream(self, prompt: dict[str, Any], settings: Settings) -> _Stream:
+        """Prepare a request with every basic setting, or vLLM would use the model's defaults."""
+        fields = {name: getattr(settings, name) for name in (*BASIC_SETTINGS, "seed")}
+        fields |= settings.given() | {"top_k": settings.top_k or -1}
+        omitted = {"logprobs", "top_logprobs", "unset", *settings.unset}
+        if not self.is_vllm:  # other servers reject fields that they do not know
+            omitted |= set(_VLLM_SETTINGS) - settings.changed().keys()
+        body = prompt | {name: value for name, value in fields.items() if name not in omitted}
+        if settings.logprobs or self.is_vllm:  # the sampled tokens' logprobs give mean_logprob
+            top = settings.top_logprobs if settings.logprobs else 0
+            is_chat = "messages" in prompt
+            body |= {"logprobs": True, "top_logprobs": top} if is_chat else {"logprobs": top}
+        ids_in_logprobs = not server_release(self.deployment.vllm).returns_token_ids
         if self.is_vllm:
-            lacks = lacking(settings, self.deployment.vllm)
-            return (f"{lacks}, so the answer is not what its settings say.",) if lacks else ()
-        standard = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "stop")
-        if unsure := [name for name in settings.changed() if name not in standard]:
-            return (
-                f"The server does not say that it is vLLM, and may ignore {', '.join(unsure)}.",
-            )
-        return (
-            f"The server does not say that it is vLLM, and chooses {', '.join(VLLM_ONLY)} itself.",
+            body["return_tokens_as_token_ids" if ids_in_logprobs else "return_token_ids"] = True
+        body |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        return _Stream(body, settings, ids_in_logprobs)
+
+    def _basis_for(self, settings: Settings) -> Basis:
+        """Return the basis, with a note on any setting that this server may not apply."""
+        if self.is_vllm:
+            problem = why_unsupported(settings, self.deployment.vllm)
+            notes = [say("engines.settings-ignored", problem=problem)] if problem else []
+        elif names := [name for name in settings.changed() if name not in _OPENAI_SETTINGS]:
+            notes = [say("engines.may-ignore", names=fixed(", ".join(names)))]
+        else:
+            notes = [say("engines.own-defaults", names=fixed(", ".join(_VLLM_SETTINGS)))]
+        return with_notes(self.basis, *notes)
+
+    def _describe_stall(self, request: Request) -> Text:
+        gauges = [
+            say("engines.gauge", name=fixed(name), value=value)
+            for name, value in self.gauges().items()
+        ]
+        return say(
+            "engines.stalled",
+            seconds=self.timeout,
+            gauges=join(gauges, ", ") or say("engines.no-gauges"),
+            budget=_check_encoder_budget(request, self.deployment),
         )
 
-    def _stalled(self, request: Request) -> str:
-        gauges = ", ".join(f"{name} {value:g}" for name, value in self.gauges().items())
-        return (
-            f"No token for {self.timeout:g} s. Gauges: {gauges or 'not available'}. "
-            f"{self.expectation(request, self.deployment)}"
-        ).strip()
-
-    def _result(self, stream: Stream, request: Request) -> Generation:
-        basis = replace(
-            self.basis, assumptions=self.basis.assumptions + self._notes(stream.settings)
-        )
-        generation = stream.generation(basis)
-        if stream.timed_out:
-            return replace(generation, finish_reason="stalled", error=self._stalled(request))
-        if generation.finish_reason in ("abort", "error"):
-            error = f"{self.url} aborted the request. Look in its log for the reason."
-            return replace(generation, finish_reason="error", error=error)
-        if stream.failure is None:
-            return generation
-        error = self._explain(stream.failure)
-        # vLLM cannot write NaN as JSON, and says so.
-        finite = False if re.search(r"Out of range float|\bnan\b", error, re.IGNORECASE) else None
-        return replace(generation, finish_reason="error", error=error, finite=finite)
+    def _result(self, stream: _Stream, request: Request, has_stalled: bool) -> Generation:
+        answer = stream.generation(self._basis_for(stream.settings))
+        if has_stalled:
+            return replace(answer, finish_reason="stalled", error=self._describe_stall(request))
+        if answer.finish_reason in ("abort", "error"):
+            error = say("engines.aborted", url=self.url)
+            return replace(answer, finish_reason="error", error=error)
+        if stream.failure:
+            error = self._describe(stream.failure)
+            finite = False if _NAN_ERROR.search(self._server_message(stream.failure)) else None
+            return replace(answer, finish_reason="error", error=error, finite=finite)
+        return answer
 
     def run(
         self,
         request: Request,
         rows: Sequence[Settings],
         report: Report = silent,
-        so_far: SoFar | None = None,
-    ) -> Iterator[tuple[int, Generation]]:
-        return self.run_each([(request, settings) for settings in rows], report, so_far)
+        snapshots: Snapshots | None = None,
+    ) -> Results:
+        return self.run_jobs([(request, settings) for settings in rows], report, snapshots)
 
-    def run_each(
-        self,
-        jobs: Sequence[tuple[Request, Settings]],
-        report: Report = silent,
-        so_far: SoFar | None = None,
-    ) -> Iterator[tuple[int, Generation]]:
-        distinct = {id(request): request for request, _ in jobs}
-        bodies = {key: {"model": self.model} | body_to_send(each) for key, each in distinct.items()}
-        waiting, retries = list(enumerate(jobs))[::-1], self._client.max_retries
-        # Longer than our own watch, which reads the gauges while the request is still open.
+    def run_jobs(
+        self, jobs: Sequence[Job], report: Report = silent, snapshots: Snapshots | None = None
+    ) -> Results:
+        requests = {id(request): request for request, _ in jobs}  # to encode each image once
+        prompts = {key: body_to_send(request) for key, request in requests.items()}
+        waiting = list(enumerate(jobs))[::-1]
+        running: dict[int, _Stream] = {}
+        any_done = threading.Event()
+        # The client waits longer than we do, so the gauges still count a stalled request.
         client = self._client.with_options(timeout=self.timeout + 10, max_retries=0)
-        running: dict[int, Stream] = {}
-        woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        read_arguments = (client, self._client.max_retries, any_done)
         try:
             while waiting or running:
                 while waiting and len(running) < self._concurrency:
                     index, (request, settings) = waiting.pop()
-                    stream = Stream(
-                        bodies[id(request)], settings, self.is_vllm, self.deployment.vllm
-                    )
-                    running[index] = stream
-                    if so_far is not None:
-                        so_far[index] = partial(stream.generation, self.basis)
-                    reader = partial(stream.read, client, retries, woken)
-                    threading.Thread(target=reader, daemon=True).start()
-                with contextlib.suppress(queue.Empty):
-                    woken.get(timeout=0.1)
+                    stream = running[index] = self._new_stream(prompts[id(request)], settings)
+                    if snapshots is not None:
+                        snapshots[index] = partial(stream.generation, self.basis)
+                    threading.Thread(target=stream.read, args=read_arguments, daemon=True).start()
+                any_done.wait(0.1)
+                any_done.clear()
                 for index, stream in list(running.items()):
-                    silent_for = time.monotonic() - stream.last_progress
-                    stream.timed_out = not stream.done and silent_for > self.timeout
-                    if stream.done or stream.timed_out:
-                        result = self._result(stream, jobs[index][0])
-                        running.pop(index).abandon()
-                        yield index, result
+                    idle_seconds = time.monotonic() - stream.last_progress
+                    has_stalled = not stream.done and idle_seconds > self.timeout
+                    if stream.done or has_stalled:
+                        answer = self._result(stream, jobs[index][0], has_stalled)
+                        running.pop(index).cancel()
+                        yield index, answer
                 report("Generating", 1 - (len(waiting) + len(running)) / len(jobs))
         finally:
             for stream in running.values():
-                stream.abandon()
+                stream.cancel()
 
     def close(self) -> None:
         self._client.close()

@@ -1,4 +1,4 @@
-"""Sampling settings, by vLLM's names and meanings."""
+"""Sampling settings, with vLLM's names and meanings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -7,24 +7,29 @@ from typing import Annotated, Any, Literal, Self, get_type_hints
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
-from mmlab.core.errors import MmlabError, clip
+from mmlab.core.errors import MmlabError, NotCovered, clip
+from mmlab.core.messages import Text, fixed, join, say
+from mmlab.core.releases import NEWEST, RELEASES, Release, find_release, first_with, vllm_version
 
 # What vLLM takes from a model's generation_config.json when a request leaves it out.
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-# These say how much to generate and to record, and not how a token is chosen.
-_BOOKKEEPING = ("max_tokens", "seed", "logprobs", "top_logprobs", "unset")
+# Always sent to vLLM and listed in a table. The others appear only when they are used.
+BASIC_SETTINGS = (*MODEL_DEFAULTS, "presence_penalty", "frequency_penalty", "max_tokens")
+_NOT_SAMPLING = ("max_tokens", "seed", "logprobs", "top_logprobs", "unset")
+_NOT_IN_VLLM = ("no_repeat_ngram_size", "dry_multiplier")
 
 _Count = Annotated[int, Field(ge=0, le=2**31)]
-_Texts = Annotated[
+_Strings = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
-    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
+_Biases = dict[_Count, Annotated[float, Field(ge=-100, le=100)]]
 _Detection = dict[Literal["max_pattern_size", "min_pattern_size", "min_count"], _Count]
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A model's own defaults apply only to the settings that `unset` names."""
+    """How one answer is sampled. The server chooses only the settings that `unset` names."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -34,56 +39,62 @@ class Settings:
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     max_tokens: Annotated[int, Field(ge=1, le=2**20)] = 96
-    seed: Annotated[int, Field(ge=-1, lt=2**63)] = 0  # -1 is no seed
+    seed: Annotated[int, Field(ge=-1, lt=2**63)] = 0  # -1 means unseeded
     logprobs: Annotated[bool, BeforeValidator(bool)] = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 5
-    stop: _Texts = ()
+    stop: _Strings = ()
     stop_token_ids: tuple[_Count, ...] = ()
     ignore_eos: bool = False
     min_tokens: _Count = 0
-    logit_bias: dict[_Count, Annotated[float, Field(ge=-100, le=100)]] = field(
-        default_factory=dict, hash=False
-    )
+    logit_bias: _Biases = field(default_factory=dict, hash=False)
     no_repeat_ngram_size: _Count = 0
     dry_multiplier: Annotated[float, Field(ge=0, le=100)] = 0.0
     dry_base: Annotated[float, Field(ge=1, le=4)] = 1.75
     dry_allowed_length: Annotated[int, Field(ge=1, le=50)] = 2
-    dry_sequence_breakers: _Texts = ("\n", ":", '"', "*")
+    dry_sequence_breakers: _Strings = ("\n", ":", '"', "*")
     repetition_detection: _Detection = field(default_factory=dict, hash=False)
     unset: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, adapter in _validators().items():
+        for name, validator in _validators().items():
             value = getattr(self, name)
             try:
-                object.__setattr__(self, name, adapter.validate_python(value))
+                object.__setattr__(self, name, validator.validate_python(value))
             except ValidationError as error:
-                rule = error.errors()[0]["msg"].replace("Input", "It")
-                raise MmlabError(f"{name} cannot be {clip(value)}. {rule}.") from None
+                reason = error.errors()[0]["msg"]
+                raise MmlabError(f"Invalid {name}: {clip(value)}. {reason}.") from None
         if self.min_tokens > self.max_tokens:
             raise MmlabError(
                 f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}. Lower it."
             )
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        if not isinstance(given, Mapping):
-            raise MmlabError(f'Settings look like {{"temperature": 0.7}}, not {clip(given)}.')
-        if unknown := [name for name in given if name not in NAMES]:
-            raise MmlabError(f"There is no setting {clip(unknown[0])}. Use: {', '.join(NAMES)}.")
-        return cls(**given)
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """Return the settings that a user's mapping names, refusing unknown names."""
+        if not isinstance(values, Mapping):
+            raise MmlabError(f'Settings look like {{"temperature": 0.7}}, not {clip(values)}.')
+        if unknown := [name for name in values if name not in SETTING_NAMES]:
+            raise MmlabError(
+                f"Unknown setting {clip(unknown[0])}. Choose from: {', '.join(SETTING_NAMES)}."
+            )
+        return cls(**values)
 
     @property
     def greedy(self) -> bool:
         return self.temperature < 1e-5
 
     def given(self) -> dict[str, Any]:
-        """Every field that is not at its default."""
-        return {name: value for name, value in vars(self).items() if value != NEUTRAL[name]}
+        """Return every field that differs from its default."""
+        return {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
 
     def changed(self) -> dict[str, Any]:
-        """The sampling settings that are not at their defaults."""
-        return {name: value for name, value in self.given().items() if name not in _BOOKKEEPING}
+        """Return the fields that differ from their defaults and affect the choice of a token."""
+        return {name: value for name, value in self.given().items() if name not in _NOT_SAMPLING}
+
+    def shown(self) -> dict[str, Any]:
+        """Return the temperature and the changed settings, except those that the server chooses."""
+        values = {"temperature": self.temperature} | self.changed()
+        return {name: value for name, value in values.items() if name not in self.unset}
 
 
 @cache
@@ -92,7 +103,44 @@ def _validators() -> dict[str, TypeAdapter[Any]]:
     return {name: TypeAdapter(hint) for name, hint in hints.items()}
 
 
-NAMES = tuple(each.name for each in fields(Settings) if each.name != "unset")
-NEUTRAL = vars(Settings())
-# The first release's fields. A recording's keys always hold them, and the others only when given.
-FIRST_NAMES = NAMES[: NAMES.index("logprobs") + 1]
+SETTING_NAMES = tuple(setting.name for setting in fields(Settings) if setting.name != "unset")
+_DEFAULTS = vars(Settings())
+
+
+def format_settings(values: Mapping[str, Any]) -> str:
+    """Return settings as keyword arguments, as in "temperature=0.7, top_k=40"."""
+    return ", ".join(
+        f"{name}={value:g}" if isinstance(value, float) else f"{name}={value!r}"
+        for name, value in values.items()
+    )
+
+
+def server_release(version: str | None) -> Release:
+    """Return the release whose rules apply to a server that reports this version."""
+    try:
+        return find_release(version)[0]
+    except NotCovered:
+        is_source_build = vllm_version(version).release < (0, 2)  # 0.1.dev1
+        return NEWEST if is_source_build else RELEASES[0]
+    except MmlabError:
+        return NEWEST
+
+
+def why_unsupported(settings: Settings, version: str | None) -> Text:
+    """Return what this vLLM version lacks of the settings, or an empty text.
+
+    The server's reply cannot tell, since vLLM ignores a field that it does not know.
+    """
+    release = server_release(version)
+    vllm = join([fixed("vLLM"), version])
+    problems = [
+        say("engines.no-such-setting", vllm=vllm, name=fixed(name))
+        for name in _NOT_IN_VLLM
+        if getattr(settings, name)
+    ]
+    if settings.repetition_detection and not release.has_repetition_detection:
+        first = first_with("has_repetition_detection")
+        problems.append(say("engines.no-repetition-detection", vllm=vllm, first=first))
+    if settings.temperature > release.max_temperature:
+        problems.append(say("engines.temperature-limit", vllm=vllm, limit=release.max_temperature))
+    return join(problems, "; ")

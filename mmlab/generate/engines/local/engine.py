@@ -1,0 +1,337 @@
+"""The engine for a transformers model in this process."""
+
+import copy
+import gc
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+import transformers
+
+from mmlab.core.deployment import Deployment
+from mmlab.core.errors import MmlabError
+from mmlab.core.messages import fixed, join, say
+from mmlab.core.progress import Report, quiet, silent
+from mmlab.core.request import Request
+from mmlab.core.result import Basis
+from mmlab.generate.engines.base import (
+    UNFINISHED,
+    Engine,
+    Generation,
+    Job,
+    Results,
+    Snapshots,
+    report_part,
+    with_faults,
+    with_notes,
+)
+from mmlab.generate.engines.body import server_only_fields
+from mmlab.generate.engines.local import loading
+from mmlab.generate.engines.local.decoding import Decoder
+from mmlab.generate.engines.local.encoding import Encoder, Inputs, can_stack, stack
+from mmlab.generate.engines.local.rows import Row
+from mmlab.generate.engines.local.steps import mrope_modules, reset_mrope, run_prefill
+from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
+
+_MAX_STACKED_PROMPTS = 32
+_MAX_STACKED_TOKENS = 8192  # in one prefill of several prompts, padding included
+
+
+def _rope_frequencies(model: Any) -> list[Any]:
+    """Return the RoPE frequencies of the sliding-window layers, or else of all text layers."""
+    buffers = {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if name.endswith("inv_freq") and "original" not in name and "vis" not in name
+    }
+    if not buffers:
+        raise MmlabError("This model does not use RoPE. Choose another fault.")
+    local = [buffer for name, buffer in buffers.items() if "sliding" in name or "local" in name]
+    return local or list(buffers.values())
+
+
+@contextmanager
+def _faulty_weights(model: Any, faults: tuple[str, ...]) -> Iterator[None]:
+    """Inject the faults that change the model's tensors, and restore the tensors afterwards."""
+    originals: list[tuple[Any, Any, Any]] = []
+    try:
+        if "global-rope" in faults:
+            for buffer in _rope_frequencies(model):
+                originals.append((buffer, buffer.data, buffer.device))
+                exponents = torch.arange(len(buffer), device=buffer.device) / len(buffer)
+                buffer.data = (1e6**-exponents / 8).to(buffer.dtype)
+        if "float16" in faults:
+            if getattr(model, "is_quantized", False):
+                raise MmlabError('A quantized model cannot be cast. Load it with dtype="float16".')
+            for parameter in model.parameters():
+                # The originals go to main memory, since a GPU has no room for both.
+                originals.append((parameter, parameter.data.cpu(), parameter.device))
+                parameter.data = parameter.data.half()
+        yield
+    finally:
+        for tensor, original, device in originals:
+            tensor.data = original.to(device)
+
+
+@dataclass
+class _SharedModel:
+    """What an engine shares with its copies, so that closing any of them frees the weights."""
+
+    decoder: Decoder | None
+
+
+class LocalEngine(Engine):
+    """A loaded model. `stand_in_note` is set if it stands in for another one."""
+
+    device: str
+
+    def __init__(
+        self, model: Any, processor: Any, plan: loading.Plan, stand_in_note: str = ""
+    ) -> None:
+        self._shared = _SharedModel(Decoder(model))
+        self._encoder = Encoder(plan.model, processor)
+        self.processor, self.plan = processor, plan
+        self.deployment, self.device = Deployment(plan.model), plan.hardware.device
+        self.max_batch: int | None = None  # None: as many rows as fit in memory
+        precision = " ".join(filter(None, (plan.quantization, plan.dtype)))
+        versions = (
+            f"transformers {transformers.__version__}",
+            f"{precision} on {plan.hardware.name}",
+        )
+        name = f"{plan.model} (stand-in)" if stand_in_note else plan.model
+        notes = tuple(filter(None, (stand_in_note, *plan.warnings)))
+        self.basis = Basis("measured", name, versions, notes)
+
+    @classmethod
+    def load(
+        cls,
+        name: str,
+        device: str = "auto",
+        dtype: str = "auto",
+        quantization: str | None = "auto",
+        progress: bool = True,
+        stand_in_note: str = "",
+    ) -> "LocalEngine":
+        hardware, config = loading.find_hardware(device), loading.read_config(name)
+        plan = loading.make_plan(loading.model_size(name, config), hardware, dtype, quantization)
+        if progress:
+            print(plan, flush=True)
+        model, processor = loading.load_weights(plan, config, progress and not quiet())
+        return cls(model, processor, plan, stand_in_note)
+
+    @property
+    def _decoder(self) -> Decoder:
+        if self._shared.decoder is None:
+            raise MmlabError(say("engines.closed"))
+        return self._shared.decoder
+
+    @property
+    def model(self) -> Any:
+        return self._decoder.model
+
+    def with_fault(self, name: str) -> "LocalEngine":
+        if name.startswith("bos") and not self._encoder.bos():
+            raise MmlabError(f"{self.plan.model} uses no BOS token. Choose another fault.")
+        engine = copy.copy(self)
+        engine.basis = with_faults(self.basis, (name,))
+        engine._encoder = replace(self._encoder, faults=(*self._encoder.faults, name))
+        return engine
+
+    def with_ids(self, ids: Sequence[int]) -> "LocalEngine | None":
+        if not self._encoder.takes_images:
+            return None
+        engine = copy.copy(self)
+        engine._encoder = replace(self._encoder, forced_ids=ids)
+        return engine
+
+    def close(self) -> None:
+        self._shared.decoder = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _eos_ids(self) -> list[int]:
+        ids = self.model.generation_config.eos_token_id
+        ids = ids if isinstance(ids, list) else [ids]
+        return sorted({*ids, self._encoder.tokenizer.eos_token_id} - {None})
+
+    def special_ids(self) -> dict[str, list[int]]:
+        return {"bos": self._encoder.bos(), "stop": self._eos_ids()}
+
+    def model_defaults(self) -> dict[str, Any]:
+        config = self.model.generation_config.to_diff_dict()  # vLLM ignores do_sample too
+        return {name: config[name] for name in MODEL_DEFAULTS if config.get(name) is not None}
+
+    def prompt_ids(self, request: Request) -> list[int]:
+        return list(self._encoder.encode(request)["input_ids"][0].tolist())
+
+    def _to_device(self, inputs: Inputs) -> Inputs:
+        model, ids = self.model, inputs["input_ids"]
+        if not ids.numel() or ids.max() >= model.get_input_embeddings().num_embeddings:
+            raise MmlabError(say("engines.invalid-prompt"))
+        return {
+            name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+            for name, tensor in inputs.items()
+        }
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        faults = self._encoder.faults
+        with loading.explain_errors(self.plan.model), _faulty_weights(self.model, faults):
+            try:
+                yield
+            finally:
+                reset_mrope(self.model)
+                if {"float16", "global-rope"} & set(faults):  # the graph reads the faulty tensors
+                    self._decoder.free_graph()
+
+    def score(self, ids: Sequence[int]) -> list[float]:
+        with self._running():
+            tokens = self._to_device({"input_ids": torch.tensor([list(ids)])})["input_ids"]
+            with torch.inference_mode():
+                logits = self.model(input_ids=tokens, use_cache=False).logits[0, :-1]
+                # In chunks, since a float32 copy of all the logits is large.
+                chunks = zip(logits.split(64), tokens[0, 1:, None].split(64), strict=True)
+                scores = [part.float().log_softmax(1).gather(1, target) for part, target in chunks]
+                return list(torch.cat(scores)[:, 0].tolist())
+
+    def _encode(self, request: Request, rows: Sequence[Settings]) -> Inputs:
+        """Return the model's inputs, after checking that it can run the request as asked."""
+        unsupported = [*server_only_fields(request), *request.unjudged]
+        unsupported += [fixed(clip.modality) for clip in request.clips]
+        if request.uses_tools:
+            unsupported.append(fixed("tools"))
+        if any(row.repetition_detection for row in rows):
+            unsupported.append(fixed("repetition_detection"))
+        if unsupported:
+            names = join(dict.fromkeys(unsupported), ", ")
+            raise MmlabError(say("engines.needs-server", names=names))
+        inputs = self._encoder.encode(request)
+        length, max_tokens = inputs["input_ids"].shape[1], max(row.max_tokens for row in rows)
+        config = self.model.config.get_text_config()
+        context = getattr(config, "max_position_embeddings", None)
+        if context and length + max_tokens > context:
+            raise MmlabError(
+                say("engines.too-long", length=length, max_tokens=max_tokens, context=context)
+            )
+        if any(token >= config.vocab_size for row in rows for token in row.logit_bias):
+            raise MmlabError(say("engines.invalid-logit-bias", vocab_size=config.vocab_size))
+        return inputs
+
+    def _new_row(self, settings: Settings, prompt: list[int]) -> Row:
+        eos = [] if "no-stop-token" in self._encoder.faults else self._eos_ids()
+        return Row(settings, prompt, eos, self._encoder.decode)
+
+    def run(
+        self,
+        request: Request,
+        rows: Sequence[Settings],
+        report: Report = silent,
+        snapshots: Snapshots | None = None,
+    ) -> Results:
+        inputs = self._encode(request, rows)
+        prompt, max_tokens = inputs["input_ids"][0].tolist(), max(row.max_tokens for row in rows)
+        snapshots = {} if snapshots is None else snapshots
+        waiting: dict[Settings, list[int]] = {}  # greedy rows that differ only in seed run once
+        for index, settings in enumerate(rows):
+            distinct = replace(settings, seed=0) if settings.greedy else settings
+            waiting.setdefault(distinct, []).append(index)
+        total, limit = len(waiting), self.max_batch or len(waiting)
+        with self._running():
+            inputs = self._to_device(inputs)
+            while waiting:
+                batch: list[Row] = []
+                try:
+                    prefill = run_prefill(self.model, inputs)
+                    free_bytes = loading.find_hardware(self.device).free_bytes
+                    fit = self._decoder.rows_that_fit(prefill, max_tokens, free_bytes)
+                    size = min(limit, self.max_batch or max(fit, 1))
+                    batch = [self._new_row(settings, prompt) for settings in list(waiting)[:size]]
+                    for row in batch:
+                        for index in waiting[row.settings]:
+                            snapshots[index] = partial(self._generation, row, rows[index])
+                    progress = report_part(report, total - len(waiting), len(batch), total)
+                    for row in self._decoder.decode(prefill, batch, progress, preallocate=fit > 0):
+                        for index in waiting.pop(row.settings):
+                            yield index, self._generation(row, rows[index])
+                except torch.OutOfMemoryError:
+                    if not self._decoder.free_graph() and len(batch) <= 1:
+                        raise
+                    limit = max(1, len(batch) // 2) if batch else limit
+
+    def run_jobs(self, jobs: Sequence[Job], report: Report = silent) -> Results:
+        """Answer the requests in padded batches, where the model and its inputs allow that."""
+        waiting: list[tuple[int, Inputs]] = []
+        # From this length on, Llama 4 scales attention by an index that includes the padding.
+        max_padded = getattr(self.model.config.get_text_config(), "floor_scale", math.inf)
+        for index, (request, settings) in enumerate(jobs):
+            report("Generating", (index - len(waiting)) / len(jobs))
+            inputs = self._encode(request, [settings])
+            length = inputs["input_ids"].shape[1]
+            is_too_long = length + settings.max_tokens >= max_padded
+            if is_too_long or mrope_modules(self.model) or not can_stack(inputs):
+                yield index, self.run_one(request, settings)
+                continue
+            lengths = [length, *(other["input_ids"].shape[1] for _, other in waiting)]
+            is_full = len(waiting) >= (self.max_batch or _MAX_STACKED_PROMPTS)
+            if is_full or max(lengths) * len(lengths) > _MAX_STACKED_TOKENS:
+                yield from self._run_stacked(waiting, jobs)
+                waiting = []
+            waiting.append((index, inputs))
+        yield from self._run_stacked(waiting, jobs)
+
+    def _run_stacked(self, prompts: list[tuple[int, Inputs]], jobs: Sequence[Job]) -> Results:
+        """Answer the prompts as one batch, or as two halves if that runs out of memory."""
+        if len(prompts) <= 1:
+            yield from ((index, self.run_one(*jobs[index])) for index, _ in prompts)
+            return
+        rows = {
+            index: self._new_row(jobs[index][1], inputs["input_ids"][0].tolist())
+            for index, inputs in prompts
+        }
+        with self._running():
+            batch = self._to_device(stack([inputs for _, inputs in prompts]))
+            try:
+                done = list(self._decoder.decode(run_prefill(self.model, batch), [*rows.values()]))
+            except torch.OutOfMemoryError:
+                done = []
+        if done:
+            yield from ((index, self._generation(row, row.settings)) for index, row in rows.items())
+        else:
+            yield from self._run_stacked(prompts[: len(prompts) // 2], jobs)
+            yield from self._run_stacked(prompts[len(prompts) // 2 :], jobs)
+
+    def _generation(self, row: Row, settings: Settings) -> Generation:
+        basis = self.basis
+        if self._decoder.why_eager:
+            basis = with_notes(basis, say("engines.eager", why=self._decoder.why_eager))
+        finite = not any(map(math.isnan, row.logprobs))
+        answer = Generation(
+            basis=basis,
+            settings=settings,
+            text=row.text,
+            finish_reason=row.finish_reason or UNFINISHED,
+            token_ids=tuple(row.tokens),
+            prompt_tokens=len(row.prompt),
+            finite=finite,
+            mean_logprob=fmean(row.logprobs) if finite and row.logprobs else None,
+            token_ends=self._encoder.token_ends(row.tokens),
+        )
+        if not settings.logprobs:
+            return answer
+        decode = self._encoder.tokenizer.decode
+        return replace(
+            answer,
+            pieces=tuple(decode([token]) for token in row.tokens),
+            logprobs=tuple(row.logprobs),
+            entropies=tuple(row.entropies[: len(row.tokens)]),
+            top_logprobs=tuple(
+                # Reversed, so that the likelier of two tokens with the same text is kept.
+                {decode([token]): logprob for token, logprob in reversed(top.items())}
+                for top in row.top_logprobs[: len(row.tokens)]
+            ),
+        )

@@ -1,0 +1,105 @@
+"""The state that the host keeps for one row of a batch: its tokens, its repeats and its end."""
+
+import math
+import random
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from mmlab.generate.engines.settings import Settings
+
+Decode = Callable[[list[int]], str]
+_MAX_DRY_LENGTH = 50  # by this length the penalty exceeds any logit
+
+
+class RepeatPenalties:
+    """Applies no_repeat_ngram_size and DRY. Like repetition_penalty, both count the prompt."""
+
+    def __init__(self, settings: Settings, prompt: Sequence[int], decode: Decode) -> None:
+        self._settings, self._decode = settings, decode
+        start = max(0, len(prompt) - max(_MAX_DRY_LENGTH, settings.no_repeat_ngram_size))
+        self._tokens = np.array(prompt[:start], np.int64)
+        # For each token, how many of the tokens just before it equal the end of the text.
+        self._matched = np.zeros(start, np.int64)
+        self._since_breaker = 0
+        for token in prompt[start:]:
+            self.add(token)
+
+    def _is_breaker(self, token: int) -> bool:
+        text = self._decode([token])
+        return any(breaker in text for breaker in self._settings.dry_sequence_breakers)
+
+    def add(self, token: int) -> None:
+        self._matched = np.append(0, np.where(self._tokens == token, self._matched + 1, 0))
+        self._tokens = np.append(self._tokens, token)
+        self._since_breaker = 0 if self._is_breaker(token) else self._since_breaker + 1
+
+    def penalties(self) -> dict[int, float]:
+        """Return what to subtract from the logit of each token that would continue a repeat."""
+        settings = self._settings
+        penalties: dict[int, float] = {}
+        if settings.dry_multiplier:
+            lengths = np.minimum(self._matched, min(self._since_breaker, _MAX_DRY_LENGTH))
+            for position in np.flatnonzero(lengths >= settings.dry_allowed_length):
+                token = int(self._tokens[position])
+                if token in penalties or not self._is_breaker(token):
+                    excess = int(lengths[position]) - settings.dry_allowed_length
+                    penalty = settings.dry_multiplier * settings.dry_base**excess
+                    penalties[token] = max(penalties.get(token, 0), penalty)
+        if settings.no_repeat_ngram_size:
+            banned = self._tokens[self._matched >= settings.no_repeat_ngram_size - 1]
+            penalties |= dict.fromkeys(banned.tolist(), math.inf)
+        return penalties
+
+
+class Row:
+    """One answer while it is being generated."""
+
+    def __init__(
+        self, settings: Settings, prompt: Sequence[int], eos: Collection[int], decode: Decode
+    ) -> None:
+        self.settings, self.prompt, self._decode = settings, prompt, decode
+        seed = None if settings.seed == -1 else settings.seed
+        self.random_key = random.Random(seed).getrandbits(63)
+        self.banned_until_min_tokens = {*eos, *settings.stop_token_ids}
+        self._stop_ids = {*(() if settings.ignore_eos else eos), *settings.stop_token_ids}
+        self.repeats = None
+        if settings.no_repeat_ngram_size or settings.dry_multiplier:
+            self.repeats = RepeatPenalties(settings, prompt, decode)
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.entropies: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.finish_reason = ""
+        self._searched = 0  # no stop string ends within this many characters
+        self._stop_offset: int | None = None
+
+    @property
+    def text(self) -> str:
+        has_stop_id = self.tokens and self.tokens[-1] in self._stop_ids
+        return self._decode(self.tokens[:-1] if has_stop_id else self.tokens)[: self._stop_offset]
+
+    def _find_stop_string(self) -> int | None:
+        """Return the offset of the stop string that the new text completes first, if any."""
+        text = self.text.rstrip("\ufffd")  # the next token may complete this character
+        searched, self._searched = self._searched, len(text)
+        if len(self.tokens) <= self.settings.min_tokens:
+            return None
+        starts_by_end: dict[int, int] = {}
+        for stop in self.settings.stop:
+            start = text.find(stop, max(0, searched - len(stop) + 1))
+            if start >= 0:
+                starts_by_end.setdefault(start + len(stop), start)
+        return starts_by_end[min(starts_by_end)] if starts_by_end else None
+
+    def add(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if self.repeats:
+            self.repeats.add(token)
+        if self.settings.stop and token not in self._stop_ids:
+            self._stop_offset = self._find_stop_string()
+        if token in self._stop_ids or self._stop_offset is not None:
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self.settings.max_tokens:
+            self.finish_reason = "length"
