@@ -2,7 +2,17 @@ import importlib
 import os
 import sys
 
-NAMES = ("cost_map", "sweep", "diagnose", "scan", "explorers", "pointing", "scaling", "pastes")
+NAMES = (
+    "cost_map",
+    "sweep",
+    "diagnose",
+    "scan",
+    "explorers",
+    "pointing",
+    "scaling",
+    "pastes",
+    "public_reports",
+)
 
 os.environ["MMLAB_PROGRESS"] = "0"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode

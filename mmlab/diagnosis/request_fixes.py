@@ -80,15 +80,15 @@ def turn_changes(simulation: Simulation) -> Iterator[Change]:
             yield Change(_all_of(*steps), request=request)
 
 
-def _with_text_beside_images(message: Message) -> Message:
-    """Guard 4's template writes a message's images only beside a text. An empty one is enough."""
+def with_text_beside_images(message: Message) -> Message:
+    """Add an empty text to a message of only images, which Guard 4's template would drop."""
     if {part.kind for part in message.parts} == {"image"}:
         return replace(message, parts=(*message.parts, Part("text")))
     return message
 
 
 def _with_joined_texts(message: Message) -> Message:
-    """Gemma 3's template reads only the first part of a system message."""
+    """Join a message's texts, since Gemma 3's template reads only a system message's first."""
     texts = [part.text for part in message.parts if not part.medium]
     if len(texts) < 2:
         return message
@@ -101,7 +101,7 @@ def delivery_changes(simulation: Simulation) -> Iterator[Change]:
     use_openai_format = say("fix.openai-format")
     yield Change(use_openai_format, _OPENAI_FORMAT)
     for step, edit in (
-        (say("fix.text-beside-images"), _with_text_beside_images),
+        (say("fix.text-beside-images"), with_text_beside_images),
         (say("fix.join-texts"), _with_joined_texts),
     ):
         messages = tuple(map(edit, simulation.request.messages))

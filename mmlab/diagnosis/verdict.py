@@ -26,9 +26,9 @@ class _Rank(IntEnum):
     UNKNOWN_ERROR = 2
     FITS_SYMPTOM = 3
     CALCULATED = 4
-    SHORT_OF_MEMORY = 5  # an estimate, which should hide no exact finding
-    CONSEQUENCE = 6  # such as a dead engine, which only follows from another failure
-    HYPOTHETICAL = 7
+    HYPOTHETICAL = 5
+    SHORT_OF_MEMORY = 6  # an estimate, which should hide no exact finding
+    CONSEQUENCE = 7  # such as a dead engine, which only follows from another failure
 
 
 def input_findings(case: Case) -> list[Finding]:

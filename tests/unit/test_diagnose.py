@@ -90,7 +90,13 @@ def test_each_code_is_found_and_has_a_fix(code):
 
 def test_every_code_is_tested_and_documented():
     in_cases = {code for path in CASES for code in json.loads(path.read_text())["expect"]}
-    others = {"unknown-error", "not-checked", *triage.CAUSES, *(e.code for e in known.entries())}
+    others = {
+        "unknown-error",
+        "api-key-refused",
+        "not-checked",
+        *triage.CAUSES,
+        *(e.code for e in known.entries()),
+    }
     assert {*FAULTS, *in_cases, *others} == set(CAUSES)
     page = (CASES[0].parents[2] / "docs" / "findings.md").read_text()
     assert [code for code in CAUSES if f"`{code}`" not in page] == []
@@ -141,7 +147,7 @@ def test_an_estimate_near_the_limit_is_a_warning_on_either_side():
 @pytest.mark.parametrize(
     ("roles", "model", "vllm", "fix"),
     [
-        (["developer", "user"], GEMMA, "0.22.1", 'Send the role "system"'),
+        (["developer", "user"], GEMMA, "0.22.1", 'Use the role "system"'),
         (["User"], GEMMA, "0.35.0", "lower case"),
         (["system", "user"], GUARD, "0.35.0", "into a user message"),
     ],
@@ -174,7 +180,7 @@ def test_two_faults_get_one_fix_that_cures_both():
             chat("Look", (4000, 4000)),
             {"model": GUARD},
             "encoder-hang",
-            "on an H100 or H200 it does not",
+            "does not happen on an H100",
         ),
         (chat("Hi"), {"model": GEMMA, "gpu": "L4"}, "attention-config", "transformers 4.53.0"),
         (None, {"model": GUARD, "gpu": "L4"}, "encoder-hang", "with a "),

@@ -151,7 +151,7 @@ def test_budget_and_its_map_are_not_ok_on_a_server_that_cannot_start():
     assert mmlab.budget((336, 336), "guard4", gpu="L4", **fit.flags).outcome == "ok"
     sizes = mmlab.budget_map("guard4", gpu="L4", points=8)
     assert sizes.faults.all()
-    assert "weights take 22.4 GiB" in sizes.start_failure
+    assert "weights take 22.4 GiB" in sizes.summary
 
 
 def test_a_logs_figures_replace_the_estimate():
@@ -238,8 +238,8 @@ def test_the_views(gpu):
 
 def test_enough_memory_does_not_pass_for_a_request_that_runs():
     found = mmlab.memory("guard4", gpu="A100 80GB", vllm="0.9.2", images=(1024, 1024))
-    assert (found.fits, found.other_fault.code) == (True, "encoder-hang")
-    assert "waits for ever" in found.summary
+    assert (found.fits, found.errors[0].code) == (True, "encoder-hang")
+    assert "hangs forever" in found.summary
 
 
 def test_the_explorers_bar_follows_its_controls():

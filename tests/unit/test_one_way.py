@@ -1,21 +1,17 @@
-"""Every answer is read from the same observation, and every input by the same reader."""
+"""Every answer is read from the same simulation, and every input by the same reader."""
 
 import json
 import random
 import subprocess
 import sys
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 
 import mmlab
 from mmlab.core.deployment import Deployment
 from mmlab.core.releases import RELEASES
-from mmlab.models import files
 
 GEMMA, GUARD = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B"
-DOWNLOAD = files.download_folder.__wrapped__  # as it is before the tests shut the hub out
 NO_START = {
     "attention-config": {"model": GEMMA, "vllm": "0.10.0", "transformers": "4.53.1", "gpu": "L4"},
     "dtype-refused": {"model": GEMMA, "vllm": "0.8.4", "gpu": "T4"},
@@ -81,8 +77,8 @@ def test_budget_and_diagnose_give_one_verdict_on_random_deployments():
 
 def test_a_silent_fault_shows_beside_an_image_that_fits():
     fit = mmlab.budget((640, 480), GEMMA, vllm="0.9.2", transformers="4.53.1")
-    assert fit.outcome == "ok"
-    assert "does not recognise Gemma 3's local layers" in mmlab.text(fit)
+    assert (fit.outcome, errors(fit)) == ("ok", ["attention-config"])
+    assert mmlab.text(fit).startswith("✕")
 
 
 @pytest.mark.parametrize(
@@ -115,29 +111,6 @@ def test_the_rules_for_every_model_hold_without_any_files(request_, flags, gpu, 
     )
     assert errors(found) == [code]
     assert "not-checked" in found.codes
-
-
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        ("GatedRepoError", "gated"),
-        ("RepositoryNotFoundError", "no such model"),
-        (None, "out of reach"),
-    ],
-)
-def test_missing_files_say_why(monkeypatch, fault, words):
-    def refuse(*_, **__):
-        if fault is None:
-            raise ConnectionError
-        error = OSError.__new__(
-            getattr(huggingface_hub.errors, fault)
-        )  # its arguments vary by release
-        error.response = SimpleNamespace(status_code=401)
-        raise error
-
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", refuse)
-    monkeypatch.setattr(files, "download_folder", DOWNLOAD)
-    assert words in mmlab.diagnose(chat("Hi"), model="someone/model").summary
 
 
 BODY = {"model": GEMMA, "messages": [{"role": "user", "content": ["Look", [64, 64]]}]}

@@ -55,7 +55,7 @@ def test_a_batch_file_and_the_flags_that_admit_all_of_it(tmp_path):
         ("b", "encoder-hang"),
         ("line 3", "unreadable"),
         ("c", "context-overflow"),
-        ("d", "not-checked"),
+        ("d", "modality-unsupported"),
     ]
     again = mmlab.scan(tmp_path / "batch.jsonl", serve=found.flags, vllm="0.9.2", gpu="L40S")
     assert again.counts == {"ok": 3, "unreadable": 1, "not-checked": 1}

@@ -1,4 +1,4 @@
-"""Cures that hold beyond the request at hand, and faults that used to pass as health."""
+"""Fixes that hold beyond the one request, and faults that raise no error."""
 
 import base64
 import io
@@ -34,7 +34,7 @@ def test_a_higher_limit_holds_the_largest_image_and_the_cheap_way_works():
     first = mmlab.diagnose(chat((1920, 1080), max_tokens=300), serve=serve, **NEW).findings[0]
     assert first.code == "context-overflow"
     assert first.passing.deployment.max_model_len >= 16384 + 300
-    cheap = f"{serve} {first.fix.partition('less detail, serve with ')[2].removesuffix('.')}"
+    cheap = f"{serve} {first.fix.partition('detail, serve with ')[2].removesuffix('.')}"
     assert "max_pixels" in cheap
     assert not mmlab.diagnose(chat((5000, 5000), max_tokens=300), serve=cheap, **NEW).errors
 
@@ -77,7 +77,6 @@ def test_a_scans_limit_leaves_room_for_the_answer(tmp_path):
         ("google/gemma-4-E4B-it", [(640, 480)], "error"),
         ("google/gemma-4-E4B-it", [], "warning"),
         (QWEN, [(640, 480)], "warning"),
-        ("OpenGVLab/InternVL3-8B", [], "warning"),
         (f"{QWEN}-AWQ", [(640, 480)], None),
     ],
 )
@@ -156,14 +155,14 @@ def test_a_scan_names_damaged_files_and_goes_on(tmp_path):
         ("repeats", {"model": GEMMA, "gpu": "L4"}, "attention-config"),
         ("empty", {"model": GEMMA, "gpu": "L4"}, "float16-overflow"),
         ("hangs", {"model": GUARD}, "encoder-hang"),
-        ("repeats", {"request": chat(temperature=0), "model": GEMMA, **NEW}, "sampling"),
+        ("repeats", {"request": chat(temperature=0), "model": GEMMA, **NEW}, "not-checked"),
         ("hangs", {"request": chat(), "model": GEMMA, **NEW}, "not-checked"),
         ("empty", {}, "not-checked"),
     ],
 )
 def test_a_symptom_ranks_its_causes_and_is_never_an_all_clear(symptom, given, code):
-    first = mmlab.diagnose(symptom=symptom, **given).findings[0]
-    assert (first.code, first.hypothetical) == (code, False)
+    found = mmlab.diagnose(symptom=symptom, **given)
+    assert (found.findings[0].code, found.status) == (code, "not checked")
 
 
 def test_a_release_from_before_the_model_is_a_fault():

@@ -1,0 +1,99 @@
+"""No function ticks what another calls an error, and none ticks a piece that it did not check."""
+
+import json
+import random
+
+import pytest
+
+import mmlab
+from tests.support.broken_cases import PIECES, break_one_place, results_of, sound_case, statuses
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sound_case_is_ticked_by_every_function(seed, tmp_path):
+    results = results_of(sound_case(random.Random(seed)), tmp_path)
+    assert set(statuses(results).values()) == {"no fault found"}
+    assert len(results) == 5
+    assert all("✓" in mmlab.text(result) for result in results.values())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_function_ticks_what_another_calls_an_error(seed, tmp_path):
+    generator, faults = random.Random(seed), 0
+    for _ in range(8):
+        case = break_one_place(sound_case(generator), generator)
+        results = results_of(case, tmp_path)
+        verdicts = statuses(results)
+        if "fault" in verdicts.values():
+            faults += 1
+            assert "no fault found" not in verdicts.values(), (case, verdicts)
+        for name, result in results.items():
+            if verdicts[name] not in ("refused", "no fault found"):
+                assert "✓" not in mmlab.text(result).split("\n")[0], (case, name)
+    assert faults, "no change broke anything"
+
+
+@pytest.mark.parametrize("kind", PIECES)
+def test_a_piece_that_mmlab_never_heard_of_is_in_the_headline(kind, tmp_path):
+    generator = random.Random(kind)
+    word = "".join(generator.choices("bcdfghjklmnpqrstvwxz", k=9))
+    results = results_of(PIECES[kind](sound_case(generator), word), tmp_path)
+    for name, result in results.items():
+        headline = str(result) if isinstance(result, mmlab.MmlabError) else result.summary
+        assert word in headline.lower(), (name, headline)
+    assert "no fault found" not in statuses(results).values()
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "given", "code"),
+    [
+        ("gemma3", "--dtype float16", {"vllm": "0.8.4"}, "float16-overflow"),
+        ("gemma3", "", {"vllm": "0.9.2", "transformers": "4.53.1"}, "attention-config"),
+        ("gemma3", "--chat-template-content-format string", {}, "newline-merge"),
+        ("guard4", "--chat-template-content-format string", {}, "content-dropped"),
+        ("guard4", "--max-model-len 8192 --enable-prefix-cashing", {}, "flag-refused"),
+    ],
+)
+def test_a_folder_of_photos_gets_the_faults_of_its_server(model, flags, given, code, command):
+    given = {"serve": f"vllm serve {model} {flags}", "vllm": "0.35.0", "gpu": "H100"} | given
+    photo = mmlab.sample("house.png")
+    for result in (
+        mmlab.scan(photo, **given),
+        mmlab.budget(photo, **given),
+        mmlab.budget_map(points=8, **given),
+        mmlab.memory(images=photo, **given),
+    ):
+        assert code in [error.code for error in result.errors], type(result)
+    options = [word for name, value in given.items() for word in (f"--{name}", value)]
+    assert command("scan", photo, *options)[0] == 1
+    assert command("memory", "--image", photo, *options)[0] == 1
+
+
+def test_a_scan_finds_a_local_file_that_the_server_may_not_read(tmp_path):
+    part = {"type": "image_url", "image_url": {"url": "file:///srv/a.jpg"}}
+    (tmp_path / "a.jsonl").write_text(
+        json.dumps({"messages": [{"role": "user", "content": [part]}]})
+    )
+    scan = mmlab.scan(tmp_path / "a.jsonl", serve="vllm serve gemma3", vllm="0.35.0")
+    assert (scan.counts, scan.status) == ({"media-not-allowed": 1}, "fault")
+
+
+def test_memory_counts_every_request_of_a_file(tmp_path):
+    def line(words):
+        return json.dumps({"messages": [{"role": "user", "content": "word " * words}]})
+
+    (tmp_path / "a.jsonl").write_text("\n".join([line(1)] * 1001 + [line(9000)] * 3))
+    given = {"gpu": "H100", "max_model_len": 4096}
+    layout = mmlab.memory("gemma3-1b", request=tmp_path / "a.jsonl", **given)
+    assert (layout.load.requests, layout.errors[0].code) == (1004, "context-overflow")
+
+
+def test_a_hundred_photos_are_counted_without_spelling_out_their_tokens():
+    def diagnose(count):
+        request = [{"role": "user", "content": ["x", *[(4032, 3024)] * count]}]
+        return mmlab.diagnose(request, model="qwen2.5-vl")
+
+    one, hundred = diagnose(1), diagnose(100)
+    assert (hundred.errors[0].code, hundred.trace) == ("context-overflow", None)
+    per_photo = one.fit.cost.length + 2  # with the tokens that open and close it
+    assert hundred.fit.total == one.trace.total + 99 * per_photo
