@@ -156,6 +156,8 @@ def _stripping_step(request: Request, family: Family) -> Text:
 def boundary_changes(simulation: Simulation) -> Iterator[Change]:
     """Yield fixes for the markers, and for the white space beside them."""
     request, family, steps = simulation.request, simulation.server.family, []
+    if not family.marker:  # the model's files are not available
+        return
     if simulation.trace and simulation.trace.cause in ("marker-missing", "marker-extra"):
         request = _with_one_marker_each(request, family)
         if request.messages:

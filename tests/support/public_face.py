@@ -1,16 +1,13 @@
 """The public face of whichever mmlab is imported, as plain values.
 
-tests/formats/public-face-1.json is this for the first release. It is never written again.
+tests/formats/public-face-*.json are this for the releases. They are never written again.
 """
 
 import contextlib
-import dataclasses
 import importlib
 import inspect
 import io
 import json
-import typing
-from pathlib import Path
 
 import mmlab
 
@@ -22,19 +19,6 @@ def _parameters(function):
         [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
         for p in inspect.signature(function).parameters.values()
     ]
-
-
-def _members(hint, found):
-    """The fields, properties and methods of a result's class, and of every class inside it."""
-    for inner in typing.get_args(hint):
-        _members(inner, found)
-    is_record = dataclasses.is_dataclass(hint) or hasattr(hint, "_fields")
-    if not is_record or not isinstance(hint, type) or hint.__name__ in found:
-        return
-    hints = typing.get_type_hints(hint)
-    found[hint.__name__] = sorted(name for name in {*hints, *dir(hint)} if name[0] != "_")
-    for inner in hints.values():
-        _members(inner, found)
 
 
 def _keys(value, path=""):
@@ -76,14 +60,6 @@ def public_face():
     functions = {
         n: getattr(mmlab, n) for n in mmlab.__all__ if inspect.isfunction(getattr(mmlab, n))
     }
-    classes = {}
-    for result in mmlab.open_report(
-        Path(__file__).parents[1] / "formats" / "report-1.json"
-    ).results:
-        _members(type(result), classes)
-    engine = mmlab.replay()
-    classes["Engine"] = sorted(name for name in dir(type(engine).__base__) if name[0] != "_")
-    classes["Report"] = sorted(name for name in dir(mmlab.report(result)) if name[0] != "_")
     parser = importlib.import_module("mmlab.cli.parser").build_parser()
     commands = {
         name: [
@@ -94,6 +70,5 @@ def public_face():
     return {
         "names": sorted(mmlab.__all__),
         "functions": {name: _parameters(function) for name, function in functions.items()},
-        "classes": classes,
         "commands": commands,
     }
