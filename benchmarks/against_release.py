@@ -1,4 +1,4 @@
-"""A cold `diagnose`, the map, a scan and 100 photos, against the release 3b7827d in the same run."""
+"""A cold `diagnose`, the map, a scan and 100 photos against the last release in the same run."""
 
 import json
 import os
@@ -17,9 +17,9 @@ ROOT = Path(__file__).parents[1]
 ROUNDS = 7
 # Each program prints CPU seconds and peak megabytes. `work` is timed once it is warm, if it is set.
 MEASURE = """
-import contextlib, io, re, sys, time
+import contextlib, os, re, sys, time
 work = None
-with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(SystemExit):
+with contextlib.redirect_stdout(open(os.devnull, "w")), contextlib.suppress(SystemExit):
     {}
 seconds = time.process_time()
 if work:

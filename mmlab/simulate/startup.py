@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from packaging.version import Version
-
 from mmlab.core.behaviour import Limits
 from mmlab.core.finding import Finding, finding
 from mmlab.core.messages import Text, say
+from mmlab.core.releases import transformers_rules
 from mmlab.core.request import Request
 from mmlab.simulate import recorded
 from mmlab.simulate.command_checks import check_deployment
@@ -22,8 +21,6 @@ from mmlab.simulate.limits import (
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulation import Startup
 
-# These dropped sliding_window_pattern from Gemma 3's config class.
-_TRANSFORMERS_WITHOUT_PATTERN = (Version("4.53.0"), Version("4.53.1"))
 _CONFIG_OVERRIDES = ("hf_overrides", "rope_scaling", "hf_config_path")
 # Published in float16, as most AWQ and GPTQ checkpoints of any model are.
 _FLOAT16_NAME = re.compile(r"(?i)llava|awq|gptq|fp16")
@@ -119,8 +116,9 @@ def depends_on_transformers(server: Server) -> bool:
 def _keeps_local_attention(server: Server) -> bool | None:
     if server.model.text_config.get("model_type") != "gemma3_text":
         return None
-    is_dropped = server.transformers in _TRANSFORMERS_WITHOUT_PATTERN
-    return not (is_dropped and depends_on_transformers(server))
+    if server.transformers and depends_on_transformers(server):
+        return transformers_rules(server.transformers).has_sliding_window_pattern
+    return True
 
 
 def _attention_findings(server: Server) -> Iterator[Finding]:
