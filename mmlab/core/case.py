@@ -84,6 +84,7 @@ class Client:
     sdk_keywords: tuple[str, ...] = ()  # passed to the OpenAI SDK itself, not in extra_body
     sampling_keywords: tuple[str, ...] = ()  # of SamplingParams(...)
     call_keywords: tuple[str, ...] = ()  # of LLM.chat(...) or LLM.generate(...)
+    body_keys: tuple[str, ...] = ()  # at the top of the body as it is sent; "**" for unknown ones
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class Case:
     symptom: str | None = None  # as the user states it, or else as the prose tells it
     client: Client = field(default_factory=Client)
     published_ports: dict[int, int] | None = None  # a container's, from the host's to its own
+    unreadable_flags: dict[str, str] = field(default_factory=dict)  # why each value is left out
     input_findings: tuple[Finding, ...] = ()  # what is wrong with the paste as it was typed
 
     def __post_init__(self) -> None:

@@ -1,1 +1,1 @@
-"""What users paste, read into a case."""
+"""Turns what users have (requests, media, commands, logs and whole pastes) into a Case."""

@@ -1,198 +1,269 @@
-"""The one reader. What the user states wins over a command, a command over a log, and a log over
-what an issue says in words."""
+"""Reads all that a user gives into one Case.
+
+Where sources disagree, an argument wins over a command, a command over a log, and a log over prose.
+"""
 
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import reduce
 from typing import Any
 
 from mmlab.core import limits
-from mmlab.core.case import Case, Log, Understood
-from mmlab.core.deployment import FOR_PRINTING, MEMORY_FLAGS, Deployment
+from mmlab.core.case import Case, Client, Log, Understood
+from mmlab.core.deployment import FOR_PRINTING, Deployment
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.flags import all_specs, long_flag
+from mmlab.core.finding import Finding
+from mmlab.core.flags import all_specs
 from mmlab.core.log import format_traceback
 from mmlab.core.media import Image
+from mmlab.core.messages import join, say
 from mmlab.core.request import Request, user_turn
-from mmlab.core.secrets import Secrets, is_secret_name, without_home
-from mmlab.read.bodies import Body
-from mmlab.read.clips import read_media
-from mmlab.read.contents import Contents, Paste
-from mmlab.read.flags import Launch, flag_name, launch_of, typed_words
-from mmlab.read.local_files import LocalFiles
-from mmlab.read.log import read_logs
-from mmlab.read.log_facts import non_default_flags
-from mmlab.read.pasted import is_paste, nothing_in, pasted_value, read_paste, whole
-from mmlab.read.prose import complains, filled_from, image_size_in, named_in, says, symptom_in
+from mmlab.core.secrets import HIDDEN, SECRET_FLAGS, Secrets, without_home
+from mmlab.read.clips import fetch_medium, read_media
+from mmlab.read.flags import Launch, launch_of
+from mmlab.read.log import as_picked_out, log_texts, read_log
+from mmlab.read.log_facts import NON_DEFAULT_ARGS
+from mmlab.read.paste import prose
+from mmlab.read.paste.body import Body, Call, InvalidRequest
+from mmlab.read.paste.container import server_port
+from mmlab.read.paste.contents import Contents, Paste
+from mmlab.read.paste.local_files import LocalFiles
+from mmlab.read.paste.shell import Shell
+from mmlab.read.pasted import is_paste, is_raw_prompt, keeping_secrets, nothing_in, read_paste
 from mmlab.read.request import read_request
-from mmlab.read.serve import hidden_in, map_text, read_serve
-from mmlab.read.shell import Shell
-from mmlab.read.unknown import shown, unknowns_in
+from mmlab.read.serve import read_serve, without_secrets
+from mmlab.read.unknown import map_text, shown, unknowns_in
 
-_NO_MODEL = Deployment("")
-_NO_LAUNCH = Launch(_NO_MODEL)
+_NO_LAUNCH = Launch(Deployment(""))
+_NO_CALL = Call(None)
+_STARTS_VLLM = re.compile(
+    r"(?m)^\W*(?:\w+=\S+ )*(?:vllm serve|python\S* -m vllm|docker run|from vllm)"
+)
+_QUESTION = "What is this?"  # for media that come without a request
 
 
 @dataclass(frozen=True)
 class _Sent:
-    """One of a paste's requests."""
+    """One of a paste's requests, after it was read."""
 
     request: Request | None = None
-    model: str = ""
-    is_offline: bool = False
-    unread: tuple[str, ...] = ()
-    sent_part_types: tuple[str, ...] = ()
+    call: Call = _NO_CALL
+    part_types: tuple[str, ...] = ()
 
 
-def _is_report(contents: Contents) -> bool:
-    """Words alone will do if they name a model or a symptom, or tell of a failure on vLLM."""
-    prose = "\n".join(contents.prose)[: limits.PROSE_CHARS]
-    if "model" in named_in(prose) or symptom_in(prose):
+def _stated_deployment(model: Any, settings: Mapping[str, Any], secrets: Secrets) -> Deployment:
+    names = {setting.name for setting in fields(Deployment)} | all_specs().keys()
+    if unknown := settings.keys() - names:
+        own = sorted({setting.name for setting in fields(Deployment)} - {"model", *FOR_PRINTING})
+        raise MmlabError(
+            f"Unknown setting {min(unknown)}. Use the name of a vLLM flag, with underscores, or "
+            f"one of: {', '.join(own)}."
+        )
+    given = {name: value for name, value in settings.items() if value is not None and value != ""}
+    keys = {name: given.pop(name) for name in SECRET_FLAGS if name in given}
+    secrets.learn(repr(keys))
+    return Deployment.from_flags(os.fspath(model or ""), keys).changed(**given)
+
+
+def _describes_a_problem(contents: Contents) -> bool:
+    """Return whether words alone will do: they name a model or a symptom, or complain of vLLM."""
+    text, words = contents.searched_text, contents.words
+    if "model" in prose.named_in(text) or prose.symptom_in(words):
         return True
-    return says(prose, r"vllm|\[Bug\]") and complains(prose)
+    return bool(re.search(r"(?i)vllm|\[Bug\]", words)) and prose.complains(words)
 
 
-def _contents(source: Any, allow_prompt: bool, secrets: Secrets) -> Contents:
-    own = Shell(secrets, LocalFiles(is_trusted=not is_paste(source)))
-    if source is None:
-        return Contents(shell=own)
-    if allow_prompt or not is_paste(source):
-        return Contents(bodies=[(pasted_value(source), "written")], shell=own)
+def _read_source(source: Any, allow_prompt: bool, secrets: Secrets) -> Contents:
+    own = Shell(secrets, LocalFiles(is_trusted=True))
+    if source is None or not is_paste(source):
+        return Contents(own, calls=[] if source is None else [Call(source)])
+    if allow_prompt and is_raw_prompt(source):
+        contents = read_paste(source, secrets) if _STARTS_VLLM.search(source) else Contents(own)
+        return contents if contents.calls else Contents(own, calls=[Call({"prompt": source})])
     contents = read_paste(source, secrets)
-    if contents.is_empty and (contents.failures or not _is_report(contents)):
+    if contents.is_empty and (contents.errors or not _describes_a_problem(contents)):
         raise nothing_in(source, contents)
     return contents
 
 
-def _with_serve(pasted: Contents, serve: Any) -> Contents:
-    serve = getattr(serve, "deployment", serve)  # an engine knows its own
-    given = read_serve(serve, pasted.shell.secrets)
-    lists = ("parts", "logs", "prose", "unread", "assumed", "failures", "unopened")
-    joined = {name: getattr(pasted, name) + getattr(given, name) for name in lists}
-    if given.launches and pasted.launches:
-        joined["assumed"].append("The command that was given apart replaces the one in the paste.")
-    requests = pasted if pasted.bodies else given
-    return replace(requests, launches=given.launches or pasted.launches, **joined)
+def _add_serve(contents: Contents, serve: Any) -> None:
+    """Add the deployment that was given apart. An engine from `connect` knows its own."""
+    given = read_serve(getattr(serve, "deployment", serve), contents.shell.secrets)
+    if given.launches and contents.launches:
+        contents.assumed.append(say("paste.command-replaced"))
+    contents.launches = given.launches or contents.launches
+    contents.calls = contents.calls or given.calls
+    for name, items in vars(given).items():
+        if name not in ("shell", "launches", "calls"):
+            getattr(contents, name).extend(items)
 
 
-def _beside_request(bodies: list[Any]) -> dict[str, str]:
-    """A sample case names its serve command, versions and GPU beside its request."""
-    value = bodies[0][0] if bodies else None
-    if not isinstance(value, Mapping) or not isinstance(value.get("request"), Mapping):
+def _beside_request(contents: Contents) -> dict[str, str]:
+    """Return the serve command, versions and GPU that a sample case names beside its request."""
+    body = contents.calls[0].body if contents.calls else None
+    if not isinstance(body, Mapping) or not isinstance(body.get("request"), Mapping):
         return {}
-    keys = ("serve", "vllm", "transformers", "gpu")
-    return {key: str(value[key]) for key in keys if value.get(key)}
+    contents.calls[0] = replace(contents.calls[0], body=body["request"])
+    return {
+        key: str(body[key]) for key in ("serve", "vllm", "transformers", "gpu") if body.get(key)
+    }
 
 
-def _sent(body: Body, images: Any, forgiving: bool) -> _Sent:
-    value, unread = body.value if forgiving else whole(body), body.unread
+def _read_call(call: Call, images: Any, forgiving: bool) -> _Sent:
+    body = Body(call, forgives_images=forgiving)
+    value, unread = body.value if forgiving else body.require_known(), body.unread
     if body.unknown_texts:
-        names = ", ".join(map(clip, list(dict.fromkeys(body.unknown_texts))[:5]))
-        unread = [
-            *unread,
-            f"the text of {names}, which the paste does not hold. The findings hold for any short "
-            "text without an image marker or a newline at either end.",
-        ]
-    request = None if value is None else read_request(value, images)
-    return _Sent(request, body.model, body.is_offline, tuple(unread), tuple(body.sent_part_types))
+        names = join(map(clip, list(dict.fromkeys(body.unknown_texts))[:5]), ", ")
+        unread.append(say("paste.unknown-text", names=names))
+    try:
+        request = None if value is None else read_request(value, images)
+    except InvalidRequest as error:
+        if _is_incomplete(call):
+            raise MmlabError(error.args[0]) from None
+        raise
+    return _Sent(
+        request, replace(call, unread=(*call.unread, *unread)), tuple(body.sent_part_types)
+    )
 
 
-def _requests(contents: Contents, is_pasted: bool, images: Any, forgiving: bool) -> list[_Sent]:
-    if not is_pasted and contents.bodies:
-        return [_Sent(read_request(contents.bodies[0][0], images))]
-    sent = []
-    for number, (value, route) in enumerate(contents.bodies[: limits.CASES_A_PASTE + 1]):
-        try:
-            body = Body(value, route, forgives_images=forgiving)
-            sent.append(_sent(body, images if number == 0 else None, forgiving))
-        except MmlabError as error:
-            if not forgiving or images is not None or len(contents.parts + contents.logs) < 2:
-                raise
-            contents.unread.append(f"a request. {shown(str(error))}")
+def _is_incomplete(call: Call) -> bool:
+    """Return whether an invalid body may be a valid one, shortened or meant for another API."""
+    is_for_other_api = call.client.url and "completions" not in call.client.url
+    has_gaps = re.search(r"Ellipsis|'(?:\.\.\.|…)'|'messages': \[\]", repr(call.body))
+    return bool(is_for_other_api or (has_gaps and call.client.route != "written"))
+
+
+def _read_requests(contents: Contents, is_value: bool, images: Any, forgiving: bool) -> list[_Sent]:
+    if is_value:
+        return [_Sent(read_request(contents.calls[0].body, images), contents.calls[0])]
+    requests = []
+    for number, call in enumerate(contents.calls[: limits.CASES_A_PASTE + 1]):
+        errors_before = len(contents.errors)
+        with contents.reading(say("paste.the-body")):
+            requests.append(_read_call(call, images if number == 0 else None, forgiving))
+        is_alone = len(contents.parts + contents.logs) < 2 and not contents.words
+        if contents.errors[errors_before:] and (not forgiving or images is not None or is_alone):
+            raise contents.errors[-1]
     if images is None:
         contents.unread += contents.unopened
-    if images is not None and not any(each.request for each in sent):
-        contents.assumed.append("The media are taken to follow a short text in one user message.")
-        request = user_turn("What is this?", *read_media(images))
-        return [replace(sent[0] if sent else _Sent(), request=request)]
-    return sent
+    elif not any(sent.request for sent in requests):
+        contents.assumed.append(say("paste.media-after-text"))
+        request = user_turn(_QUESTION, *read_media(images))
+        return [replace(requests[0] if requests else _Sent(), request=request)]
+    return requests
 
 
 def _with_size(sent: _Sent, size: Image, contents: Contents) -> _Sent:
-    """The size that an issue gives in words, for a request that does not hold its image."""
-    request = sent.request or user_turn("What is this?", Image())
-    if all(each.known for each in request.images):
+    """Return the request with the size that the prose names, for the images that it lacks."""
+    request = sent.request or user_turn(_QUESTION, Image())
+    if all(image.known for image in request.images):
         return sent
-    contents.assumed.append(f"The image is taken to be {size}, which the text names.")
-    sized = request.map_images(lambda each: each if each.known else replace(size, url=each.url))
+    contents.assumed.append(say("paste.size-from-prose", size=str(size)))
+    sized = request.map_images(lambda image: image if image.known else replace(size, url=image.url))
     return replace(sent, request=sized)
 
 
-def _fetched(sent: _Sent) -> _Sent:
-    from mmlab.read.fetch import fetch_medium
-
-    return replace(sent, request=sent.request and sent.request.map_media(fetch_medium))
-
-
-def _logged(log: Log, contents: Contents) -> tuple[Deployment, Launch]:
-    """The settings that the log prints, and the command in it."""
-    command = _NO_LAUNCH
+def _logged_launch(log: Log, contents: Contents) -> Launch:
+    """Return the launch for the command that a log echoes, if the paste has no other."""
     if log.command and not contents.launches:
-        try:
-            launches = read_serve(Paste(log.command), contents.shell.secrets).launches
-            command = (launches or [_NO_LAUNCH])[0]
-        except MmlabError as error:
-            contents.unread.append(f"the command in the log. {error}")
-    versions = Deployment("", log.vllm, log.transformers, log.gpu, use_v1=log.use_v1)
-    logged = launch_of(log.flags or {}).deployment
-    others = {
-        name: typed_words(name, value)
-        for name, value in non_default_flags(log.lines).items()
-        if name in all_specs() and name not in ("model", "model_tag") and not is_secret_name(name)
-    }
-    if not contents.launches:
-        logged = replace(logged, typed_flags=others | logged.typed_flags)
-    return versions.over(logged), command
+        with contents.reading(say("paste.the-logged-command")):
+            for launch in read_serve(Paste(log.command), contents.shell.secrets).launches:
+                return replace(launch, findings=())  # a shell has already split it
+    return _NO_LAUNCH
 
 
-def _served_names(launch: Launch) -> tuple[str, ...]:
-    flags = launch.deployment.other_flags
-    typed = [each for each in launch.flags if flag_name(each.spelling)[0] == "served_model_name"]
-    if any(unknowns_in(each.values) for each in typed) or "lora_modules" in flags:
+def _served_names(deployment: Deployment) -> tuple[str, ...]:
+    """Return the names by which a request may call the model, or none if one is not known."""
+    flags = deployment.other_flags
+    if deployment.typed_flags.keys() & {"served_model_name", "lora_modules", "config", ""}:
         return ()
-    if not launch.flags and launch.launcher == "other":  # a Deployment, which no command spelled
-        return ()
-    names = flags.get("served_model_name") or launch.deployment.model
-    return tuple(map(str, names if isinstance(names, list) else filter(None, [names])))
+    served, adapters = (
+        value if isinstance(value, list) else [value]
+        for value in (
+            flags.get("served_model_name") or deployment.model,
+            flags.get("lora_modules", []),
+        )
+    )
+    adapter_names = re.findall(
+        r"""(?m)^([^={]+)=|["']name["']: *["']([^"']+)""", "\n".join(map(str, adapters))
+    )
+    names = (*map(str, served), *(plain or in_json for plain, in_json in adapter_names))
+    return () if "config" in flags or not served[0] or "$" in served[0] else names
 
 
-def _pairs(requests: list[_Sent], launches: list[Launch]) -> list[tuple[_Sent, Launch]]:
-    """Each request with each launch that it could have gone to."""
+def _fit(call: Call, launch: Launch) -> tuple[bool, bool, bool]:
+    """Return whether a launch has the call's kind, its port and its model."""
+    ports = launch.published_ports or [server_port(launch)]
+    is_named = call.model in _served_names(launch.deployment)
+    return launch.deployment.offline == call.is_offline, call.port in ports, is_named
+
+
+def _pair(requests: list[_Sent], launches: list[Launch]) -> list[tuple[_Sent, Launch]]:
+    """Return each request with each launch that it could have gone to."""
     launches = launches[: limits.CASES_A_PASTE + 1]
-    launches = [each for at, each in enumerate(launches) if each not in launches[:at]]
+    launches = [launch for index, launch in enumerate(launches) if launch not in launches[:index]]
     pairs = []
     for sent in requests:
-        fitting = [each for each in launches if each.deployment.offline == sent.is_offline]
-        named = [each for each in fitting if sent.model in _served_names(each)]
-        pairs += [(sent, each) for each in named or fitting or launches or [_NO_LAUNCH]]
-    unused = [each for each in launches if not any(each is used for _, used in pairs)]
-    return pairs + [(_Sent(), each) for each in unused] or [(_Sent(), _NO_LAUNCH)]
+        scores = [_fit(sent.call, launch) for launch in launches]
+        pairs += [(sent, launch) for launch in launches if _fit(sent.call, launch) == max(scores)]
+    unused = [launch for launch in launches if not any(launch is used for _, used in pairs)]
+    return pairs + [(_Sent(), launch) for launch in unused]
 
 
-def _reading(contents: Contents, log: Log, sent: _Sent, launch: Launch) -> Understood:
-    parts = list(contents.parts)
-    parts += ["collect_env"] if log.environment else []
-    parts += ["a log"] if log.failures or (log.lines and not log.environment) else []
-    unread = [*contents.unread, *launch.unread, *sent.unread]
-    unread += [f"the flag {long_flag(name)}. {why}" for name, why in launch.problems.items()]
-    flags = [replace(each, values=tuple(map(shown, each.values))) for each in launch.flags]
-    raised = [each.chain for each in log.failures if each.kind == "exception" and each.is_fault]
+def _client(call: Call, launch: Launch) -> Client:
+    """Return the call's client, with its body's keys and whether it sends the server's key."""
+    client, body = call.client, call.body
+    if isinstance(body, Mapping) and not client.body_keys:
+        extra = body.get("extra_body") if client.sdk_keywords or client.route == "written" else None
+        keys = [*body, *extra] if isinstance(extra, Mapping) else list(body)
+        client = replace(
+            client,
+            body_keys=tuple(str(key) for key in keys if key != "extra_body" or extra is None),
+        )
+    if call.key is None or not launch.keys or HIDDEN in "".join([call.key, *launch.keys]):
+        return client
+    if call.key in launch.keys:
+        return replace(client, key_matches=True)
+    return client if unknowns_in([call.key, *launch.keys]) else replace(client, key_matches=False)
+
+
+def _published_ports(call: Call, launch: Launch) -> dict[int, int] | None:
+    """Return a container's ports. Where they are not known, the client's is taken to reach it."""
+    if launch.has_unknown_ports:
+        return {call.port: server_port(launch) or 8000}
+    return launch.published_ports
+
+
+def _input_findings(
+    contents: Contents, sent: _Sent, launch: Launch, log: Log, has_run: bool
+) -> tuple[Finding, ...]:
+    """Return what is wrong with the paste as typed. A command that has run was typed otherwise."""
+    typed = [*launch.findings, *sent.call.findings]
+    if log.has_started:
+        typed = [finding for finding in typed if finding.code != "gpu-unavailable"]
+    if has_run:
+        typed = [replace(finding, severity="warning", outcome="ok") for finding in typed]
+    return (*contents.findings, *typed)
+
+
+def _understood(contents: Contents, log: Log, sent: _Sent, launch: Launch) -> Understood:
+    parts, unread = list(contents.parts), [*contents.unread, *launch.unread, *sent.call.unread]
+    if prose.own_words(contents.words):
+        parts.append(say("paste.part-prose"))
+    if prose.may_matter(contents.words):
+        unread.append(say("paste.prose"))
+    if log.environment:
+        parts.append(say("paste.part-collect-env"))
+    if log.failures or (log.lines and not log.environment):
+        parts.append(say("paste.part-log"))
+    raised = [f.chain for f in log.failures if f.kind == "exception" and f.is_fault]
     return Understood(
         parts=tuple(dict.fromkeys(parts)),
         launcher=launch.launcher,
-        flags=tuple(flags),
+        flags=launch.flags,
         environment=launch.environment,
-        served_names=_served_names(launch),
         collect_env=without_home(log.environment),
         traceback=without_home(format_traceback(raised[0])) if raised else "",
         assumed=tuple(dict.fromkeys([*contents.assumed, *launch.assumed])),
@@ -201,103 +272,133 @@ def _reading(contents: Contents, log: Log, sent: _Sent, launch: Launch) -> Under
     )
 
 
-def _without_secrets(case: Case, secrets: Secrets) -> Case:
-    """The log is clean already: its lines were cleaned before their failures were read."""
+def _merge_by_priority(*deployments: Deployment) -> Deployment:
+    return reduce(Deployment.over, deployments)
 
-    def in_request(text: str) -> str:
-        return text if text == case.deployment.model else secrets.hide_in_prompt(text)
 
-    reading = replace(case.reading, served_names=())
-    served_names = map_text(case.reading.served_names, in_request)
-    return replace(
-        case,
-        request=map_text(case.request, in_request),
-        deployment=hidden_in(case.deployment, secrets),
-        reading=replace(map_text(reading, secrets.hide), served_names=served_names),
-        prose=secrets.hide(case.prose),
+def _build_case(
+    sent: _Sent, launch: Launch, contents: Contents, log: Log, stated: Deployment, named: Deployment
+) -> Case:
+    """Return the case of one request and one launch. `named` is what a sample case names."""
+    knows_flags = bool(contents.launches or log.command or log.flags)
+    versions = Deployment("", log.vllm, log.transformers, log.gpu, use_v1=log.use_v1)
+    from_log = versions.over(launch_of(log.flags or {}).deployment)
+    from_command = launch.deployment
+    started = from_command.over(from_log) if contents.launches else from_log.over(from_command)
+    is_raw = bool(sent.request and sent.request.attached)  # only the LLM class takes that
+    from_request = Deployment(
+        sent.call.model or (sent.request and sent.request.model) or "",
+        offline=(sent.call.is_offline or is_raw) and not knows_flags,
+    )
+    deployment, notes = prose.fill_from_prose(
+        _merge_by_priority(stated, started, named, from_request), contents.searched_text
+    )
+    is_spelled = (
+        launch.flags
+        or launch.launcher != "other"
+        or any(NON_DEFAULT_ARGS in line for line in log.lines)
+    )
+    reading = _understood(contents, log, sent, launch)
+    symptom = prose.symptom_in(contents.words) or next(filter(None, contents.symptoms), None)
+    return Case(
+        sent.request,
+        deployment,
+        log,
+        knows_flags,
+        reading=replace(
+            reading,
+            assumed=(*reading.assumed, *notes),
+            served_names=_served_names(started) if is_spelled else (),
+        ),
+        prose=contents.searched_text,
+        sent_part_types=sent.part_types,
+        symptom=symptom,
+        client=_client(sent.call, launch),
+        published_ports=_published_ports(sent.call, launch),
+        unreadable_flags=launch.unreadable,
+        input_findings=_input_findings(
+            contents, sent, launch, log, bool(log.failures or log.flags or symptom)
+        ),
     )
 
 
-def read_case(request: Any = None, **arguments: Any) -> Case:
-    """Return the case that the arguments describe, without any value that was given as a secret."""
-    secrets = Secrets()
-    with secrets.hidden_from_errors():
-        cases = _read_cases(request, secrets, **arguments)
-    first, *others = (_without_secrets(case, secrets) for case in cases)
-    return replace(first, others=tuple(others))
+def _without_secrets(case: Case, secrets: Secrets) -> Case:
+    """Return the case without its secrets. The log lost them before its failures were read."""
+
+    def hide(text: str) -> str:
+        return secrets.hide(shown(text))
+
+    def hide_in_request(text: str) -> str:
+        return text if text == case.deployment.model else secrets.hide_in_prompt(text)
+
+    served_names = map_text(case.reading.served_names, hide_in_request)
+    return replace(
+        case,
+        request=map_text(case.request, hide_in_request),
+        deployment=without_secrets(case.deployment, secrets),
+        reading=replace(map_text(case.reading, hide), served_names=served_names),
+        prose=hide(case.prose),
+        client=map_text(case.client, hide),
+        unreadable_flags=map_text(case.unreadable_flags, hide),
+        input_findings=map_text(case.input_findings, hide),
+    )
 
 
-def _read_cases(
-    request: Any,
-    secrets: Secrets,
-    /,
+def read_case(
+    request: Any = None,
     *,
     model: str | os.PathLike[str] | None = None,
     serve: Any = None,
     log: Any = None,
     images: Any = None,
+    symptom: str | None = None,
     fetch: bool = False,
     trust_remote_code: bool = False,
     allow_prompt: bool = False,
     forgiving: bool = False,
-    **stated: Any,
-) -> list[Case]:
-    """`request` is a value, or pastes that hold anything. `stated` are a Deployment's settings.
+    **settings: Any,
+) -> Case:
+    """Return the case that the arguments describe, without any value that was given as a secret.
 
-    With `forgiving`, a part that cannot be read is named in `.reading`, and the rest goes on.
+    `request` is a value, or pastes that hold anything; with `allow_prompt`, also a raw prompt.
+    `settings` are a Deployment's fields or vLLM's flags. With `forgiving`, a part that cannot be
+    read is named in the case's `reading`, and does not raise.
     """
-    settings = (*vars(_NO_MODEL), *MEMORY_FLAGS)
-    if unknown := stated.keys() - set(settings):
-        internal = ("model", "other_flags", *FOR_PRINTING)
-        known = ", ".join(name for name in settings if name not in internal)
-        raise MmlabError(f"Unknown setting {min(unknown)}. Choose from: {known}.")
-    given = {name: value for name, value in stated.items() if value is not None and value != ""}
-    own = Deployment(os.fspath(model or "")).changed(**given)
-    contents = _contents(request, allow_prompt, secrets)
-    is_pasted = bool(contents.parts) or not contents.bodies
-    beside = _beside_request(contents.bodies)
-    if not serve and "serve" in beside:
-        serve = Paste(beside["serve"], contents.shell.local)
-    if serve:
-        contents = _with_serve(contents, serve)
-    if contents.failures and not forgiving:
-        raise contents.failures[0]
-    prose = "\n".join(contents.prose)[: limits.PROSE_CHARS]
-    requests = _requests(contents, is_pasted, images, forgiving)
-    if forgiving and images is None and (size := image_size_in(prose)):
-        requests = [_with_size(each, Image(*size), contents) for each in requests or [_Sent()]]
-    if fetch:
-        requests = list(map(_fetched, requests))
-    logs = list(log) if isinstance(log, (list, tuple)) else [log]
-    logs += [f"{text}\n" for text in contents.logs]  # never a file's name
-    facts = read_logs(logs, secrets)
-    printed, logged_command = _logged(facts, contents)
-    pairs = _pairs(requests, contents.launches or [logged_command])
-    if len(pairs) > limits.CASES_A_PASTE:
-        contents.unread.append(f"the requests and commands after the first {limits.CASES_A_PASTE}.")
-    knows_flags = bool(contents.launches or facts.command or facts.flags)
-    named = Deployment("", beside.get("vllm"), beside.get("transformers"), beside.get("gpu"))
+    with keeping_secrets() as secrets:
+        stated = _stated_deployment(model, settings, secrets)
+        contents = _read_source(request, allow_prompt, secrets)
+        is_value = bool(contents.calls) and not contents.parts
+        beside = _beside_request(contents)
+        named = Deployment("", beside.get("vllm"), beside.get("transformers"), beside.get("gpu"))
+        if serve or "serve" in beside:
+            _add_serve(contents, serve or Paste(beside["serve"], contents.shell.local))
+        if contents.errors and not forgiving:
+            raise contents.errors[0]
 
-    def case_of(sent: _Sent, launch: Launch) -> Case:
-        started = launch.deployment if forgiving else launch.strict()
-        is_raw = bool(sent.request and sent.request.attached)  # only the LLM class takes that
-        asked = Deployment(
-            sent.model or (sent.request and sent.request.model) or "",
-            offline=(sent.is_offline or is_raw) and not knows_flags,
-        )
-        firm = started.over(printed) if contents.launches else printed.over(started)
-        deployment, notes = filled_from(prose, own.over(firm).over(named).over(asked))
-        reading = _reading(contents, facts, sent, launch)
-        reading = replace(reading, assumed=(*reading.assumed, *notes))
-        return Case(
-            sent.request,
-            deployment,
-            facts,
-            knows_flags,
-            trust_remote_code=trust_remote_code,
-            reading=reading,
-            prose=prose,
-            sent_part_types=sent.sent_part_types,
-        )
+        requests = _read_requests(contents, is_value, images, forgiving)
+        if forgiving and images is None and (size := prose.image_size_in(contents.searched_text)):
+            requests = [_with_size(sent, Image(*size), contents) for sent in requests or [_Sent()]]
+        if fetch:
+            requests = [
+                replace(sent, request=sent.request and sent.request.map_media(fetch_medium))
+                for sent in requests
+            ]
 
-    return [case_of(*pair) for pair in pairs[: limits.CASES_A_PASTE]]
+        texts = [*log_texts(log), *contents.logs]
+        logged = read_log(*texts, secrets=secrets) if texts else Log()
+        if prose.complains(contents.words):
+            logged = as_picked_out(logged)
+
+        pairs = _pair(requests, contents.launches or [_logged_launch(logged, contents)])
+        if len(pairs) > limits.CASES_A_PASTE:
+            contents.unread.append(say("paste.too-many-cases", most=limits.CASES_A_PASTE))
+        cases = []
+        for sent, launch in pairs[: limits.CASES_A_PASTE]:
+            if not forgiving:
+                launch.strict()
+            case = _build_case(sent, launch, contents, logged, stated, named)
+            case = replace(
+                case, symptom=symptom or case.symptom, trust_remote_code=trust_remote_code
+            )
+            cases.append(_without_secrets(case, secrets))
+    return replace(cases[0], others=tuple(cases[1:]))

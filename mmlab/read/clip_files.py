@@ -1,4 +1,4 @@
-"""The size of a video or sound file, read with PyAV from its header and its two ends."""
+"""Reads the size of a video or audio file with PyAV, from its header and its two ends."""
 
 import io
 import math
@@ -10,8 +10,9 @@ from typing import Any
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.media import Audio, Video
+from mmlab.core.messages import say
 
-# Only formats that hold their own data: a playlist would open other files and addresses.
+# Only formats that hold their own data: a playlist would open other files and URLs.
 _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,ivf,h264,hevc,m4v,yuv4mpegpipe,"
     "wav,w64,mp3,flac,aac,aiff,caf,amr"
@@ -25,30 +26,26 @@ def _size(source: bytes | str) -> int:
 
 
 def _damaged(name: str, modality: str, why: str) -> MmlabError:
-    usual = "an H.264 MP4" if modality == "video" else "a WAV file"
-    return MmlabError(
-        f"Cannot read {name} as {modality}: {why}. Copy it again, or save it as {usual}."
-    )
+    if modality == "video":
+        return MmlabError(say("read.damaged-video", name=name, why=why))
+    return MmlabError(say("read.damaged-audio", name=name, why=why))
 
 
 def _too_large(name: str, modality: str, why: str) -> MmlabError:
-    return MmlabError(f"{name} {why}. Cut it shorter, or give its size, as in {_SIZES[modality]}.")
+    return MmlabError(say("read.clip-too-large", name=name, why=why, example=_SIZES[modality]))
 
 
 @contextmanager
-def _opened(source: bytes | str, name: str, modality: str) -> Iterator[tuple[Any, Any]]:
-    """The container, and its first stream of this modality."""
+def _open_stream(source: bytes | str, name: str, modality: str) -> Iterator[tuple[Any, Any]]:
+    """Open the container, and yield it with its first stream of this modality."""
     import av
 
     if isinstance(source, str) and not os.path.isfile(source):
-        raise MmlabError(
-            f"{clip(source)} is neither a file nor a size. "
-            f"Write the {modality}'s size as {_SIZES[modality]}."
-        )
+        raise MmlabError(say("read.no-clip-file", source=clip(source), example=_SIZES[modality]))
     if _size(source) > limits.CLIP_BYTES:
-        raise _too_large(name, modality, f"is over the limit of {limits.CLIP_BYTES >> 30} GiB")
+        raise _too_large(name, modality, say("read.clip-over-bytes", gib=limits.CLIP_BYTES >> 30))
     if not _size(source):
-        raise _damaged(name, modality, "it is empty")
+        raise _damaged(name, modality, say("read.clip-empty"))
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     try:
         with (
@@ -57,12 +54,12 @@ def _opened(source: bytes | str, name: str, modality: str) -> Iterator[tuple[Any
         ):
             streams = getattr(container.streams, modality)
             if not streams or streams[0].codec_context is None:
-                raise _damaged(name, modality, f"it holds no {modality} that FFmpeg decodes")
+                raise _damaged(name, modality, say("read.clip-no-stream", modality=modality))
             yield container, streams[0]
     except PermissionError as error:
-        raise MmlabError(f"Cannot read {name}: permission denied.") from error
+        raise MmlabError(say("read.no-permission", name=name)) from error
     except (av.FFmpegError, OSError, ValueError) as error:
-        raise _damaged(name, modality, "it is damaged, cut short or of another kind") from error
+        raise _damaged(name, modality, say("read.clip-unreadable")) from error
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:
@@ -70,7 +67,7 @@ def _packets(container: Any, stream: Any) -> Iterator[Any]:
 
 
 def _last_time(container: Any, start: int) -> float:
-    """In seconds. A sound track may outlast the picture, so any stream will do."""
+    """Return when the data end, in seconds. An audio track may outlast the picture."""
     container.seek(start)
     times = (
         float((packet.pts + (packet.duration or 0)) * packet.time_base)
@@ -80,8 +77,8 @@ def _last_time(container: Any, start: int) -> float:
     return max(times, default=0)
 
 
-def _is_cut_short(container: Any) -> bool:
-    """Whether the data end well before the time that the header gives."""
+def _is_truncated(container: Any) -> bool:
+    """Return whether the data end well before the time that the header gives."""
     if not container.duration:
         return False
     start = container.start_time or 0
@@ -96,30 +93,30 @@ def _with_source(source: bytes | str, name: str) -> dict[str, Any]:
 
 
 def _count_frames(source: bytes | str, name: str) -> int:
-    """For a recording that was streamed, whose header gives no length."""
+    """Count the frames of a streamed recording, whose header gives no length."""
     if _size(source) > limits.FILE_BYTES:
-        why = f"gives no length in its header, and is over {limits.FILE_BYTES >> 20} MiB"
+        why = say("read.clip-uncountable", mib=limits.FILE_BYTES >> 20)
         raise _too_large(name, "video", why)
-    with _opened(source, name, "video") as (container, stream):
+    with _open_stream(source, name, "video") as (container, stream):
         return sum(1 for _ in _packets(container, stream))
 
 
 def video_header(source: bytes | str, name: str) -> Video:
-    """The numbers that OpenCV gives vLLM: it too trusts the header, and turns a phone's video."""
-    with _opened(source, name, "video") as (container, stream):
+    """Return the numbers that OpenCV gives vLLM. It too trusts the header, and rotates a video."""
+    with _open_stream(source, name, "video") as (container, stream):
         if max(stream.width, stream.height) > limits.VIDEO_SIDE:
-            why = f"is {stream.width}×{stream.height}, over {limits.VIDEO_SIDE:,} px a side"
-            raise MmlabError(f"{name} {why}. Scale it down.")
+            size_text, most = f"{stream.width}×{stream.height}", limits.VIDEO_SIDE
+            raise MmlabError(say("read.video-too-wide", name=name, size=size_text, most=most))
         first = next(container.decode(stream), None)
         if first is None:
-            raise _damaged(name, "video", "it holds no frame")
-        if _is_cut_short(container):
-            raise _damaged(name, "video", "it ends before its header says, so it was cut short")
+            raise _damaged(name, "video", say("read.clip-no-frame"))
+        if _is_truncated(container):
+            raise _damaged(name, "video", say("read.clip-truncated"))
         fps = float(stream.average_rate or stream.guessed_rate or 25)
         seconds = (container.duration or 0) / _MICROSECONDS
         frames = stream.frames or math.floor(seconds * fps + 0.5) or _count_frames(source, name)
     if frames > limits.VIDEO_FRAMES:
-        raise _too_large(name, "video", f"has more than {limits.VIDEO_FRAMES:,} frames")
+        raise _too_large(name, "video", say("read.clip-over-frames", most=limits.VIDEO_FRAMES))
     size = (
         (first.height, first.width) if first.rotation % 180 == 90 else (first.width, first.height)
     )
@@ -127,12 +124,12 @@ def video_header(source: bytes | str, name: str) -> Video:
 
 
 def audio_header(source: bytes | str, name: str) -> Audio:
-    with _opened(source, name, "audio") as (container, stream):
+    with _open_stream(source, name, "audio") as (container, stream):
         seconds = (container.duration or 0) / _MICROSECONDS
         if stream.duration:
             seconds = float(stream.duration * stream.time_base)
     if seconds <= 0:
-        raise _damaged(name, "audio", "its header gives no length")
+        raise _damaged(name, "audio", say("read.clip-no-length"))
     if seconds > limits.AUDIO_SECONDS:
-        raise _too_large(name, "audio", f"lasts more than {limits.AUDIO_SECONDS:,} seconds")
+        raise _too_large(name, "audio", say("read.clip-over-seconds", most=limits.AUDIO_SECONDS))
     return Audio(seconds, **_with_source(source, name))

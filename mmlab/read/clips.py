@@ -1,10 +1,8 @@
-"""Videos and sounds in any form that users have them. A web address is never fetched here."""
+"""Reads videos and audio in any form that users have them, and media of any modality."""
 
-import base64
-import binascii
-import numbers
 import os
 import re
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -12,58 +10,55 @@ from typing import Any, TypeVar
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.media import Audio, Medium, Video
+from mmlab.core.messages import say
+from mmlab.core.secrets import redact
 from mmlab.core.storage import remember_input
 from mmlab.read.clip_files import audio_header, video_header
-from mmlab.read.images import check_image_count, is_size, read_image
+from mmlab.read.images import (
+    ELIDED,
+    check_media_count,
+    decode_base64,
+    is_count,
+    is_size,
+    read_image,
+)
 
 C = TypeVar("C", Video, Audio)
-VIDEO_NAME = re.compile(
-    r"(?i)\.(?:mp4|m4v|mov|mkv|webm|avi|mpe?g|m2?ts|ts|flv|wmv|ogv|3gp|h26[45])$"
+_VIDEO_NAME = re.compile(
+    r"(?i)\.(?:mp4|m4v|mov|mkv|webm|avi|mpe?g|m?2?ts|flv|wmv|ogv|3gp|h26[45])$"
 )
-AUDIO_NAME = re.compile(r"(?i)\.(?:wav|mp3|flac|ogg|oga|opus|m4a|aac|aiff?)$")
+_AUDIO_NAME = re.compile(r"(?i)\.(?:wav|mp3|flac|ogg|oga|opus|m4a|aac|aiff?)$")
+# MP4 and its relatives (but not AVIF or HEIC), Matroska and AVI.
+_VIDEO_HEADER = re.compile(rb"(?s).{4}ftyp(?!avi|hei|m[is]f)|\x1aE\xdf\xa3|RIFF.{4}AVI")
 _VIDEO_SIZE = re.compile(
     r"(?i)\s*(\d{1,12})\s*[x×*]\s*(\d{1,12})\s*[x×*]\s*(\d{1,12})\s*"
     r"(?:@\s*(jpeg|\d{1,6}(?:\.\d{1,20})?)\s*(?:fps)?\s*)?"
 )
 _SECONDS = re.compile(r"\s*(\d{1,9}(?:\.\d{1,20})?)\s*s\s*")
-_ELIDED = re.compile(r"\.\.\.|[…<{$]")
 
 
-def _sized(width: Any, height: Any, frames: Any) -> Video:
-    sides = ((width, limits.VIDEO_SIDE), (height, limits.VIDEO_SIDE), (frames, limits.VIDEO_FRAMES))
-    for value, most in sides:
-        whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-        if not whole or not 1 <= value <= most:
-            raise MmlabError(
-                f"{clip(width)}×{clip(height)}×{clip(frames)} is not a video size: width and "
-                f"height are whole numbers from 1 to {limits.VIDEO_SIDE:,}, and frames from 1 to "
-                f"{limits.VIDEO_FRAMES:,}."
-            )
+def _from_size(width: Any, height: Any, frames: Any) -> Video:
+    side, most = limits.VIDEO_SIDE, limits.VIDEO_FRAMES
+    if not (is_count(width, side) and is_count(height, side) and is_count(frames, most)):
+        size = f"{clip(width)}×{clip(height)}×{clip(frames)}"
+        raise MmlabError(say("read.bad-video-size", size=size, side=side, frames=most))
     return Video(int(width), int(height), int(frames))
 
 
-def _is_video_size(value: object) -> bool:
-    return (
-        isinstance(value, (tuple, list))
-        and len(value) == 3
-        and all(isinstance(each, numbers.Number) for each in value)
-    )
-
-
 def _from_text(size: re.Match[str]) -> Video:
-    video, rate = _sized(*map(int, size.groups()[:3])), (size[4] or "").lower()
+    video, rate = _from_size(*map(int, size.groups()[:3])), (size[4] or "").lower()
     if rate == "jpeg":
         return replace(video, stills=True)
     if rate and not 0.001 <= float(rate) <= 1000:
-        raise MmlabError(f"A frame rate is from 0.001 to 1000 a second, not {rate}.")
+        raise MmlabError(say("read.bad-frame-rate", rate=rate))
     return replace(video, fps=float(rate or 0))
 
 
 def _from_array(shape: tuple[int, ...]) -> Video:
-    """Frames with their channels last, as NumPy has them, or first, as torch has."""
+    """Read frames with their channels last, as NumPy has them, or first, as torch has."""
     frames, *picture = shape
     height, width = picture[:2] if picture[2] in (1, 3, 4) else picture[1:]
-    return _sized(width, height, frames)
+    return _from_size(width, height, frames)
 
 
 def _from_frames(frames: Any) -> Video:
@@ -71,28 +66,21 @@ def _from_frames(frames: Any) -> Video:
     if len(getattr(first, "shape", ())) == 3:
         return _from_array((len(frames), *first.shape))
     image = read_image(first)
-    return _sized(*image.size, len(frames)) if image.known else Video()
-
-
-def _decoded(text: str, modality: str) -> bytes:
-    try:
-        return base64.b64decode(text + "==")
-    except (binascii.Error, ValueError) as error:
-        raise MmlabError(f"The {modality} is not valid base64. Paste all of it.") from error
+    return _from_size(*image.size, len(frames)) if image.known else Video()
 
 
 def _from_file(source: Any, kind: type[C], header: Callable[[bytes | str, str], C]) -> C | None:
-    """What videos and sounds have in common: bytes, a data URL, an address or a path."""
+    """Read bytes, a data URL, a URL or a path. Return None for any other value."""
     if isinstance(source, (bytes, bytearray, memoryview)):
         return header(bytes(source), f"uploaded {kind.modality}")
     if isinstance(source, str):
         if source.startswith("data:"):
-            if _ELIDED.search(source):
+            if ELIDED.search(source):
                 return kind()
-            data = _decoded(source.partition(",")[2], kind.modality)
+            data = decode_base64(source.partition(",")[2], kind.modality)
             return header(data, f"inline {kind.modality}")
-        if source.startswith("file://") and os.path.isfile(source[7:]):
-            source = source[7:]
+        if source.startswith("file://") and os.path.isfile(source.removeprefix("file://")):
+            source = source.removeprefix("file://")
         elif re.match(r"(?i)[a-z][a-z0-9]+://", source):  # on the web, or on the server
             return kind(url=source)
     if isinstance(source, (str, os.PathLike)):
@@ -103,11 +91,11 @@ def _from_file(source: Any, kind: type[C], header: Callable[[bytes | str, str], 
 
 
 def read_video(source: Any) -> Video:
-    """A size, a path, a data URL, bytes, an array or a list of frames. None is an unknown one."""
+    """Read a size, a path, a data URL, bytes, an array or a list of frames. None is unknown."""
     if source is None or isinstance(source, Video):
         return source or Video()
-    if _is_video_size(source):
-        return _sized(*source)
+    if is_size(source, dimensions=3):
+        return _from_size(*source)
     if isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], dict):
         source = source[0]  # the LLM class takes frames with their metadata
     if len(getattr(source, "shape", ())) == 4:
@@ -117,17 +105,17 @@ def read_video(source: Any) -> Video:
     if isinstance(source, str) and (size := _VIDEO_SIZE.fullmatch(source)):
         return _from_text(size)
     if isinstance(source, str) and source.lower().startswith("data:video/jpeg"):
-        if _ELIDED.search(source):
+        if ELIDED.search(source):
             return Video()
-        stills = source.split(",")[1:] or [""]
-        return replace(_from_frames([_decoded(stills[0], "video"), *stills[1:]]), stills=True)
+        first, *others = source.split(",")[1:] or [""]
+        return replace(_from_frames([decode_base64(first, "video"), *others]), stills=True)
     if video := _from_file(source, Video, video_header):
         return video
-    raise MmlabError(f"{clip(source)} is not a video. Give a (width, height, frames) or a path.")
+    raise MmlabError(say("read.not-a-video", source=clip(source)))
 
 
 def read_audio(source: Any) -> Audio:
-    """A length such as "30s", a path, a data URL, bytes, or samples with their rate."""
+    """Read a length such as "30s", a path, a data URL, bytes, or samples with their rate."""
     if source is None or isinstance(source, Audio):
         return source or Audio()
     if isinstance(source, str) and (length := _SECONDS.fullmatch(source)):
@@ -137,14 +125,21 @@ def read_audio(source: Any) -> Audio:
     elif audio := _from_file(source, Audio, audio_header):
         return audio
     else:
-        raise MmlabError(f'{clip(source)} is not a sound. Give a length such as "30s", or a path.')
+        raise MmlabError(say("read.not-audio", source=clip(source)))
     if not 0 < seconds <= limits.AUDIO_SECONDS:
-        raise MmlabError(f"A sound lasts over 0 and at most {limits.AUDIO_SECONDS:,} seconds.")
+        raise MmlabError(say("read.bad-audio-length", most=limits.AUDIO_SECONDS))
     return Audio(seconds)
 
 
-def is_elsewhere(source: Any) -> bool:
-    """Whether a request's text for a clip is no size, no data and no file of this machine."""
+READERS: dict[str, Callable[[Any], Medium]] = {
+    "image": read_image,
+    "video": read_video,
+    "audio": read_audio,
+}
+
+
+def is_remote_clip(source: Any) -> bool:
+    """Return whether a request's text for a clip is neither a size, data nor a local file."""
     if not isinstance(source, str) or source.startswith("data:"):
         return False
     path = os.path.expanduser(source.removeprefix("file://"))
@@ -152,39 +147,57 @@ def is_elsewhere(source: Any) -> bool:
 
 
 def modality_of(source: Any) -> str:
-    """By its form or its name; nothing is opened."""
+    """Return a source's modality by its form or its name. Nothing is opened."""
     if isinstance(source, (Video, Audio)):
         return source.modality
-    if _is_video_size(source) or len(getattr(source, "shape", ())) == 4:
+    if is_size(source, dimensions=3) or len(getattr(source, "shape", ())) == 4:
         return "video"
     if isinstance(source, (bytes, bytearray, memoryview)):
-        # MP4 and its kin (but not AVIF or HEIC), Matroska and AVI.
-        is_video = re.match(rb"(?s).{4}ftyp(?!avi|hei|m[is]f)|\x1aE\xdf\xa3|RIFF.{4}AVI", source)
-        return "video" if is_video else "image"
+        return "video" if _VIDEO_HEADER.match(source) else "image"
     if not isinstance(source, (str, os.PathLike)):
         return "image"
     text = os.fspath(source)
     if text.startswith("data:"):
         return text[5:10] if text[5:10] in ("video", "audio") else "image"
     name = text.partition("?")[0] if "://" in text else text
-    if _VIDEO_SIZE.fullmatch(text) or VIDEO_NAME.search(name):
+    if _VIDEO_SIZE.fullmatch(text) or _VIDEO_NAME.search(name):
         return "video"
-    return "audio" if _SECONDS.fullmatch(text) or AUDIO_NAME.search(name) else "image"
+    return "audio" if _SECONDS.fullmatch(text) or _AUDIO_NAME.search(name) else "image"
 
 
 def read_medium(source: Any) -> Medium:
-    """An image, unless its form or its name says that it is a video or a sound."""
-    modality = modality_of(source)
-    if modality == "video":
-        return read_video(source)
-    return read_audio(source) if modality == "audio" else read_image(source)
+    return READERS[modality_of(source)](source)
 
 
 def read_media(sources: Any) -> tuple[Medium, ...]:
-    """One medium or several."""
+    """Read one medium or several."""
     if sources is None:
         return ()
-    if is_size(sources) or _is_video_size(sources) or not isinstance(sources, (list, tuple)):
+    if is_size(sources) or is_size(sources, dimensions=3) or not isinstance(sources, (list, tuple)):
         sources = [sources]
-    check_image_count(len(sources))
+    check_media_count(len(sources))
     return tuple(map(read_medium, sources))
+
+
+def fetch_medium(medium: Medium) -> Medium:
+    """Download a medium that is only a web URL, within the limits on size and time."""
+    import httpx
+
+    if medium.known or not medium.url.lower().startswith("http"):
+        return medium
+    seconds, data = limits.FETCH_SECONDS, bytearray()
+    deadline = time.monotonic() + seconds
+    try:
+        with httpx.stream("GET", medium.url, timeout=seconds, follow_redirects=True) as reply:
+            if reply.is_error:
+                raise ValueError(f"HTTP {reply.status_code}")
+            for chunk in reply.iter_bytes():
+                data += chunk
+                if len(data) > limits.FETCH_BYTES:
+                    raise ValueError(f"it is over the limit of {limits.FETCH_BYTES >> 20} MiB")
+                if time.monotonic() > deadline:
+                    raise ValueError(f"it takes more than {seconds} s")
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        url, reason = clip(redact(medium.url)), redact(str(error))
+        raise MmlabError(f"Cannot fetch {url}: {reason}. Give its size instead.") from None
+    return replace(READERS[medium.modality](bytes(data)), name="", url=medium.url)

@@ -1,69 +1,90 @@
-"""The items of a folder of images and videos, or of a JSON Lines file of requests, streamed."""
+"""Streams the items of a folder of media, or of a JSON Lines file of requests."""
 
 import os
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
-from mmlab.core.errors import MmlabError
+from mmlab.core.errors import MmlabError, NotCovered
 from mmlab.core.media import Medium
+from mmlab.core.messages import say
 from mmlab.core.request import Request
 from mmlab.core.storage import remember_input
-from mmlab.read.clips import VIDEO_NAME, read_medium
+from mmlab.read.clips import READERS, modality_of
+from mmlab.read.file_names import IMAGE_ENDING
 from mmlab.read.request import read_request
 from mmlab.read.text import read_records
 
 Entry = tuple[str, Medium | Request | MmlabError]
-_IMAGE_NAME = re.compile(r"(?i)\.(?:jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|heic|ppm)$")
+_IMAGE_NAME = re.compile(f"{IMAGE_ENDING}$")
+_NOT_MEDIA = re.compile(
+    r"(?i)^\.|^(?:readme|license|makefile|thumbs\.db)$"
+    r"|\.(?:txt|md|rst|jsonl?|[ct]sv|xml|xmp|ya?ml|toml|ini|html?|log|py|ipynb|sh|srt|vtt)$"
+)
 
 
-def _is_medium(name: str) -> bool:
-    return bool(_IMAGE_NAME.search(name) or VIDEO_NAME.search(name))
+def _is_media_name(name: str) -> bool:
+    return bool(_IMAGE_NAME.search(name)) or modality_of(f"./{name}") != "image"
 
 
-def _image_files(folder: str, prefix: str = "") -> Iterator[Entry]:
-    """In the file system's order: sorting would hold every name in memory."""
+def _read_file(path: str, name: str) -> Medium | MmlabError:
+    if not os.path.isfile(path):  # such as a pipe, or a link to a folder
+        return (MmlabError if _is_media_name(name) else NotCovered)(say("read.not-a-plain-file"))
+    try:
+        if _is_media_name(name):
+            return READERS[modality_of(f"./{name}")](os.path.abspath(path))
+        with open(path, "rb") as file:
+            modality = modality_of(file.read(16))
+        return READERS[modality](os.path.abspath(path))
+    except OSError:
+        return MmlabError(say("read.no-permission", name=name))
+    except MmlabError as error:
+        return error if _is_media_name(name) else NotCovered(say("read.unknown-file"))
+
+
+def _read_folder(folder: str, prefix: str, on_skip: Callable[[str], object]) -> Iterator[Entry]:
+    """Yield in the file system's order, since sorting would hold every name in memory."""
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name.startswith("."):
-                    continue
-                if entry.is_dir(follow_symlinks=False):
-                    yield from _image_files(entry.path, f"{prefix}{entry.name}/")
-                elif _is_medium(entry.name):
-                    yield prefix + entry.name, _image(entry.path)
+                if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
+                    yield from _read_folder(entry.path, f"{prefix}{entry.name}/", on_skip)
+                elif _NOT_MEDIA.search(entry.name):
+                    on_skip(prefix + entry.name)
+                else:
+                    yield prefix + entry.name, _read_file(entry.path, entry.name)
     except OSError as error:
-        yield prefix or folder, MmlabError(f"Cannot list the folder: {error.strerror}.")
+        yield prefix or folder, MmlabError(say("read.cannot-list", reason=error.strerror))
 
 
-def _image(path: str) -> Medium | MmlabError:
-    if not os.path.isfile(path):
-        return MmlabError("It is not a plain file.")
+def _read_row(value: object) -> Request | MmlabError:
+    if isinstance(value, MmlabError):
+        return value
+    if isinstance(value, str):
+        return MmlabError(say("read.row-is-text"))
     try:
-        return read_medium(Path(path))
+        return read_request(value)
     except MmlabError as error:
         return error
 
 
-def _requests(path: str) -> Iterator[Entry]:
+def _read_requests(path: str) -> Iterator[Entry]:
     for place, value in read_records(path):
         label = value.get("custom_id") if isinstance(value, dict) else None
-        try:
-            if isinstance(value, MmlabError):
-                raise value
-            if isinstance(value, str):
-                raise MmlabError("A line holds a request body or a list of messages.")
-            yield str(label or place), read_request(value)
-        except MmlabError as error:
-            yield str(label or place), error
+        yield str(label or place), _read_row(value)
 
 
-def read_dataset(source: str | os.PathLike[str]) -> Iterator[Entry]:
-    """(name, item). An item that cannot be read is its MmlabError."""
+def read_dataset(
+    source: str | os.PathLike[str], on_skip: Callable[[str], object] = lambda name: None
+) -> Iterator[Entry]:
+    """Yield (name, item), where an item that cannot be read is its MmlabError.
+
+    `on_skip` gets the name of each file that is obviously no medium, such as a .txt file.
+    """
     path = os.path.expanduser(source)
+    name = os.path.basename(path)
     if os.path.isdir(path):
         remember_input(path)
-        return _image_files(path)
-    if _is_medium(path) and os.path.isfile(path):
-        return iter([(os.path.basename(path), _image(path))])
-    return _requests(path)
+        return _read_folder(path, "", on_skip)
+    if _is_media_name(name) and os.path.isfile(path):
+        return iter([(name, _read_file(path, name))])
+    return _read_requests(path)

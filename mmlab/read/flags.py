@@ -1,4 +1,4 @@
-"""vLLM's flags, from words or from a config's keys, as a Deployment."""
+"""Reads vLLM's flags, from a command's words or a config's keys, into a Launch."""
 
 import difflib
 import json
@@ -10,18 +10,18 @@ from typing import Any
 from mmlab.core.case import Flag, Launcher
 from mmlab.core.deployment import COUNTS, VARIABLES, Deployment
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.flags import all_specs, arguments, long_flag, resolve
+from mmlab.core.finding import Finding
+from mmlab.core.flags import all_specs, arguments, long_flag, read_value, resolve
+from mmlab.core.messages import say
 from mmlab.core.secrets import HIDDEN, is_secret_name
 from mmlab.read.text import parse_value
-from mmlab.read.unknown import UNKNOWN, as_template, shown, unknowns_in
+from mmlab.read.unknown import UNKNOWN, as_template, is_unknown, shown, unknowns_in
 
 _OBJECTS = ("mm_processor_kwargs", "limit_mm_per_prompt", "hf_overrides", "media_io_kwargs")
 _MODELLED = (*COUNTS, *_OBJECTS, "dtype", "chat_template_content_format")
 _MOST_WORDS = 1_000
-_SCALES = {"": 1, "k": 1000, "K": 1024, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
-_COUNT = re.compile(r"(\d[\d_]{0,11})()|(\d{1,12}(?:\.\d{1,6})?)([kKmMgG])")
-# Whatever their values are, no check turns on them.
-_NO_MATTER = re.compile(
+# These may have a value that the paste does not hold, and the verdict still stands.
+_MAY_BE_UNKNOWN = re.compile(
     r"host|port|uds|ssl_|root_path|download_dir|seed|served_model_name|uvicorn|.*log_|master_"
     r"|node_rank|allowed_(?:origins|headers|methods)|revision|data_parallel_(?:address|rpc_port)"
 )
@@ -36,14 +36,37 @@ class Launch:
     flags: tuple[Flag, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
     unknown: dict[str, str] = field(default_factory=dict)  # by flag: what its value is called
-    problems: dict[str, str] = field(default_factory=dict)  # by flag: why its value is left out
+    unreadable: dict[str, str] = field(default_factory=dict)  # by flag: why its value is left out
     unread: tuple[str, ...] = ()
     assumed: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    keys: tuple[str, ...] = field(default=(), repr=False)  # the API keys that the server accepts
+    published_ports: dict[int, int] | None = None
+    has_unknown_ports: bool = False  # something that the paste does not show maps its ports
+
+    def adding(self, **items: Sequence[Any]) -> "Launch":
+        """Return a copy with more items in `unread`, `assumed` or `findings`."""
+        longer: Any = {name: (*getattr(self, name), *more) for name, more in items.items()}
+        return replace(self, **longer)
+
+    def with_settings(self, **settings: Any) -> "Launch":
+        return replace(self, deployment=replace(self.deployment, **settings))
+
+    def with_config(self, config: "Launch") -> "Launch":
+        """Return this launch, with a config's flags for those that it does not set itself."""
+        return replace(
+            self,
+            deployment=self.deployment.over(config.deployment).without("config"),
+            flags=config.flags + self.flags,
+            unknown=config.unknown | self.unknown,
+            unreadable=config.unreadable | self.unreadable,
+            keys=self.keys or config.keys,
+        )
 
     def strict(self) -> Deployment:
-        """For work that cannot say "not checked"."""
-        for problem in self.problems.values():
-            raise MmlabError(problem)
+        """Return the deployment, or refuse it if a flag that the calculation needs is unclear."""
+        for reason in self.unreadable.values():
+            raise MmlabError(reason)
         for name in self.unknown.keys() & set(_MODELLED):
             raise MmlabError(
                 f"{long_flag(name)} is {self.unknown[name]}. Replace the variable with its value."
@@ -59,7 +82,7 @@ def is_flag(word: str) -> bool:
 
 
 def flag_name(spelling: str) -> tuple[str, bool]:
-    """vLLM's own name, with underscores, and whether this spelling turns it off."""
+    """Return vLLM's own name for a flag, and whether this spelling turns it off."""
     key = spelling.partition(".")[0].replace("_", "-")
     if re.fullmatch(r"-O\d?", spelling):
         return "optimization_level", False
@@ -70,9 +93,9 @@ def flag_name(spelling: str) -> tuple[str, bool]:
 
 
 def split_flags(words: Sequence[str]) -> tuple[list[Flag], list[str]]:
-    """The flags with their values, and the words that belong to none."""
+    """Return the flags with their values, and the words that belong to no flag."""
     if len(words) > _MOST_WORDS:
-        raise MmlabError(f"The command has over {_MOST_WORDS:,} words. Paste the command alone.")
+        raise MmlabError(say("paste.command-too-long", most=_MOST_WORDS))
     flags, bare, rest = [], [], list(reversed(words))
     while rest:
         word = rest.pop()
@@ -90,43 +113,20 @@ def split_flags(words: Sequence[str]) -> tuple[list[Flag], list[str]]:
                 break
             values.append(rest.pop())
         flags.append(Flag(spelling, tuple(values)))
-        is_key_next = spec and spec.name == "api_key" and not values and rest
-        if is_key_next and flag_name(rest[-1].partition("=")[0])[0] not in all_specs():
-            rest.pop()  # a key with a leading dash, which vLLM's parser does not take as the value
+        lacks_key = spec and spec.name == "api_key" and not values
+        if lacks_key and rest and flag_name(rest[-1].partition("=")[0])[0] not in all_specs():
+            rest.pop()  # a key with a leading dash, which vLLM's parser takes for a flag
             bare.append(f"-{HIDDEN}")
     return flags, bare
 
 
-def _count(text: str) -> int | None:
-    """8k is 8000 and 8K is 8192, as in vLLM."""
-    found = _COUNT.fullmatch(text)
-    if not found:
-        return None
-    return round(float((found[1] or found[3]).replace("_", "")) * _SCALES[found[4] or ""])
-
-
-def _scalar(text: str) -> Any:
-    try:
-        return _count(text) or parse_value(text, "the value")
-    except MmlabError:
-        return text
-
-
-def _object(name: str, value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if re.fullmatch(r"\w+=\d+(?:, ?\w+=\d+)*", value):  # image=4, as early releases wrote it
-        return {key: _scalar(count) for key, count in re.findall(r"(\w+)=(\d+)", value)}
-    return parse_value(value, long_flag(name))
-
-
 def _as_dict(value: Any) -> dict[str, Any]:
-    value = _scalar(value) if isinstance(value, str) else value
+    value = read_value(value)
     return value if isinstance(value, dict) else {}
 
 
 def settings_of(flags: Sequence[Flag]) -> dict[str, Any]:
-    """By name. A later flag wins, and dotted keys build an object."""
+    """Return the flags' values by name. A later flag wins, and dotted keys build an object."""
     settings: dict[str, Any] = {}
     for flag in flags:
         name, is_off = flag_name(flag.spelling)
@@ -136,7 +136,7 @@ def settings_of(flags: Sequence[Flag]) -> dict[str, Any]:
             for step in path[:-1]:
                 inner[step] = _as_dict(inner.get(step))
                 inner = inner[step]
-            inner[path[-1]] = _scalar(values[0]) if values else True
+            inner[path[-1]] = read_value(values[0]) if values else True
         elif name == "optimization_level":
             level = values[0] if values else flag.spelling[2:]
             settings[name if len(level) == 1 else "compilation_config"] = level
@@ -147,41 +147,28 @@ def settings_of(flags: Sequence[Flag]) -> dict[str, Any]:
     return settings
 
 
-def _typed(name: str, value: Any) -> Any:
-    spec, text = all_specs().get(name), str(value)
+def _converted(name: str, value: Any) -> Any:
+    """Return a flag's value in the type that a Deployment keeps."""
+    spec, read, flag = all_specs().get(name), read_value(value), long_flag(name)
     if name in COUNTS:
-        if text != "None" and _count(text) is None:
-            raise MmlabError(f"{long_flag(name)} needs a number, not {clip(value)}.")
-        return _count(text)
+        if read is not None and type(read) is not int:
+            raise MmlabError(say("paste.needs-number", flag=flag, value=clip(value)))
+        return read
     if name in _OBJECTS:
-        return _object(name, value)
+        return parse_value(read, flag) if isinstance(read, str) else read
     if name == "dtype":
         dtype = str(value or "auto").lower().removeprefix("torch.")
         return Deployment("", dtype=dtype).asked_dtype and dtype  # it raises for a wrong one
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
+    if isinstance(read, bool):
+        return read
     if spec and spec.values == "none" and value is not None:
-        if text not in ("0", "1"):
-            raise MmlabError(f"{long_flag(name)} is on or off, not {clip(value)}.")
-        return text == "1"
-    if name == "performance_mode":
-        return text
-    return value
+        if read not in (0, 1):
+            raise MmlabError(say("paste.needs-switch", flag=flag, value=clip(value)))
+        return read == 1
+    return str(value) if name == "performance_mode" else value
 
 
-def _variable(text: str, is_number: bool) -> int | bool | None:
-    if is_number:
-        return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None
-    return {"0": False, "1": True, "true": True}.get(text.lower())
-
-
-def _hidden(flag: Flag) -> Flag:
-    if is_secret_name(flag_name(flag.spelling)[0]):
-        return replace(flag, values=(HIDDEN,) * len(flag.values))
-    return flag
-
-
-def typed_words(name: str, value: Any, flags: Sequence[Flag] = ()) -> list[str]:
+def _printed_words(name: str, value: Any, flags: Sequence[Flag] = ()) -> list[str]:
     """Return a flag's words as they were typed or, for a config's key, as a command has them."""
     typed = [
         word
@@ -194,19 +181,55 @@ def typed_words(name: str, value: Any, flags: Sequence[Flag] = ()) -> list[str]:
     return [as_template(word) for word in typed or arguments({name: value}, None)]
 
 
-def _environment(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables for a printed command, where each secret is passed on by its name."""
-    return {
-        name: f"${name}"
-        if is_secret_name(name) and not UNKNOWN.fullmatch(value)
-        else as_template(value)
-        for name, value in variables.items()
+def _variable_settings(variables: Mapping[str, str]) -> dict[str, Any]:
+    """Return a Deployment's settings for these variables. A secret is passed on by its name."""
+    settings: dict[str, Any] = {}
+    others = dict(variables)
+    for name, variable in VARIABLES.items():
+        text = variables.get(variable, "").lower()
+        if variable.endswith("_BYTES") and re.fullmatch(r"[0-9]{1,18}", text):
+            settings[name] = int(others.pop(variable))
+        elif text in ("0", "1", "true"):
+            settings[name] = others.pop(variable) != "0"
+    settings["environment"] = {
+        name: f"${name}" if is_secret_name(name) and not is_unknown(value) else as_template(value)
+        for name, value in others.items()
     }
+    return settings
+
+
+def _as_shown(flag: Flag) -> Flag:
+    is_secret = is_secret_name(flag_name(flag.spelling)[0])
+    return replace(flag, values=tuple(HIDDEN if is_secret else value for value in flag.values))
 
 
 def keyword_flags(settings: Mapping[Any, Any]) -> list[Flag]:
-    """A config's keys or a call's keywords, to be shown as they were given."""
+    """Return a config's keys or a call's keywords as flags, spelled as they were given."""
     return [Flag(str(key), (str(value),)) for key, value in settings.items() if key != "model"]
+
+
+def _read_settings(model: str, settings: Mapping[str, Any], flags: Sequence[Flag]) -> Launch:
+    read, unknown, unreadable, printed = {}, {}, {}, {}
+    for name, value in settings.items():
+        if is_secret_name(name) and not is_unknown(value):
+            read[name] = value
+        elif names := unknowns_in(value):
+            printed[name] = _printed_words(name, value, flags)
+            if not is_secret_name(name) and not _MAY_BE_UNKNOWN.match(name):
+                unknown[name] = names[0]
+        else:
+            try:
+                converted = _converted(name, value)
+                if not Deployment.from_flags("", {name: converted}).flags():  # it is the default
+                    printed[name] = _printed_words(name, converted)
+                read[name] = converted
+            except MmlabError as error:
+                unreadable[name] = error.args[0]
+    if read.get("hf_token") is True:  # alone, it means the token that `hf auth login` stored
+        printed["hf_token"] = ["--hf-token"]
+    deployment = Deployment.from_flags(model, read)
+    deployment = replace(deployment, typed_flags=deployment.typed_flags | printed)
+    return Launch(deployment, unknown=unknown, unreadable=unreadable)
 
 
 def launch_of(
@@ -215,57 +238,30 @@ def launch_of(
     flags: Sequence[Flag] = (),
     variables: Mapping[str, str] | None = None,
 ) -> Launch:
-    """A value that cannot be read, or is not in the paste, is left out and named."""
+    """Return the launch with these settings. A value that is unknown or unreadable is named."""
     if len(given) > _MOST_WORDS:
-        raise MmlabError(f"The deployment has over {_MOST_WORDS:,} settings. Give vLLM's alone.")
-    settings = {}
+        raise MmlabError(say("paste.too-many-settings", most=_MOST_WORDS))
+    settings, variables = {}, variables or {}
     for key, value in given.items():
         name, is_off = flag_name(f"-{key}" if key in ("tp", "pp", "dp") else str(key))
         settings[name] = not value if is_off else value
     model = settings.pop("model", None) or settings.pop("model_tag", "")
     if not isinstance(model, str):
-        raise MmlabError("--model needs a value: the model's hub id or folder.")
-    read, other, unknown, problems, printed = {}, {}, {}, {}, {}
-    for name, value in settings.items():
-        if name == "max_model_len" and str(value).lower() in ("-1", "auto"):
-            other[name] = "auto"  # vLLM fits it to the KV cache
-        elif is_secret_name(name) and not UNKNOWN.fullmatch(str(value)):
-            read[name] = value
-        elif names := unknowns_in(value):
-            printed[name] = typed_words(name, value, flags)
-            if not is_secret_name(name) and not _NO_MATTER.match(name):
-                unknown[name] = names[0]
-        else:
-            try:
-                typed = _typed(name, value)
-                Deployment.from_flags("", {name: typed})
-                read[name] = typed
-            except MmlabError as error:
-                problems[name] = str(error)
-    variables = variables or {}
-    environment = {
-        name: shown(value) for name, value in variables.items() if not is_secret_name(name)
-    }
-    switches: dict[str, Any] = {
-        name: _variable(environment.get(variable, ""), is_number=variable.endswith("_BYTES"))
-        for name, variable in VARIABLES.items()
-    }
+        raise MmlabError(say("paste.model-needs-value"))
     if UNKNOWN.sub("?", model).rstrip("/").endswith("?"):  # $MODELS/gemma-3-4b-it still names one
         model = ""
-    deployment = Deployment.from_flags(shown(model), read)
-    changed = deployment.flags()
-    for name, value in read.items():
-        if name not in changed and not is_secret_name(name):  # it was given its default
-            printed[name] = typed_words(name, value)
-    if read.get("hf_token") is True:  # alone, it means the token that `hf auth login` stored
-        printed["hf_token"] = ["--hf-token"]
-    modelled = [VARIABLES[name] for name, value in switches.items() if value is not None]
-    deployment = replace(
-        deployment,
-        other_flags=deployment.other_flags | other,
-        typed_flags=deployment.typed_flags | printed,
-        environment=_environment({n: v for n, v in variables.items() if n not in modelled}),
-        **switches,
+    fitted = {}
+    if str(settings.get("max_model_len")).lower() in ("-1", "auto"):
+        del settings["max_model_len"]
+        fitted["max_model_len"] = "auto"  # vLLM fits it to the KV cache
+    keys = settings.get("api_key") or variables.get("VLLM_API_KEY") or []
+    launch = _read_settings(shown(model), settings, flags)
+    return replace(
+        launch,
+        launcher=launcher,
+        flags=tuple(map(_as_shown, flags)),
+        environment={n: shown(value) for n, value in variables.items() if not is_secret_name(n)},
+        keys=tuple(map(str, keys if isinstance(keys, list) else [keys])),
+    ).with_settings(
+        other_flags=launch.deployment.other_flags | fitted, **_variable_settings(variables)
     )
-    typed_flags = tuple(map(_hidden, flags))
-    return Launch(deployment, launcher, typed_flags, environment, unknown, problems)

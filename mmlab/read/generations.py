@@ -1,4 +1,4 @@
-"""Generations as people keep them: plain rows, OpenAI responses, and vLLM's batch output."""
+"""Reads generations as people keep them: plain rows, OpenAI responses, and vLLM's batch output."""
 
 import math
 import os
@@ -20,13 +20,13 @@ class Row(NamedTuple):
 
 
 def all_said(reasoning: str, content: str, calls: Iterable[Mapping[str, str]] = ()) -> str:
-    """A loop may lie in any of the three, and an answer with any of them is not empty."""
+    """Return all the text that a model generated, since a loop may be in any part of it."""
     called = (f"{call.get('name')}({call.get('arguments') or ''})" for call in calls)
     return "\n".join(filter(None, (reasoning, content, *called)))
 
 
 def message_texts(message: Mapping[str, Any]) -> tuple[str, str]:
-    """The reasoning and the content of a message, or of a stream's delta."""
+    """Return the reasoning and the content of a message, or of a stream's delta."""
     content = message.get("content") or message.get("refusal") or ""
     reasoning = message.get("reasoning") or message.get("reasoning_content") or ""
     if isinstance(content, list):
@@ -39,12 +39,12 @@ def message_texts(message: Mapping[str, Any]) -> tuple[str, str]:
     return reasoning, content
 
 
-def _logprobs(found: Any) -> list[float]:
-    if isinstance(found, Mapping):
-        chat = [entry["logprob"] for entry in found.get("content") or ()]
-        found = chat or found.get("token_logprobs")
-    values = found if isinstance(found, list) else ()
-    return [each for each in values if isinstance(each, (int, float))]
+def _logprobs(logprobs: Any) -> list[float]:
+    if isinstance(logprobs, Mapping):
+        chat = [entry["logprob"] for entry in logprobs.get("content") or ()]
+        logprobs = chat or logprobs.get("token_logprobs")
+    values = logprobs if isinstance(logprobs, list) else ()
+    return [value for value in values if isinstance(value, (int, float))]
 
 
 def _choice(choice: Mapping[str, Any], prompt: Any) -> Row:
@@ -77,8 +77,8 @@ def _rows(record: Mapping[str, Any]) -> list[Row]:
     if error := record.get("error") or (record.get("object") == "error" and record):
         if isinstance(error, Mapping):
             error = error.get("error") or error  # a batch file wraps it once more
-        said = error.get("message") or error if isinstance(error, Mapping) else error
-        return [Row(str(said), "error")]
+        message = error.get("message") or error if isinstance(error, Mapping) else error
+        return [Row(str(message), "error")]
     if "response" in record:  # a line of a batch's output
         return _rows(record["response"].get("body") or record["response"])
     if "output" in record:
@@ -88,7 +88,7 @@ def _rows(record: Mapping[str, Any]) -> list[Row]:
 
 
 def read_record(record: Any, where: str) -> list[Row]:
-    """One row for a text or an object with `text`, and one for each choice of a response."""
+    """Return one row for a text or an object with `text`, and one for each choice of a response."""
     if isinstance(record, str):
         return [Row(record)]
     try:

@@ -1,7 +1,6 @@
-"""Images in any form that users have them. Sizes come from the header alone."""
+"""Reads images in any form that users have them. Sizes come from the header alone."""
 
 import base64
-import binascii
 import contextlib
 import io
 import numbers
@@ -12,29 +11,27 @@ from dataclasses import replace
 from typing import Any
 
 import PIL.Image
-import PIL.ImageOps
 
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.media import DAMAGED, Image, open_picture, to_png, to_rgb
+from mmlab.core.messages import say
 from mmlab.core.storage import remember_input
 
+ELIDED = re.compile(r"\.\.\.|[…<{$]")  # in base64 that was shortened for a paste
 _SIZE = re.compile(r"\s*(\d{1,12})\s*[x×*]\s*(\d{1,12})\s*(?:px)?\s*", re.IGNORECASE)
-_ELIDED = re.compile(r"\.\.\.|[…<{$]")
-_ENDINGS = {b"\xff\xd8": b"\xff\xd9", b"\x89P": b"IEND"}  # by a file's first bytes
 _ORIENTATION = 0x0112
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
 def _is_rotated(file: PIL.Image.Image) -> bool:
-    # PNG's own getexif decodes every pixel in search of a late EXIF chunk.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         try:
-            turned = PIL.Image.Image.getexif(file).get(_ORIENTATION) in _QUARTER_TURNS
+            # PNG's own getexif decodes every pixel in search of a late EXIF chunk.
+            is_turned = PIL.Image.Image.getexif(file).get(_ORIENTATION) in _QUARTER_TURNS
         except DAMAGED:
             return False
-    return turned and file.format != "TIFF"  # Pillow turns a TIFF as it opens it
+    return is_turned and file.format != "TIFF"  # Pillow turns a TIFF as it opens it
 
 
 def _from_header(source: bytes | str, name: str) -> Image:
@@ -42,76 +39,93 @@ def _from_header(source: bytes | str, name: str) -> Image:
         with open_picture(source) as file:
             image = Image(file.width, file.height, _is_rotated(file), name)
     except PIL.Image.DecompressionBombError as error:
-        raise MmlabError(
-            f"{name} has more pixels than Pillow opens, in vLLM too. Scale it down. ({error})"
-        ) from error
+        raise MmlabError(say("read.too-many-pixels", name=name)) from error
     except (FileNotFoundError, IsADirectoryError) as error:
-        raise MmlabError(
-            f"{clip(source)} is neither an image file nor a size. Write a size as 4000x3000."
-        ) from error
+        raise MmlabError(say("read.no-image-file", source=clip(source))) from error
     except PermissionError as error:
-        raise MmlabError(f"Cannot read {name}: permission denied.") from error
+        raise MmlabError(say("read.no-permission", name=name)) from error
     except DAMAGED as error:
-        raise MmlabError(
-            f"{name} is not an image that Pillow can read. Save it as PNG or JPEG."
-        ) from error
+        raise MmlabError(say("read.unreadable-image", name=name)) from error
     if isinstance(source, bytes):
         return replace(image, data=source)
     remember_input(source)
     return replace(image, path=source)
 
 
+def _is_complete(head: bytes, tail: bytes, size: int) -> bool:
+    """Return whether a file ends where its format says that it should."""
+    if head.startswith(b"\xff\xd8"):
+        return b"\xff\xd9" in tail
+    if head.startswith(b"\x89PNG"):
+        return b"IEND" in tail
+    if head.startswith(b"RIFF"):
+        return int.from_bytes(head[4:8], "little") + 8 == size
+    if head.startswith(b"BM"):
+        return int.from_bytes(head[2:6], "little") == size
+    return False
+
+
 def why_undecodable(image: Image) -> str | None:
-    """Pillow's reason, for a JPEG or PNG that is cut short. One that ends well is not decoded."""
+    """Return Pillow's error for a truncated image. A file that is complete is not decoded."""
     if not image.has_pixels:
         return None
     try:
         with io.BytesIO(image.data) if image.data else open(image.path, "rb") as file:
-            ending = _ENDINGS.get(file.read(2))
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 16))
-            if ending is None or ending in file.read():
+            head, size = file.read(8), file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - 16))
+            if _is_complete(head, file.read(), size):
                 return None
-        image.pixels(within=64)  # phones put more after a photo's end
-    except (OSError, MmlabError) as error:
-        return str(error.__cause__ or error)
+        with open_picture(image.data or image.path) as picture:
+            picture.draft(None, (64, 64))
+            picture.load()
+            if picture.format == "GIF":  # a later frame may be the one that is cut
+                picture.seek(picture.n_frames - 1)
+                picture.load()
+    except (*DAMAGED, IndexError) as error:
+        return str(error)
     return None
 
 
+def is_count(value: object, most: int) -> bool:
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return is_whole and 1 <= value <= most  # type: ignore[operator]
+
+
 def _from_size(width: Any, height: Any) -> Image:
-    for side in (width, height):
-        whole = isinstance(side, numbers.Integral) and not isinstance(side, bool)
-        if not whole or not 1 <= side <= limits.IMAGE_SIDE:
-            raise MmlabError(
-                f"{clip(width)}×{clip(height)} is not an image size: width and height are whole "
-                f"numbers from 1 to {limits.IMAGE_SIDE:,}."
-            )
+    if not is_count(width, limits.IMAGE_SIDE) or not is_count(height, limits.IMAGE_SIDE):
+        size = f"{clip(width)}×{clip(height)}"
+        raise MmlabError(say("read.bad-image-size", size=size, most=limits.IMAGE_SIDE))
     return Image(int(width), int(height))
 
 
-def _from_data_url(url: str) -> Image:
-    if elided := _ELIDED.search(url):  # the header may be there all the same
-        with contextlib.suppress(MmlabError):
-            start = url[: elided.start()]
-            start = start[: len(start) - len(start.partition(",")[2]) % 4]
-            return replace(_from_data_url(start), data=b"")
-        return Image()
+def decode_base64(text: str, modality: str) -> bytes:
     try:
-        data = base64.b64decode(url.partition(",")[2] + "==")
-    except (binascii.Error, ValueError) as error:
-        raise MmlabError("An image's data URL is not valid base64. Paste all of it.") from error
-    return _from_header(data, "inline image")
+        return base64.b64decode(text + "==")
+    except ValueError as error:
+        raise MmlabError(say("read.bad-base64", modality=modality)) from error
 
 
-def is_size(value: object) -> bool:
+def _from_data_url(url: str) -> Image:
+    data = url.partition(",")[2]
+    if elided := ELIDED.search(url):
+        data = url[: elided.start()].partition(",")[2]
+        with contextlib.suppress(MmlabError):  # the header may be there all the same
+            header = decode_base64(data[: len(data) // 4 * 4], "image")
+            return replace(_from_header(header, "inline image"), data=b"")
+        return Image()
+    return _from_header(decode_base64(data, "image"), "inline image")
+
+
+def is_size(value: object, dimensions: int = 2) -> bool:
     return (
         isinstance(value, (tuple, list))
-        and len(value) == 2
+        and len(value) == dimensions
         and all(isinstance(side, numbers.Number) for side in value)
     )
 
 
 def read_image(source: Any) -> Image:
-    """A size, a path, a data URL, bytes or a Pillow image. A web address is never fetched here."""
+    """Read a size, a path, a data URL, bytes or a Pillow image. A web URL is not fetched."""
     if isinstance(source, Image):
         return source
     if is_size(source):
@@ -129,31 +143,27 @@ def read_image(source: Any) -> Image:
             return _from_data_url(source)
         if source.lower().startswith(("http://", "https://")):
             return Image(url=source)
-        if source.startswith("file://") and os.path.isfile(source[7:]):
-            return replace(read_image(source[7:]), url=source)
-        if source.startswith("file://"):  # it lies on the server
-            return Image(name=os.path.basename(source), url=source)
+        if source.startswith("file://"):
+            path = source.removeprefix("file://")
+            if os.path.isfile(path):
+                return replace(read_image(path), url=source)
+            return Image(name=os.path.basename(path), url=source)  # it is on the server
     if isinstance(source, (str, os.PathLike)):
         path = os.path.expanduser(source)
         return _from_header(path, os.path.basename(path))
-    raise MmlabError(
-        f"{clip(source)} is not an image. Give a (width, height), a path or a Pillow image."
-    )
+    raise MmlabError(say("read.not-an-image", source=clip(source)))
 
 
 def read_images(sources: Any) -> tuple[Image, ...]:
-    """One image or several."""
+    """Read one image or several."""
     if sources is None:
         return ()
     if is_size(sources) or not isinstance(sources, (list, tuple)):
         sources = [sources]
-    check_image_count(len(sources))
-    return tuple(read_image(source) for source in sources)
+    check_media_count(len(sources))
+    return tuple(map(read_image, sources))
 
 
-def check_image_count(count: int) -> None:
+def check_media_count(count: int) -> None:
     if count > limits.IMAGES_A_REQUEST:
-        raise MmlabError(
-            f"{count:,} images are over the limit of {limits.IMAGES_A_REQUEST:,} a request. "
-            "For a dataset, use mmlab scan."
-        )
+        raise MmlabError(say("read.too-many-media", count=count, most=limits.IMAGES_A_REQUEST))

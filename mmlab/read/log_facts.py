@@ -1,4 +1,4 @@
-"""What a log says of its server: versions, GPU, command and settings."""
+"""Reads what a log says about its server: versions, GPU, command and settings."""
 
 import contextlib
 import re
@@ -7,10 +7,12 @@ from typing import Any
 
 from mmlab.core.deployment import MEMORY_FLAGS
 from mmlab.core.errors import MmlabError
+from mmlab.core.flags import all_specs
 from mmlab.core.gpus import find_gpu
 from mmlab.core.secrets import SECRET_FLAGS
 from mmlab.read.text import parse_value
 
+NON_DEFAULT_ARGS = "non-default args:"
 _VERSION = r"v?(\d+\.\d+\.(?:\d+|dev)[\w.+]*)"
 _VERSIONS = {
     "vllm": re.compile(
@@ -29,15 +31,14 @@ _GPU = re.compile(
 )
 _ENGINE = re.compile(r"Initializing a V([01]) LLM engine|Falling back to V(0)")
 _USE_V1 = re.compile(r"(?m)^(?:export )?VLLM_USE_V1=([01])$")
-# In the order of trust: a later line's value gives way to an earlier one's.
-ARGUMENT_LINES = ("non-default args:", "args: Namespace(", "LLM engine (")
 _SETTING = re.compile(
-    r"""\b(\w{1,60})'?[=:] ?\[?(\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}|'[^']*'|[\w./-]+)"""
+    r"""\b(\w{1,60})'?[=:] ?"""
+    r"""(\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}|\[(?:'[^']*'|[^]['])*+\]|'[^']*'|[\w./-]+)"""
 )
-_NON_DEFAULT = re.compile(
-    r"""'(\w{1,60})': (\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}|\[[^][]*\]|'[^']*'|\w+\(.*\)|[\w.-]+)"""
-)
-_WANTED = {
+_CONFIG_OBJECT = re.compile(r"\w{1,60}Config\((?:[^()]|\([^()]{0,2000}\)){0,20000}+\)")
+# These lines print every setting, with defaults that vary by release, so only some are taken.
+_FULL_LINES = ("LLM engine (", "args: Namespace(")
+_TAKEN = {
     *("model", "model_tag", "dtype", "max_model_len", "max_num_batched_tokens", "max_num_seqs"),
     *("chat_template", "chat_template_content_format", "interleave_mm_strings"),
     *("mm_processor_kwargs", "limit_mm_per_prompt", "disable_chunked_mm_input"),
@@ -45,10 +46,10 @@ _WANTED = {
     *("served_model_name", "performance_mode", "trust_request_mm_kwargs"),
     *("hf_overrides", "tokenizer", "tokenizer_mode", "config_format", "load_format"),
     *("allowed_local_media_path", "media_io_kwargs", "trust_remote_code"),
+    *("host", "port", "enable_auto_tool_choice", "tool_call_parser"),
     *MEMORY_FLAGS,
     *SECRET_FLAGS,
 }
-# The lines that list every setting print the defaults too.
 _DEFAULTS = ("None", "auto", "{}", "", "LoadFormat.AUTO", "ConfigFormat.AUTO")
 _OWN_DEFAULTS = {
     "tensor_parallel_size": "1",
@@ -59,6 +60,8 @@ _OWN_DEFAULTS = {
     "cpu_offload_gb": "0",
     "enforce_eager": "False",
     "trust_remote_code": "False",
+    "enable_auto_tool_choice": "False",
+    "port": "8000",
 }
 _SENTENCES = {
     "max_num_batched_tokens": r"Chunked prefill is enabled with max_num_batched_tokens=(\d+)",
@@ -71,89 +74,83 @@ _ENVIRONMENT_START = re.compile(r"Collecting environment information|^PyTorch ve
 _ENVIRONMENT_END = re.compile(r"```|</details>|###|Traceback \(most")
 
 
-def versions(text: str) -> dict[str, str]:
-    """The last that the text names. Some logs name the GPU only in a warning or a file's name."""
-    found = {
+def versions_in(text: str) -> dict[str, str]:
+    """Return the last versions and GPU that the text names, even in a warning or a file's name."""
+    versions = {
         package: named[-1].rstrip(".")
         for package, pattern in _VERSIONS.items()
         if (named := pattern.findall(text))
     }
     for line in dict.fromkeys(text.split("\n")):
         if (card := _GPU.search(line)) and find_gpu(name := card[card.lastindex or 0].strip()):
-            found["gpu"] = re.split(r"\s{2,}", name)[0].replace("_", " ")
-    return found
+            versions["gpu"] = re.split(r"\s{2,}", name)[0].replace("_", " ")
+    return versions
 
 
-def uses_v1(start: str, whole: str) -> bool | None:
-    """The engine that started, or else the one that the environment asks for."""
-    if engines := _ENGINE.findall(start):
+def uses_v1(last_start: str, whole_log: str) -> bool | None:
+    """Return whether the V1 engine started, or else whether the environment asks for it."""
+    if engines := _ENGINE.findall(last_start):
         return bool(engines[-1][0] == "1")
-    asked = _USE_V1.search(whole)
+    asked = _USE_V1.search(whole_log)
     return asked[1] == "1" if asked else None
 
 
-def _settings(line: str) -> dict[str, Any]:
+def _settings(line: str, names: Any) -> dict[str, Any]:
     texts: dict[str, str] = {}
     for name, text in _SETTING.findall(line):
-        if name in _WANTED:
+        if name in names:
             texts.setdefault(name, text.strip("'"))
-    found = {}
+    settings = {}
     for name, text in texts.items():
-        if text in (*_DEFAULTS, _OWN_DEFAULTS.get(name)):
-            continue
-        with contextlib.suppress(MmlabError):  # an object that holds more than plain values
-            found[name] = parse_value(text, name) if text.startswith("{") else text
-    return found
+        if text not in (*_DEFAULTS, _OWN_DEFAULTS.get(name)):
+            with contextlib.suppress(MmlabError):  # an object that holds more than plain values
+                settings[name] = parse_value(text, name) if text.startswith(("{", "[")) else text
+    return settings
 
 
-def flags(lines: Sequence[str]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for sign in reversed(ARGUMENT_LINES):
+def flags_in(lines: Sequence[str]) -> dict[str, Any]:
+    """Return the server's flags by name. The line of what it was given wins over the others."""
+    flags: dict[str, Any] = {}
+    for sign in (*_FULL_LINES, NON_DEFAULT_ARGS):
         for line in lines:
-            if sign in line:
-                found |= _settings(line.partition(sign)[2].replace("with config: ", ""))
-    if "model_tag" in found:  # `vllm serve NAME` leaves "model" at its default
-        found["model"] = found.pop("model_tag")
+            if sign not in line:
+                continue
+            settings = line.partition(sign)[2].replace("with config: ", "")
+            if sign == NON_DEFAULT_ARGS:
+                flags |= _settings(_CONFIG_OBJECT.sub("None", settings), {*all_specs(), *_TAKEN})
+            else:
+                flags |= _settings(settings, _TAKEN)
+    flags.pop("config", None)  # its flags are listed too
+    if "model_tag" in flags:  # `vllm serve NAME` leaves "model" at its default
+        flags["model"] = flags.pop("model_tag")
     text = "\n".join(lines)
     for name, pattern in _SENTENCES.items():
         if values := re.findall(pattern, text):
-            found.setdefault(name, values[-1])
-    if found.get("tokenizer") == found.get("model"):
-        found.pop("tokenizer", None)
-    return found
-
-
-def non_default_flags(lines: Sequence[str]) -> dict[str, Any]:
-    """Return every flag that the server says it was given, where its value is a plain one."""
-    given = {}
-    for line in lines:
-        for name, text in _NON_DEFAULT.findall(line.partition("non-default args:")[2]):
-            with contextlib.suppress(MmlabError):
-                given[name] = parse_value(text, name)
-    return given
+            flags.setdefault(name, values[-1])
+    if flags.get("tokenizer") == flags.get("model"):
+        flags.pop("tokenizer", None)
+    return flags
 
 
 def is_command(line: str) -> bool:
     return "vllm" in line and "error: " not in line and bool(_COMMAND.search(line))
 
 
-def command(lines: Sequence[str]) -> str | None:
-    for at, line in enumerate(lines):
+def command_in(lines: Sequence[str]) -> str | None:
+    for index, line in enumerate(lines):
         if is_command(line) and (start := _COMMAND.search(line)):
-            end = at + 1
+            end = index + 1
             while end < len(lines) and lines[end].lstrip().startswith("--"):
                 end += 1
-            return "\n".join([line[start.start(1) :], *lines[at + 1 : end]])
+            return "\n".join([line[start.start(1) :], *lines[index + 1 : end]])
     return None
 
 
-def environment(lines: Sequence[str]) -> str:
-    """collect_env's output, which ends with its list of environment variables."""
-    start = next((at for at, line in enumerate(lines) if _ENVIRONMENT_START.search(line)), None)
-    if start is None:
-        return ""
+def collect_env_in(lines: Sequence[str]) -> str:
+    """Return collect_env's output, which ends with its list of environment variables."""
+    starts = (index for index, line in enumerate(lines) if _ENVIRONMENT_START.search(line))
     kept, has_variables = [], False
-    for line in lines[start:]:
+    for line in lines[next(starts, len(lines)) :]:
         is_variable = bool(re.match(r"[A-Z][A-Z\d_]+=", line))
         if _ENVIRONMENT_END.match(line) or (has_variables and not is_variable):
             break

@@ -1,4 +1,4 @@
-"""A log's lines, without what terminals, Docker, Kubernetes, systemd, Slurm and Ray put on them."""
+"""Splits a log into lines, without the prefixes of Docker, Kubernetes, systemd, Slurm and Ray."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _PREFIX = re.compile(
 )
 _PYTHON_WARNING = re.compile(r":\d{1,9}: \w{0,60}Warning: ")
 _LETTERS = {"D": "DEBUG", "I": "INFO", "W": "WARNING", "E": "ERROR"}
-# stern and its kin write a few bare words before each line. They show before these.
+# stern and similar tools write a few bare words before each line. They show before these.
 _AFTER_WORDS = re.compile(
     rf"((?:[^\s(]{{1,200}} ){{1,4}}?)(?:{_PROCESS}|{_STAMP}|INFO:  |Traceback \(most|  File \")"
 )
@@ -51,7 +51,7 @@ class Line(NamedTuple):
     process: str = ""  # workers write at the same time, so their tracebacks interleave
 
 
-def _plain(line: str) -> str:
+def _without_colour(line: str) -> str:
     line = _COLOUR.sub("", line[:_LONGEST_LINE].replace("\xa0", " ").replace("\0", ""))
     return line.rstrip().removesuffix("^M").rstrip().rsplit("\r", 1)[-1]
 
@@ -66,12 +66,12 @@ def _without_prefix(text: str, outer: Line | None = None) -> Line:
 
 
 def clean_line(line: str) -> str:
-    """A line without colour codes and without the process, time and level before it."""
-    return _without_prefix(_plain(line)).text
+    """Return a line without colour codes and without the process, time and level before it."""
+    return _without_prefix(_without_colour(line)).text
 
 
 def _unpacked(line: str) -> str:
-    """The text in one record of a JSON log, such as Docker's. Any other line stays as it is."""
+    """Return the text in one record of a JSON log, such as Docker's. Other lines stay."""
     try:
         record = json.loads(line) if line.startswith('{"') else {}
     except (ValueError, RecursionError):
@@ -89,7 +89,7 @@ def _raw_lines(text: str) -> Iterator[str]:
         for line in _unpacked(record.lstrip("\0")).split("\n"):
             if "Received request" in line:  # what a user wrote in a prompt is no fact of the server
                 continue
-            line = _plain(line)
+            line = _without_colour(line)
             yield from _LOST_BREAK.split(line) if len(line) > 400 else [line]
 
 
@@ -103,7 +103,7 @@ def _without_words(line: Line, prefixes: set[str]) -> Line:
 
 def split_lines(text: str) -> list[Line]:
     lines = [_without_prefix(line) for line in _raw_lines(text)]
-    found = (_AFTER_WORDS.match(line.text) for line in lines if not line.level)
-    if prefixes := {each[1] for each in found if each}:
+    matches = (_AFTER_WORDS.match(line.text) for line in lines if not line.level)
+    if prefixes := {match[1] for match in matches if match}:
         return [line if line.level else _without_words(line, prefixes) for line in lines]
     return lines

@@ -1,4 +1,4 @@
-"""What a start-up log says of GPU memory."""
+"""Reads what a start-up log says of GPU memory."""
 
 import re
 from functools import lru_cache
@@ -28,14 +28,14 @@ _PATTERNS = [
 _HAS_STARTED = re.compile(r"Application startup complete|Avg prompt throughput|init engine \(")
 
 
-@lru_cache(maxsize=1)  # a search for a cure asks many times
+@lru_cache(maxsize=1)  # a search for a fix asks many times
 def memory_figures(lines: tuple[str, ...]) -> dict[str, float]:
-    """Where several GPUs report, the fullest one counts. "started" is there if the server did."""
+    """Return the figures of the fullest GPU by name, with "started" if the server did."""
     text = " ".join(" ".join(lines).split())  # terminals and issue forms wrap lines
     figures = {"started": 1.0} if _HAS_STARTED.search(text) else {}
     for name, pattern in _PATTERNS:
-        values = [float(each.replace(",", "")) for each in pattern.findall(text)]
-        values = [each for each in values if each > 0 or name == "kv_cache_gib"]
+        values = [float(number.replace(",", "")) for number in pattern.findall(text)]
+        values = [value for value in values if value > 0 or name == "kv_cache_gib"]
         if values:
             figures.setdefault(name, max(values) if name == "weights_gib" else min(values))
     return figures

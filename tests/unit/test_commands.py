@@ -8,8 +8,8 @@ import pytest
 
 import mmlab
 from mmlab.read.case import read_case
+from mmlab.read.paste.shell import Shell
 from mmlab.read.serve import read_deployment
-from mmlab.read.shell import Shell
 
 GEMMA, GUARD = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B"
 
@@ -78,7 +78,7 @@ def test_a_file_that_the_shell_encodes_is_an_image_of_unknown_size():
 IMAGE = "vllm/vllm-openai:v0.9.2"
 DEPLOYMENTS = {
     "a volume": f"docker run --gpus all -v ~/.cache/vllm:/opt/cache/vllm -p 8000:8000 {IMAGE} --model {GUARD}",
-    "a default tag": f"sudo docker run -itd --rm $MOUNTS vllm/vllm-openai:${{TAG:-v0.9.2}} --model {GUARD}",
+    "a default tag": f"sudo docker run -itd --rm -v $MOUNT vllm/vllm-openai:${{TAG:-v0.9.2}} --model {GUARD}",
     "a shell in docker": f"docker run --entrypoint bash {IMAGE} -c 'pip install timm && vllm serve {GUARD}'",
     "a whole script": f'#!/bin/bash\nset -e\nM={GUARD}\nif [ -z "$HF_TOKEN" ]; then\n  echo "no token"\nfi\ndocker run {IMAGE} --model "$M" 2>&1 | tee log',
     "flags after a redirect": f"docker run {IMAGE} > log 2>&1 --model {GUARD}",

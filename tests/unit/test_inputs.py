@@ -13,7 +13,8 @@ import mmlab
 from mmlab.core import limits
 from mmlab.core.deployment import Deployment
 from mmlab.read.case import read_case
-from mmlab.read.images import read_image
+from mmlab.read.dataset import read_dataset
+from mmlab.read.images import read_image, why_undecodable
 from mmlab.read.serve import read_deployment
 
 FLAGS = """--max-model-len 8000 --mm-processor-kwargs '{"max_patches": 4}' --dtype half"""
@@ -206,3 +207,27 @@ def test_a_log_of_colour_codes_reads_in_any_unicode(tmp_path, encoding):
     text = "\x1b[1mx\x1b[0m" * 9 + " ÀÉÎõü\nvLLM API server version 0.9.2\n"
     (tmp_path / "log").write_bytes(text.encode(encoding))
     assert read_case(log=tmp_path / "log").deployment.vllm == "0.9.2"
+
+
+def test_a_folder_has_no_file_that_is_passed_over_in_silence(tmp_path):
+    for name, kind in {"a.jp2": "JPEG2000", "b.mpo": "MPO", "c": "PNG", "d.bin": "JPEG"}.items():
+        PIL.Image.new("RGB", (64, 48)).save(tmp_path / name, kind)
+    for name in ("e.heif", "f.dat", "notes.txt", ".DS_Store"):
+        (tmp_path / name).write_bytes(b"no image")
+    skipped = []
+    kinds = {name: type(item).__name__ for name, item in read_dataset(tmp_path, skipped.append)}
+    images = dict.fromkeys(["a.jp2", "b.mpo", "c", "d.bin"], "Image")
+    assert kinds == images | {"e.heif": "MmlabError", "f.dat": "NotCovered"}
+    assert sorted(skipped) == [".DS_Store", "notes.txt"]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "frames"])
+def test_a_truncated_image_of_any_format_is_found(kind):
+    file, picture = io.BytesIO(), PIL.Image.effect_noise((200, 200), 60)
+    if kind == "frames":
+        picture.save(file, "GIF", save_all=True, append_images=[picture.rotate(90)])
+    else:
+        picture.save(file, kind)
+    whole = file.getvalue()
+    assert why_undecodable(read_image(whole)) is None
+    assert why_undecodable(read_image(whole[: len(whole) * 3 // 4]))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import mmlab
+from mmlab.read.case import read_case
 
 ISSUES = Path(__file__).parents[1] / "data" / "issues"
 GEMMA, GUARD = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B"
@@ -228,3 +229,42 @@ def test_an_error_in_a_title_or_a_comment(text):
 )
 def test_a_release_named_in_words(words, version):
     assert mmlab.diagnose(f"I serve {GEMMA}.\n{words}").deployment.vllm == version
+
+
+@pytest.mark.parametrize(
+    ("words", "may_matter", "symptom"),
+    [
+        ("This works fine for me, no errors and it never hangs:", False, None),
+        ("## Setup\n\nI start the server on 2x A100 with the following command:", False, None),
+        ("It runs without any problems on vLLM 0.35.0.", False, None),
+        ("The model ignores my picture:", True, None),
+        ("It works fine, but only with one image.", True, None),
+        ("It used to work.", True, None),
+        ("There are no errors, and the colours are off.", True, None),
+        ("The answer is gibberish.", True, None),
+        ("No error is raised, and the request never returns.", True, "hangs"),
+        ("It never finishes: it repeats spaces until max_tokens.", True, "repeats"),
+        ("It is stuck in a loop.", True, "repeats"),
+        ("It does not stop repeating itself.", True, "repeats"),
+        ("# Gemma 3 hangs on large photos\n", True, "hangs"),
+    ],
+)
+def test_prose_withholds_the_tick_unless_it_is_known_to_be_harmless(words, may_matter, symptom):
+    case = read_case(f"{words}\n\n{HEALTHY}", forgiving=True)
+    assert (bool(case.reading.unread), case.symptom) == (may_matter, symptom)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```COMMAND```",
+        "I run: ```bash\nCOMMAND```",
+        "1. Start:\n\n   ```sh\n   COMMAND\n   ```",
+        "~~~\nCOMMAND\n~~~",
+        "<details><summary>Command</summary>\n```\nCOMMAND\n```\n</details>",
+        "    ```\n    COMMAND\n    ```",
+    ],
+)
+def test_a_fence_in_any_form(text):
+    case = read_case(text.replace("COMMAND", f"vllm serve {GEMMA} --dtype half"), forgiving=True)
+    assert (case.deployment.dtype, case.reading.unread) == ("half", ())

@@ -1,4 +1,4 @@
-"""The commands in a shell script, read by bash's grammar. Nothing is run."""
+"""Reads the commands in a shell script by bash's grammar. Nothing is run."""
 
 import codecs
 import re
@@ -12,9 +12,10 @@ from tree_sitter import Node
 
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError
+from mmlab.core.messages import say
 from mmlab.core.secrets import Secrets
-from mmlab.read.dialects import as_bash
-from mmlab.read.local_files import LocalFiles
+from mmlab.read.paste.dialects import as_bash
+from mmlab.read.paste.local_files import LocalFiles
 from mmlab.read.text import read_text
 from mmlab.read.unknown import unknown, unknowns_in
 
@@ -24,6 +25,13 @@ _EXPANSIONS = ("simple_expansion", "expansion")
 _SETS_A_SERVER = re.compile(
     r"(?:VLLM|CUDA|NCCL|PYTORCH|TORCH|OMP|HF|HUGGING_FACE|TRANSFORMERS|HIP|ROCM|ROCR|RAY)_"
 )
+_HARMLESS = re.compile(
+    r"(?:sudo )?(?:source|echo|printf|cat|tee|cd|ls|pwd|mkdir|sleep|set|ulimit|wait|trap|exit|true"
+    r"|pip3?|uv (?:pip|venv)|conda (?!run)\w+|git|apt(?:-get)?|module|jq|grep|tail|head|base64"
+    r"|nvidia-smi|hf|huggingface-cli|docker (?:container )?(?:pull|logs|stop|rm|ps|compose)"
+    r"|docker-compose|kubectl (?:apply|get|logs|describe)|helm repo"
+    r"|python\S* (?:-m (?:json|pip)|\S*collect_env\S*))\b|[.:](?: |$)"
+)
 _BRANCHES = ("if_statement", "case_statement")
 _ANSI_C_ESCAPE = re.compile(r"\\(?:x[\da-fA-F]{2}|u[\da-fA-F]{4}|[0-7]{1,3}|[ntr'\"\\])")
 
@@ -32,6 +40,13 @@ class Command(NamedTuple):
     words: list[str]
     variables: dict[str, str]  # those set before it on its own line
     stdin: str | None
+    slips: frozenset[str] = frozenset()
+    is_from_windows: bool = False
+
+    @property
+    def cannot_matter(self) -> bool:
+        """Whether it is known neither to start vLLM nor to send it anything."""
+        return bool(_HARMLESS.match(" ".join(self.words[:12])))
 
 
 def _text(node: Node | None) -> str:
@@ -39,13 +54,13 @@ def _text(node: Node | None) -> str:
 
 
 def _ansi_c(text: str) -> str:
-    """A browser's "Copy as cURL" writes $'...'."""
+    """Return the text of $'...', which a browser's "Copy as cURL" writes."""
     with warnings.catch_warnings(action="ignore"):
-        return _ANSI_C_ESCAPE.sub(lambda found: codecs.decode(found[0], "unicode_escape"), text)
+        return _ANSI_C_ESCAPE.sub(lambda escape: codecs.decode(escape[0], "unicode_escape"), text)
 
 
 class Shell:
-    """Variables and files last from one script to the next, as they do in an issue."""
+    """A shell whose variables and files last from one script to the next, as in an issue."""
 
     def __init__(self, secrets: Secrets | None = None, local: LocalFiles | None = None) -> None:
         self.secrets = secrets or Secrets()
@@ -88,13 +103,13 @@ class Shell:
     def _spend(self, size: int) -> None:
         self._expanded += size
         if self._expanded > limits.EXPANDED_CHARS:
-            raise MmlabError("The script's variables grow past any real size. Paste their values.")
+            raise MmlabError(say("paste.variables-too-large"))
 
     def expand(self, text: str) -> str:
-        """$NAME, ${NAME:-default} and Kubernetes' $(NAME), anywhere in a text."""
+        """Expand $NAME, ${NAME:-default} and Kubernetes' $(NAME) anywhere in a text."""
 
-        def value(found: re.Match[str]) -> str:
-            name, default = found[1] or found[3] or found[4], found[2]
+        def value(variable: re.Match[str]) -> str:
+            name, default = variable[1] or variable[3] or variable[4], variable[2]
             if name not in self.variables and default is not None:
                 return self.expand(default.strip("\"'"))
             self._spend(len(self.variables.get(name, "")))
@@ -103,22 +118,22 @@ class Shell:
         return _VARIABLE.sub(value, text)
 
     def _substitution(self, node: Node, depth: int) -> str:
-        inner = [self._output(each) for each in self._commands(node, depth + 1)]
+        inner = [self._output(command) for command in self._commands(node, depth + 1)]
         if len(inner) == 1 and inner[0] is not None:
             return inner[0].rstrip("\n")
         return self.variables.get(_text(node)[2:-1]) or unknown(_text(node))
 
     def _interpolated(self, node: Node, depth: int, escapes: str) -> str:
-        """A double-quoted string or a here-document."""
-        source, texts, at = node.text or b"", [], 0
+        """Return the text of a double-quoted string or a here-document."""
+        source, texts, start = node.text or b"", [], 0
         marks = [c for c in node.children if c.type in (*_EXPANSIONS, "command_substitution")]
         for mark in (*marks, None):
             end = mark.start_byte - node.start_byte if mark else len(source)
-            plain = source[at:end].decode(errors="replace").replace("\\\n", "")
+            plain = source[start:end].decode(errors="replace").replace("\\\n", "")
             texts.append(re.sub(rf"\\([{escapes}])", r"\1", plain))
             if mark:
                 texts.append(self._value(mark, depth + 1))
-                at = mark.end_byte - node.start_byte
+                start = mark.end_byte - node.start_byte
         return "".join(texts)
 
     def _value(self, node: Node, depth: int) -> str:
@@ -169,7 +184,7 @@ class Shell:
         return name, self.variables.get(name, "") + text if adds else text
 
     def _output(self, command: Command) -> str | None:
-        """What `echo` or `cat` would print."""
+        """Return what `echo` or `cat` would print."""
         program, *arguments = command.words or [""]
         if program == "echo":
             return " ".join(word for word in arguments if word not in ("-n", "-e"))
@@ -183,13 +198,14 @@ class Shell:
         for child in node.children:
             if child.type == "herestring_redirect" and child.named_children:
                 stdin = self._value(child.named_children[-1], depth)
-        variables = dict(self._assignment(each, depth) for each in own)
+        variables = dict(self._assignment(child, depth) for child in own)
         return Command(self._words(rest, depth), variables, stdin)
 
     def _redirected(self, node: Node, stdin: str | None, depth: int) -> Iterator[Command]:
         target = None
         redirects = node.children_by_field_name("redirect")
-        for redirect in (*redirects, *(child for each in redirects for child in each.children)):
+        children = [child for redirect in redirects for child in redirect.children]
+        for redirect in (*redirects, *children):
             if redirect.type == "heredoc_body":
                 start = redirect.parent.named_children[0] if redirect.parent else None
                 is_literal = _text(start).startswith(("'", '"'))
@@ -198,7 +214,9 @@ class Shell:
                 target = _text(redirect.child_by_field_name("destination")).strip("\"'")
         # The grammar gives a redirect all the words after it, of which only the first is its own.
         later = [
-            word for each in redirects for word in each.children_by_field_name("destination")[1:]
+            word
+            for redirect in redirects
+            for word in redirect.children_by_field_name("destination")[1:]
         ]
         body = node.child_by_field_name("body")
         for command in self._commands(body, depth + 1, stdin) if body else ():
@@ -207,7 +225,7 @@ class Shell:
             if target and stdin is not None:
                 self.files[target] = stdin
             yield command
-        for piped in (child for each in redirects for child in each.children):
+        for piped in children:
             if piped.type == "pipeline":  # cat <<EOF | curl
                 yield from self._commands(piped, depth + 1, stdin)
 
@@ -219,6 +237,9 @@ class Shell:
                 name, value = self._assignment(node, depth)
                 differs = is_unsure and self.variables.get(name, value) != value
                 self.variables[name] = unknown(f"${name}") if differs else value
+            elif node.type == "unset_command":
+                for name in map(_text, node.named_children):
+                    self.variables.pop(name, None)
             elif node.type == "redirected_statement":
                 yield from self._redirected(node, stdin, depth)
             elif node.type == "command":
@@ -231,13 +252,11 @@ class Shell:
                 waiting += [(child, is_unsure) for child in reversed(node.children)]
 
     def run(self, script: str) -> Iterator[Command]:
-        """Each command in order. `variables` are those of the moment at which it is given."""
-        root = _PARSER.parse(as_bash(script).encode(errors="replace") + b"\n").root_node
+        """Yield each command in order, while `variables` holds their values at that point."""
+        bash = as_bash(script)
+        root = _PARSER.parse(bash.script.encode(errors="replace") + b"\n").root_node
         if root.has_error:
-            raise MmlabError(
-                "The command is not valid shell: a quote or a bracket is never closed, or stands "
-                "alone. Paste all of it."
-            )
+            raise MmlabError(say("paste.not-shell"))
         for command in self._commands(root, 0):
             if any(not unknowns_in(word) for word in command.words):
-                yield command
+                yield command._replace(slips=bash.slips, is_from_windows=bash.is_from_windows)

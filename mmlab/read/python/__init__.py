@@ -1,1 +1,0 @@
-"""Python scripts, read from their syntax tree and never run."""
