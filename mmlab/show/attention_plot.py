@@ -60,8 +60,6 @@ def _title(trace: Trace, attention: Attention, looks_ahead: bool) -> str:
             sentences.append(f"Local layers reach back {span:,} tokens at most.")
     if attention.vllm_window_everywhere:
         sentences.append("With these versions, vLLM applies the window to the global layers too.")
-    if trace.verdict == "error":
-        sentences.append("vLLM fails on this request before the model runs.")
     return " ".join(sentences)
 
 

@@ -8,7 +8,6 @@ from mmlab.core.result import Basis
 
 Tone = Literal["good", "warn", "bad", "info"]
 GLYPHS: dict[Tone, str] = {"good": "✓", "warn": "▲", "bad": "✕", "info": "•"}
-SEVERITIES: dict[str, Tone] = {"error": "bad", "warning": "warn", "note": "info"}
 ChipKind = Literal["text", "special", "embedding", "bookkeeping", "merged", "fault", "aside"]
 
 

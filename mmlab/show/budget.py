@@ -12,6 +12,7 @@ from mmlab.analysis.budget_map import BudgetMap
 from mmlab.analysis.charts import Charts
 from mmlab.analysis.worst_case import WorstCase
 from mmlab.core.errors import MmlabError
+from mmlab.core.finding import Finding
 from mmlab.core.messages import counted
 from mmlab.show import blocks as b
 from mmlab.show import canvas
@@ -21,7 +22,7 @@ from mmlab.show.catalogue import plot_view, table_view, text_view
 from mmlab.show.cost import cost_block, cost_row
 from mmlab.show.patches import UNKNOWN_BOXES, Placed, draw_regions, fit_into, padded_size
 from mmlab.show.tables import DataFrame, data_frame
-from mmlab.show.verdict import OUTCOMES, cause_status
+from mmlab.show.verdict import cause_status, earned, verdict_blocks
 from mmlab.simulate.scheduler import beside_text
 
 _SHAPE_STYLES = (
@@ -39,7 +40,10 @@ def _sizes(sizes: Sequence[tuple[int, int]]) -> str:
     return ", ".join(distinct if len(distinct) <= 6 else [*distinct[:6], "…"])
 
 
-def _fixes(fit: Fit) -> list[b.Block]:
+def _fixes(finding: Finding, fit: Fit) -> list[b.Block]:
+    """Return the fixes that the fit has calculated, if this is the finding that stops it."""
+    if finding.code != fit.verdict.cause or fit.outcome == "not checked":
+        return []
     fixes: list[b.Block] = []
     if fit.flags:
         fixes.append(b.Line("Smallest flag change", fit.deployment.spell(fit.flags)))
@@ -50,7 +54,7 @@ def _fixes(fit: Fit) -> list[b.Block]:
         fixes.append(b.Line("Nearest size that works", text))
     for text in fit.video_cures:
         fixes.append(b.Line("Or" if fixes else "Fix", f"{text}."))
-    if fit.outcome != "ok" and fit.next_working_release:
+    if fit.next_working_release:
         fixes.append(b.Line("Next release that works", fit.next_working_release))
     return fixes
 
@@ -73,18 +77,9 @@ def _limits(fit: Fit) -> list[b.Block]:
 
 @text_view(Fit)
 def fit_blocks(fit: Fit) -> list[b.Block]:
-    status = OUTCOMES[fit.outcome]
-    title = "No verdict" if fit.outcome == "not checked" else status.text.capitalize()
-    blocks: list[b.Block] = [b.Banner(status.tone, title, fit.summary)]
-    if fit.verdict.error:
-        blocks.append(b.Code(fit.verdict.error))
-    for other in fit.findings:
-        if other.message != fit.summary:
-            blocks.append(
-                b.Banner(b.SEVERITIES[other.severity], f"Also {other.code}", other.message)
-            )
+    verdict = verdict_blocks(fit, "Runs", lambda finding: _fixes(finding, fit))
     costs = cost_block(list(dict.fromkeys(fit.costs))[:8])
-    return [*blocks, *_fixes(fit), costs, *_limits(fit), *b.footer(fit.basis)]
+    return [*verdict, costs, *_limits(fit), *b.footer(fit.basis)]
 
 
 @table_view(Fit)
@@ -99,10 +94,11 @@ def fit_table(fit: Fit) -> DataFrame:
 
 @text_view(WorstCase)
 def worst_case_blocks(worst: WorstCase) -> list[b.Block]:
-    tone: b.Tone = "info" if worst.profiled is None else "good"
-    blocks: list[b.Block] = [b.Banner("bad" if worst.fit else tone, "Worst case", worst.summary)]
+    blocks = verdict_blocks(worst, "Worst case")
     if worst.fit:
-        blocks += [b.Code(worst.fit.deployment.command()), b.Line("Why", worst.fit.summary)]
+        blocks.append(
+            b.Fold("The server on which it fails", [b.Code(worst.fit.deployment.command())], True)
+        )
     return blocks + b.footer(worst.basis)
 
 
@@ -129,17 +125,13 @@ def _budget(fit: Fit) -> str:
 
 
 def _image_sentence(fit: Fit) -> str:
-    """The verdict with which each figure opens, so that none can say otherwise."""
-    image, cause = f"Your {fit.cost.width}×{fit.cost.height} image", fit.verdict.cause
-    if cause in ("encoder-hang", "encoder-rejected") and fit.charge > fit.budget:
-        verb = "hangs" if cause == "encoder-hang" else "is rejected"
-        over = f"{fit.charge - fit.budget} over the encoder budget of {fit.budget}"
-        return f"{image} {verb}: it is charged {fit.charge}, {over}."
+    """Return how the image compares with the budget, unless the verdict says why it fails."""
     if fit.outcome != "ok":
-        return fit.summary
+        return ""
+    image = f"Your {fit.cost.size_text} image"
     if fit.limits.runs_v0:
-        return f"{image} runs: the V0 engine has no encoder budget."
-    return f"{image} runs: it is charged {fit.charge}, within the encoder budget of {_budget(fit)}."
+        return f"{image} fits: the V0 engine has no encoder budget."
+    return f"{image} is charged {fit.charge} tokens, within the encoder budget of {_budget(fit)}."
 
 
 def _limit(fit: Fit) -> tuple[int, str] | None:
@@ -219,7 +211,9 @@ def plot_tiles(fit: Fit, ax: Axes | None) -> Figure:
     if not cost.error:
         canvas.star(ax, counts.index(own), cost.length if _counts_length(fit) else cost.embeddings)
     if cost.bookkeeping:
-        title += f" It has {cost.embeddings} embeddings + {cost.bookkeeping} bookkeeping tokens"
+        title += (
+            f" The image is {cost.embeddings} embeddings + {cost.bookkeeping} bookkeeping tokens"
+        )
         title += "." if _counts_length(fit) else ", which are not charged."
     _draw_limit(ax, fit, lengths.max())
     room = canvas.size_of(ax)[0] / (0.085 * len(str(counts[-1])) + 0.12)
@@ -332,19 +326,19 @@ def plot_scheduler(fit: Fit, ax: Axes | None) -> Figure:
     ax = canvas.axes(ax, 3.2, left=1.15)
     for x, step in enumerate(shown):
         for y, work in enumerate((step.image, step.text) if step else ()):
-            tone = _STEP_TONES.get(work.state, "info")
-            state = work.state if tone == "info" else b.Status(tone, work.state)
+            status = earned(b.Status(_STEP_TONES.get(work.state, "info"), work.state), fit)
+            state = status.text if status.tone == "info" else status
             read = f"{100 * work.computed // work.prompt}% prefilled"
             text = f"{state}\n+{counted(work.tokens, 'token')}\n{read}"
             if work.state:
-                canvas.tile(ax, x, y, tone, text, fontsize=9 if len(shown) <= 6 else 7.5)
+                canvas.tile(ax, x, y, status.tone, text, fontsize=9 if len(shown) <= 6 else 7.5)
     ax.set_xticks(range(len(shown)), [str(step.number) if step else "…" for step in shown])
     ax.set_yticks((0, 1), (f"request with\nthe {kind}", "text request\nbehind it"))
     ax.set(xlim=(-0.5, len(shown) - 0.5), ylim=(1.5, -0.5))
     canvas.bare(ax)
     prefill = counted(len(fit.verdict.progress), "step")
     title = (
-        f"The {kind} request hangs forever at its {kind} and still counts as running, while the "
+        f"The {kind} request stops at its {kind} and still counts as running, while the "
         "text request behind it finishes."
         if fit.outcome == "hang"
         else f"The {kind} is encoded, the prefill takes {prefill}, and both requests finish."
@@ -358,7 +352,7 @@ def plot_releases(fit: Fit, ax: Axes | None) -> Figure:
     spans = [list(rows) for _, rows in groups]
     ax = canvas.axes(ax, 1.55 + 0.38 * len(spans), left=1.7)
     for y, span in enumerate(spans):
-        first, status = span[0], cause_status(span[0].cause)
+        first, status = span[0], earned(cause_status(span[0].cause), fit)
         canvas.tile(ax, 0, y, status.tone, "")
         canvas.write(ax, -0.455, y, str(status), ha="left")
         budget = f"at least {first.budget}" if first.cause == "not-checked" else first.budget
@@ -374,5 +368,5 @@ def plot_releases(fit: Fit, ax: Axes | None) -> Figure:
         releases = [row.release for row in rows]
         if cause:
             faults.append(f"{cause_status(cause).text} on {b.from_to(releases[0], releases[-1])}")
-    title = f"{fit.cost.size_text}: {'; '.join(faults) or 'fits on every release'}."
+    title = f"{fit.cost.size_text}: {'; '.join(faults) or 'within the budget on every release'}."
     return canvas.finish(ax, title, fit, "vLLM releases, with the same flags and GPU")

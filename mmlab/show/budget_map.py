@@ -12,7 +12,7 @@ from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import plot_view, table_view, text_view
 from mmlab.show.tables import DataFrame, data_frame
-from mmlab.show.verdict import cause_status
+from mmlab.show.verdict import cause_status, earned, verdict_blocks
 
 MAP_AXES = "width (px, log scale)", "height (px, log scale)"
 _HATCHES = ("///", "xxx", "\\\\\\", "...")
@@ -34,12 +34,11 @@ _OTHER_FRAME_STYLE = ("#BDBDBD", "++")
 @text_view(BudgetMap)
 def map_blocks(sizes: BudgetMap) -> list[b.Block]:
     rows: list[list[b.Cell]] = [
-        [size.name, f"{size.width}×{size.height}", cause_status(size.cause)]
+        [size.name, f"{size.width}×{size.height}", earned(cause_status(size.cause), sizes)]
         for size in sizes.common
     ]
-    tones = [cause_status(cause).tone for cause in sizes.causes]
-    banner = b.Banner(min(tones, key=("bad", "info", "good").index), "Image sizes", sizes.summary)
-    return [banner, b.Table(("kind", "size", "verdict"), rows), *b.footer(sizes.basis)]
+    table = b.Table(("kind", "size", "outcome"), rows)
+    return [*verdict_blocks(sizes, "Image sizes"), table, *b.footer(sizes.basis)]
 
 
 @table_view(BudgetMap)
@@ -150,7 +149,7 @@ def draw_map(sizes: BudgetMap, ax: Axes | None, starred: tuple[int, int] | None 
 
 def map_title(sizes: BudgetMap) -> str:
     count = len(sizes.widths)
-    return sizes.summary + (f" Only {count} × {count} sizes were tried." if count < 50 else "")
+    return sizes.answer + (f" Only {count} × {count} sizes were tried." if count < 50 else "")
 
 
 @plot_view(BudgetMap, "map")

@@ -12,9 +12,11 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from mmlab.core.result import Basis, Result
+from mmlab.core.finding import headline_findings
+from mmlab.core.result import Basis, CaseResult, Result
 from mmlab.show.blocks import GLYPHS, Tone
-from mmlab.show.footer import origin_of
+from mmlab.show.footer import origin_of, public_text
+from mmlab.show.verdict import caveat
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes as Axes
@@ -176,7 +178,7 @@ def _wrapped(paragraphs: Sequence[str], columns: int) -> str:
     for paragraph in paragraphs:
         # A quoted token that starts with a space stays on one line.
         text = re.sub(r"(?<=[ (]') ", "\N{NO-BREAK SPACE}", paragraph)
-        lines += textwrap.wrap(legible(text), max(columns, _FEWEST_COLUMNS), **style)
+        lines += textwrap.wrap(legible(text).strip(), max(columns, _FEWEST_COLUMNS), **style)
     return "\n".join(lines)
 
 
@@ -219,6 +221,19 @@ def _frame(figure: Figure, title: Sequence[str], footer: Sequence[str]) -> None:
     foot.set_position((_MARGIN / width, _MARGIN / 2 / height))
 
 
+def _title(title: str, source: Result | Basis) -> list[str]:
+    """Return the title's paragraphs. Whatever a figure of a case shows, the verdict comes first."""
+    if not isinstance(source, CaseResult):
+        return [title]
+    paragraphs = [title]
+    if verdict := caveat(source):
+        is_repeated = any(
+            title == finding.message for finding in headline_findings(source.findings)
+        )
+        paragraphs = [str(verdict)] if is_repeated else [str(verdict), title]
+    return [public_text(paragraph, source) for paragraph in paragraphs]
+
+
 def finish(
     ax: Axes, title: str, source: Result | Basis, xlabel: str = "", ylabel: str = ""
 ) -> Figure:
@@ -230,8 +245,9 @@ def finish(
         ax.set_ylabel(ylabel, fontsize=10, parse_math=False)
     origin, assumptions = origin_of(source)
     if figure.get_gid() == _OURS:
-        _frame(figure, [title], [origin, assumptions])
+        _frame(figure, _title(title, source), [origin, assumptions])
     else:
-        text = _wrapped([title, f"({origin})"], columns=int(size_of(ax)[0] * 12))
+        columns = int(size_of(ax)[0] * 12)
+        text = _wrapped([*_title(title, source), f"({origin})"], columns)
         ax.set_title(text, loc="left", fontsize=10, parse_math=False, color=INK)
     return figure

@@ -2,12 +2,13 @@
 
 from mmlab.analysis.diagnose import Diagnosis
 from mmlab.core.errors import MmlabError
-from mmlab.core.finding import Finding
+from mmlab.core.finding import NOT_CHECKED, Finding
 from mmlab.show import blocks as b
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import draw, plot_view, table_view, text_view
 from mmlab.show.reading import reading_blocks
 from mmlab.show.tables import DataFrame, data_frame
+from mmlab.show.verdict import verdict_blocks
 
 _COLUMNS = ("code", "severity", "message", "fix", "evidence", "how", "source", "outcome", "image")
 _FIT_PLOTS = {
@@ -18,48 +19,27 @@ _FIT_PLOTS = {
 }
 
 
-def _finding(finding: Finding, found: Diagnosis) -> list[b.Block]:
-    blocks: list[b.Block] = [
-        b.Banner(
-            b.SEVERITIES[finding.severity], f"{finding.code} ({finding.severity})", finding.message
-        )
-    ]
-    if finding.evidence:
-        blocks.append(b.Line("Evidence", finding.evidence))
-    blocks.append(
-        b.Line(
-            "Fix (checked by calculation, not run)" if finding.passing else "Advice", finding.fix
-        )
-    )
-    if finding.passing and finding.passing.deployment.flags() != found.deployment.flags():
+def _fix(finding: Finding, diagnosis: Diagnosis) -> list[b.Block]:
+    label = "Fix (checked by calculation, not run)" if finding.passing else "Advice"
+    blocks: list[b.Block] = [b.Line(label, finding.fix)]
+    if finding.passing and finding.passing.deployment.command() != diagnosis.deployment.command():
         blocks.append(b.Code(finding.passing.deployment.command()))
-    source = f" Source: {finding.source}" if finding.source else ""
-    if finding.code != "not-checked":
+    if finding.code != NOT_CHECKED:
+        source = f" Source: {finding.source}" if finding.source else ""
         blocks.append(b.Small(f"Known from: {finding.how}.{source}"))
     return blocks
 
 
 @text_view(Diagnosis)
-def diagnosis_blocks(found: Diagnosis) -> list[b.Block]:
-    blocks = reading_blocks(found)
-    if found.status == "no fault found":
-        blocks.append(b.Banner("good", "No fault found", found.summary))
-    # Beside a fault that is there, even a warning of what might be is a distraction.
-    folded = [
-        e for e in found.findings if e.hypothetical and (found.errors or e.severity == "note")
-    ]
-    for finding in found.findings:
-        if finding not in folded:
-            blocks += _finding(finding, found)
-    if folded:
-        title = f"With another GPU, release or image: {', '.join(each.code for each in folded)}"
-        blocks.append(b.Fold(title, [block for each in folded for block in _finding(each, found)]))
-    if not found.errors and not found.symptom:
-        advice = "it takes a running model to say why: mmlab.triage(engine, request), notebook 3."
+def diagnosis_blocks(diagnosis: Diagnosis) -> list[b.Block]:
+    blocks = reading_blocks(diagnosis)
+    blocks += verdict_blocks(diagnosis, "No fault found", lambda finding: _fix(finding, diagnosis))
+    if not diagnosis.errors and not diagnosis.symptom:
+        advice = "only a running model can tell why: mmlab.triage(engine, request), notebook 3."
         blocks.append(b.Line("If the output is empty or loops", advice))
-    if found.sharpen:
-        blocks.append(b.Line("For a firmer answer, add", "; ".join(found.sharpen) + "."))
-    return blocks + b.footer(found.basis)
+    if diagnosis.sharpen:
+        blocks.append(b.Line("For a more certain answer, add", "; ".join(diagnosis.sharpen) + "."))
+    return blocks + b.footer(diagnosis.basis)
 
 
 @table_view(Diagnosis)

@@ -1,6 +1,6 @@
-"""The words under a figure: how it is known, and for which model, release, GPU and flags.
+"""A figure's footer: how the result is known, and for which model, release, GPU and flags.
 
-A figure is made to be posted, so its footer names no host, served name or folder.
+Figures get posted, so their text names no host, served name or folder.
 """
 
 import os
@@ -18,11 +18,12 @@ from mmlab.show.blocks import shorten
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w-]*/[\w.-]+")
 _PRIVATE_FLAG = re.compile(r"host|port$|addr|name|path|dir|revision")
 _WORD_FLAGS = ("dtype", "chat_template_content_format", "quantization", "max_model_len")
-_URL_OR_PATH = re.compile(r"""\w+://[^\s'"]+|(?<![\w.])(?:~|\.{1,2})?/[\w.-][^\s'",]*""")
+# An endpoint such as /v1/completions is no one's folder.
+_URL_OR_PATH = re.compile(r"""\w+://[^\s'"]+|(?<![\w.])(?:~|\.{1,2})?/(?!v1\b)[\w.-][^\s'",]*""")
 
 
 def _is_public(value: Any, choices: tuple[str, ...] = ()) -> bool:
-    """Return whether a value holds only numbers, truth values and vLLM's own choices."""
+    """Return whether a value holds only numbers, booleans and vLLM's own choices."""
     if isinstance(value, dict):
         return all(map(_is_public, value.values()))
     if isinstance(value, (list, tuple)):
@@ -74,25 +75,38 @@ def _public_model(model: str, served_names: list[str]) -> str:
     return model
 
 
+def _basis(source: Result | Basis) -> Basis:
+    return source if isinstance(source, Basis) else source.basis
+
+
+def _served_names(source: Result | Basis) -> list[str]:
+    deployment = getattr(source, "deployment", None)
+    if deployment is None:
+        return []
+    served = deployment.flags().get("served_model_name", [])
+    names = map(str, served if isinstance(served, list) else [served])
+    return [name for name in names if name != deployment.model]
+
+
+def public_text(text: str, source: Result | Basis) -> str:
+    """Return the text without URLs, paths, and the private names and values of the result."""
+    model, private = _basis(source).model, _served_names(source)
+    if _public_model(model, private) != model:
+        private.append(model)
+    if deployment := getattr(source, "deployment", None):
+        private += map(str, _private_values(deployment).values())
+    text = _URL_OR_PATH.sub(HIDDEN, redact(text))
+    for value in sorted(filter(None, private), key=len, reverse=True):
+        text = re.sub(rf"(?<![\w-]){re.escape(value)}(?![\w-])", HIDDEN, text)
+    return text
+
+
 def origin_of(source: Result | Basis) -> tuple[str, str]:
     """Return where a result comes from, and what it assumes."""
-    basis = source if isinstance(source, Basis) else source.basis
-    deployment = getattr(source, "deployment", None)
-    private = _private_values(deployment) if deployment else {}
-    served = private.get("served_model_name", [])
-    names = [str(name) for name in (served if isinstance(served, list) else [served])]
-    names = [name for name in names if not deployment or name != deployment.model]
-    model = _public_model(basis.model, names)
+    basis = _basis(source)
+    model = _public_model(basis.model, _served_names(source))
     versions = tuple(version.partition(" at ")[0] for version in basis.versions)  # "vLLM at HOST"
     parts = [str(replace(basis, model=model, versions=versions))]
-    if isinstance(source, Result) and deployment:
+    if isinstance(source, Result) and (deployment := getattr(source, "deployment", None)):
         parts += _setup(source, deployment)
-    notes = redact(" ".join(basis.assumptions))
-    withheld = [
-        *names,
-        *map(str, private.values()),
-        *([basis.model] if model != basis.model else []),
-    ]
-    for text in sorted(withheld, key=len, reverse=True):
-        notes = re.sub(rf"(?<![\w-]){re.escape(text)}(?![\w-])", HIDDEN, notes) if text else notes
-    return " · ".join(parts), _URL_OR_PATH.sub(HIDDEN, notes)
+    return " · ".join(parts), public_text(" ".join(basis.assumptions), source)

@@ -4,12 +4,14 @@ from typing import Any
 
 from mmlab.analysis.memory import Load, Memory
 from mmlab.core.errors import MmlabError
+from mmlab.core.finding import Finding
 from mmlab.core.messages import counted
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import plot_view, table_view, text_view
 from mmlab.show.tables import DataFrame, data_frame
+from mmlab.show.verdict import verdict_blocks
 from mmlab.simulate.memory.flags import GIB
 from mmlab.simulate.memory.verdict import gib
 
@@ -25,11 +27,11 @@ _LINE_STYLES = ((canvas.BLUE, "-"), (canvas.RED, "--"), (canvas.GREEN, ":"))
 _BAR = (0.75, 0.8, 8.0, 0.9)
 
 
-def _banner(memory: Memory) -> b.Banner:
-    if finding := memory.finding:
-        label = f"{finding.code} ({finding.severity})"
-        return b.Banner(b.SEVERITIES[finding.severity], label, memory.summary)
-    return b.Banner("good", "Enough memory", memory.summary)
+def _fixes(finding: Finding, memory: Memory) -> list[b.Block]:
+    if not (memory.finding and finding.code == memory.finding.code and memory.cures):
+        return []
+    rows = [[option.cost, option.fix] for option in memory.cures]
+    return [b.Table(("fix, cheapest first", "checked by calculation, not run"), rows)]
 
 
 def _parts(memory: Memory) -> b.Table:
@@ -66,14 +68,12 @@ def memory_blocks(memory: Memory) -> list[b.Block]:
         f"{memory.max_model_len:,} tokens take {gib(memory.kv_bytes_per_request)} of KV cache, "
         f'so vLLM\'s "Maximum concurrency" is {memory.concurrency:.2f}x.'
     )
-    blocks: list[b.Block] = [_banner(memory), _parts(memory), b.Line("A full request", longest)]
+    blocks = verdict_blocks(memory, "Enough memory", lambda finding: _fixes(finding, memory))
+    blocks += [_parts(memory), b.Line("A full request", longest)]
     if memory.longest_context:
         blocks.append(b.Line("Longest context", f"about {memory.longest_context:,} tokens."))
     if memory.load:
         blocks.append(_load(memory.load, memory))
-    if memory.cures:
-        rows = [[option.cost, option.fix] for option in memory.cures]
-        blocks.append(b.Table(("fix, cheapest first", "checked by calculation, not run"), rows))
     return blocks + b.footer(memory.basis)
 
 
@@ -143,14 +143,14 @@ def plot_memory(memory: Memory, ax: Axes | None) -> Figure:
     bar, by_size, by_tiles = canvas.panels(ax, places)
     _draw_bar(memory, bar)
     _draw_curves(memory, by_size, by_tiles)
-    return canvas.finish(ax or bar, memory.summary, memory)
+    return canvas.finish(ax or bar, memory.answer, memory)
 
 
 @plot_view(Memory, "bar")
 def plot_bar(memory: Memory, ax: Axes | None) -> Figure:
     (bar,) = canvas.panels(ax, [_BAR])
     _draw_bar(memory, bar)
-    return canvas.finish(ax or bar, memory.summary, memory)
+    return canvas.finish(ax or bar, memory.answer, memory)
 
 
 @plot_view(Memory, "concurrency")

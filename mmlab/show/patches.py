@@ -225,8 +225,6 @@ def _title(trace: Trace, panels: Sequence[_Panel]) -> str:
         subject = f"The {trace.patches[0].width}×{trace.patches[0].height} image becomes"
     about = "about " if trace.weights else ""
     title = f"{subject} {embeddings:,} embeddings in a prompt of {about}{trace.total:,} tokens."
-    if trace.verdict == "error":
-        title += " vLLM fails on this request before the model sees them."
     if not all(panel.placed for panel in panels):
         title += f" {UNKNOWN_BOXES}"
     if padding := sum(map(_padding_embeddings, trace.patches)):

@@ -13,6 +13,7 @@ from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import plot_view, table_view, text_view
 from mmlab.show.tables import DataFrame, records
+from mmlab.show.verdict import verdict_blocks
 
 _MAX_ROWS = 10  # for each kind of problem
 
@@ -32,7 +33,7 @@ def _tile_counts(scan: Scan) -> str:
 
 @text_view(Scan)
 def scan_blocks(scan: Scan) -> list[b.Block]:
-    blocks: list[b.Block] = [b.Banner("bad" if scan.problems else "good", "Scan", scan.summary)]
+    blocks = verdict_blocks(scan, "Scan")
     if scan.flags:
         label = "Flags that admit " + ("the rest" if scan.beyond_flags else "them all")
         blocks.append(b.Line(label, scan.deployment.spell(scan.flags)))
@@ -90,7 +91,7 @@ def plot_distribution(scan: Scan, ax: Axes | None) -> Figure:
     ax.set_ylim(0, top)
     ax.locator_params("y", integer=True)
     canvas.legend_above(ax, columns=5)
-    return canvas.finish(ax, scan.summary, scan, "image tokens per item", "items")
+    return canvas.finish(ax, scan.answer, scan, "image tokens per item", "items")
 
 
 @plot_view(Scan, "tiles")
@@ -108,5 +109,5 @@ def plot_tiles(scan: Scan, ax: Axes | None) -> Figure:
     ax.margins(y=0.1)
     ax.locator_params("y", integer=True)
     usual = counted(tiles[images.index(max(images))], scan.unit)
-    title = f"The most common grid has {usual}, and the largest {largest:,}. {scan.summary}"
+    title = f"The most common grid has {usual}, and the largest {largest:,}. {scan.answer}"
     return canvas.finish(ax, title, scan, f"{scan.unit}s per image", "images")

@@ -8,6 +8,7 @@ import numpy as np
 
 from mmlab.core.case import FIXES
 from mmlab.core.errors import MmlabError
+from mmlab.core.finding import Finding
 from mmlab.core.request import Message
 from mmlab.core.trace import Range, Trace
 from mmlab.show import blocks as b
@@ -18,7 +19,7 @@ from mmlab.show.catalogue import plot_view, table_view, text_view
 from mmlab.show.chips import Mark, chips, kind_of, label
 from mmlab.show.patches import draw_patches
 from mmlab.show.tables import DataFrame, data_frame
-from mmlab.show.verdict import OUTCOMES
+from mmlab.show.verdict import verdict_blocks
 
 _MAX_ROWS = 12
 
@@ -143,15 +144,13 @@ def _stages(trace: Trace) -> dict[str, list[b.Block]]:
 
 @text_view(Trace)
 def trace_blocks(trace: Trace) -> list[b.Block]:
-    status = OUTCOMES[trace.verdict]
-    if trace.verdict == "same" and not trace.checked:
-        status = OUTCOMES["not checked"]
-    fix = "" if trace.fix == "released" else f" ({FIXES[trace.fix]})"
-    blocks: list[b.Block] = [b.Banner(status.tone, status.text.capitalize() + fix, trace.summary)]
-    if trace.error and trace.cause != "template-refused":
-        blocks.append(b.Code(trace.error))
-    if trace.workaround:
-        blocks.append(b.Line("Workaround", trace.workaround))
+    def workaround(finding: Finding) -> list[b.Block]:
+        applies = finding.code == trace.cause
+        return [b.Line("Workaround", trace.workaround)] if applies and trace.workaround else []
+
+    blocks = verdict_blocks(trace, "Same", workaround)
+    if trace.fix != "released":
+        blocks.append(b.Line("Calculated", f"{FIXES[trace.fix]}."))
     for number, (title, stage) in enumerate(_stages(trace).items(), 1):
         blocks.append(b.Fold(f"{number}. {title}", stage, open=True))
     return blocks + b.footer(trace.basis)
@@ -189,7 +188,7 @@ def plot_boundary(trace: Trace, ax: Axes | None) -> Figure:
     if not (trace.miss or trace.ranges):
         reason = trace.summary if trace.request.images else "The request has no image."
         raise MmlabError(f"There is no image boundary to draw. {reason}")
-    return finish(draw_boundaries(trace, ax), trace.summary, trace)
+    return finish(draw_boundaries(trace, ax), trace.answer, trace)
 
 
 @plot_view(Trace, "patches")

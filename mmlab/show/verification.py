@@ -12,7 +12,7 @@ from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import plot_view, table_view, text_view
 from mmlab.show.tables import DataFrame, Row, data_frame
-from mmlab.show.verdict import OUTCOMES
+from mmlab.show.verdict import OUTCOMES, earned, verdict_blocks
 
 _FIELDS = {
     "outcome": "outcome",
@@ -31,7 +31,7 @@ def _status(run: Verification, side: Behaviour) -> b.Status:
         return OUTCOMES["not checked"]
     state = side.state(run.float16_overflows)
     drifts = run.equals_processor is False and side.ids == run.measured.ids
-    return OUTCOMES["drift" if state == "ok" and drifts else state]
+    return earned(OUTCOMES["drift" if state == "ok" and drifts else state], run)
 
 
 def _ids(ids: tuple[int, ...], other: tuple[int, ...] | None) -> str:
@@ -63,7 +63,7 @@ def _agreement(run: Verification, name: str) -> b.Status:
         return b.Status("bad", "differs")
     if name in run.calculated.unchecked or (name == "error" and run.calculated.error is None):
         return b.Status("info", "not compared")
-    return b.Status("good", "agrees")
+    return earned(b.Status("good", "agrees"), run)
 
 
 @text_view(Verification)
@@ -74,9 +74,8 @@ def verification_blocks(run: Verification) -> list[b.Block]:
         for name, title in _FIELDS.items()
         if getattr(real, name) is not None or getattr(expected, name) is not None
     ]
-    tone = _status(run, real).tone if run.agrees else "warn"
-    banner = b.Banner(tone, "Verified" if run.agrees else "Disagreement", run.summary)
-    return [banner, b.Table(("", "real vLLM", "calculated", ""), rows), *b.footer(run.basis)]
+    table = b.Table(("", "real vLLM", "calculated", ""), rows)
+    return [*verdict_blocks(run, "Verified"), table, *b.footer(run.basis)]
 
 
 @text_view(Bisection)
@@ -138,7 +137,7 @@ def _draw_runs(runs: Sequence[Verification], ax: Axes | None) -> Axes:
 
 @plot_view(Verification, "runs")
 def plot_run(run: Verification, ax: Axes | None) -> Figure:
-    return canvas.finish(_draw_runs([run], ax), run.summary, run, "vLLM release")
+    return canvas.finish(_draw_runs([run], ax), run.answer, run, "vLLM release")
 
 
 @plot_view(Bisection, "runs")
