@@ -13,7 +13,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from mmlab.reports.public_names import PUBLISHERS, RECORD
+from mmlab.reports.public_names import POLICY, SOURCE_NAMES
 from scripts.error_sites import RELEASES, ROOT, unpacked
 
 MORE_RELEASES = {"vllm": ("0.10.1", "0.14.0", "0.26.0"), "transformers": ("4.53.2",)}
@@ -27,7 +27,7 @@ STANDARD_LIBRARY = ("asyncio", "concurrent", "multiprocessing", "json", "importl
 _NEVER_SERVES = re.compile(r"(?:^|/)(?:tests?|testing|onnx|ao|fx|_inductor|_export|f2py)/")
 _FUNCTION = re.compile(r"(?m)^\s*(?:async )?def (\w+)")
 _CLASS = re.compile(r"(?m)^\s*class (\w+)")
-_HUB_ID = re.compile(rf"\b(?:{'|'.join(PUBLISHERS)})/[\w.-]*\w", re.ASCII)
+_HUB_ID = re.compile(rf"\b(?:{'|'.join(POLICY['publishers'])})/[\w.-]*\w", re.ASCII)
 
 
 def package_folders(sources: Path) -> Iterator[Path]:
@@ -51,7 +51,7 @@ def record(sources: Path) -> None:
             names["classes"].update(_CLASS.findall(source))
             names["models"].update(_HUB_ID.findall(source))
     text = json.dumps({key: sorted(values) for key, values in names.items()})
-    RECORD.write_bytes(gzip.compress(text.encode(), mtime=0))
+    SOURCE_NAMES.write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 if __name__ == "__main__":

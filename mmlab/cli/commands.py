@@ -109,7 +109,7 @@ def _check_output(args: Namespace, flag: str, *endings: str) -> None:
 
 def _case_arguments(args: Namespace) -> dict[str, Any]:
     if args.report:
-        from mmlab.reports.files import ENDINGS
+        from mmlab.reports.report import ENDINGS
 
         _check_output(args, "report", *ENDINGS)
     names = (*_DEPLOYMENT_ARGUMENTS, "model", "images", "fetch")

@@ -1,9 +1,14 @@
-"""Finds keys, tokens and passwords in text, and removes them wherever they recur."""
+"""Finds keys, tokens and passwords in text, and removes them. Nothing here uses the network.
+
+`Secrets` is precise enough to run on a paste as it is read. `scrub` builds on it for text that is
+to be published, and would rather hide too much.
+"""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from mmlab.core.errors import MmlabError
@@ -31,7 +36,8 @@ _MORE_KEYS = (
     rf"(?P<more>(?:{_QUOTE}?,?\s{{1,40}}{_QUOTE}?(?=\w*[\d-])[A-Za-z][\w-]{{5,}}+(?!{_WORD}))*)"
 )
 _TOKENS = (
-    r"(?:hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|nvapi-|gsk_)[\w-]{16,}"
+    r"(?:hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|nvapi-|gsk_|glpat-|xai-)[\w-]{16,}"
+    r"|[sr]k_(?:live|test)_[\w-]{16,}"
     r"|AKIA[0-9A-Z]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+"
 )
 # Each pattern marks a secret as "value". It is tried only on text that has one of its hints,
@@ -39,7 +45,7 @@ _TOKENS = (
 _PLACES = [
     (hints.split(), re.compile(pattern))
     for hints, pattern in (
-        ("_ - akia aiza eyj", rf"\b(?P<value>{_TOKENS})"),
+        ("_ - akia aiza eyj", rf"(?a)\b(?P<value>{_TOKENS})"),
         ("key token password", rf"--(?:api[-_]key|hf[-_]token|token|password){_GAP}{_VALUE}"),
         ("key token passw secret credential", rf"(?i)(?:{_NAMES}){_IS}{_VALUE}"),
         ("value", rf"(?i)(?:{_NAMES}){_GAP}value{_IS}{_VALUE}"),
@@ -64,6 +70,52 @@ _PLACEHOLDER = re.compile(
     r"|api[-_]?key|os\..*|\d{1,7}|[a-z]{1,7}|.{0,5}"
 )
 _MOST_SECRETS = 200
+
+# The patterns below are for `scrub`. They are matched as ASCII, so a Chinese letter ends a word.
+_BLOBS = (
+    r"(?s)-----BEGIN [A-Z0-9 ]{1,40}-----.*?(?:-----END [A-Z0-9 ]{1,40}-----|\Z)",
+    r"(?:data:[\w/+.;=-]{0,80})?base64,[\w+/=%-]*(?:\r?\n[\w+/=]{16,})*",
+    # Bare base64 has mixed case, unlike a long run of one letter or digit.
+    r"(?<![\w+/])(?=[\w+/]{0,200}[a-z])(?=[\w+/]{0,200}[A-Z])[\w+/]{60,}=*"
+    r"(?:(?:\r?\n|\\n)(?:[\w+/]{16,}=*|[\w+/]+=+))*",
+    r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+)
+_URL = r"""\b(?:[a-zA-Z][\w+.-]{0,20}:(?:\\?/){2}|www\.)[^\s"'<>]*[^\s"'<>.,;:)\]\\]"""
+_DOMAINS = "com|net|org|io|ai|co|dev|app|cloud|edu|gov|cn|de|uk|example|internal|local|svc|corp|lan"
+_URL_PATH = r"[!#-&(-~]*"
+_LOCATIONS = {
+    "email": r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+",
+    "IPv4": rf"(?<![\w.])[1-9]\d{{0,2}}(?:\.\d{{1,3}}){{3}}(?!\w|\.\d)(?::\d+)?(?:/{_URL_PATH})?",
+    "IPv6": r"(?i)(?<![\w:])(?:(?:[0-9a-f]{1,4}:){7}|(?:[0-9a-f]{1,4}:){1,6}:)[0-9a-f:]{1,31}\b",
+    "host": rf"(?<![\w.-])(?:[\w-]{{1,63}}\.){{1,8}}(?:{_DOMAINS})(?![\w-]|\.\w)"
+    rf"(?:[:/]{_URL_PATH})?",
+    "host and port": rf"(?<![\w.-])[a-z][\w.-]{{2,80}}:\d{{4,5}}\b(?:/{_URL_PATH})?",
+    "quoted path": r"""(?<=['"])(?:~?/|[A-Za-z]:\\)[^'"\n]{1,300}[/\\][^'"\n]{1,200}(?=['"])""",
+    "path": r"""(?<![\w<>)\]/.])(?:~|\.{0,2})/[\w.@%+-]+[/.?][^\s"'<>),;]+""",
+    "Windows path": r"""(?:\b[A-Za-z]:\\|(?<![\w\\])\\\\[\w.-]+\\)[^\s"'<>]+""",
+    "query": r"""\?[\w-]+=[^\s"'<>)]+""",
+}
+# Labels after which a log may have a harmless value, but prose probably has a secret.
+_LABEL_END = r"""\\?["'*`]{0,2}\s{0,3}[:=：](?:\*\*)?\s{0,3}\[?\\?"""
+_PROSE_VALUE = r"""(?:"[^"\n]{1,500}"|'[^'\n]{1,500}'|[^\s"',;\])}]+)"""
+_LABELLED = (
+    (rf"""(?:authorization|cookie){_LABEL_END}["']?""", r"""[^"'\n]+"""),
+    (rf"(?:passw(?:or)?d|passphrase|secret|密码)(?:{_LABEL_END}| is )", _PROSE_VALUE),
+    (
+        rf"(?:token|keys?|pwd|_pass|auth|sig|signature){_LABEL_END}",
+        rf"""(?=["']?[^\s"',]{{6}}){_PROSE_VALUE}""",
+    ),
+    (rf"""\b(?:host|hostname|user|username){_LABEL_END}(?=["'])""", _PROSE_VALUE),
+)
+_IN_ERRORS = {
+    "quoted file": r"""['"][^'"\n]{1,200}\.[A-Za-z]\w{1,11}['"](?! (?:object|has))""",
+    "relative path": r"(?<![\w.@%+-])[\w.@%+-]{1,200}(?:/[\w.@%+=-]+)+",
+    "file": r"(?i)(?<![^\s(])[^\s(]{1,200}\.(?:jpe?g|png|webp|gif|bmp|tiff?|avif|heic|pdf|mp[34]"
+    r"|mov|avi|mkv|webm|wav|flac|ogg|jsonl?|ya?ml|txt|csv|log|jinja|pem|key|gguf|safetensors|bin"
+    r"|pt|py)\b",
+    "variable's value": r"(?<=\b[A-Z]{2})[A-Z0-9_]{0,60}=[^\s,;]+",
+}
+_WINDOW, _OVERLAP = 1000, 250  # some of detect-secrets' patterns are quadratic in the length
 
 
 def is_secret_name(name: str) -> bool:
@@ -154,3 +206,68 @@ def redact(text: str) -> str:
     """Return text that no reader has cleaned, such as a child's output, fit to be shown."""
     hidden = Secrets(text).hide(text)
     return without_home(hidden.replace(f"://{HIDDEN}@", "://").replace(f"?{HIDDEN}", ""))
+
+
+@cache
+def _vendor_patterns() -> list[re.Pattern[str]]:
+    """Return detect-secrets' patterns. Its engine is not used, since it tries keys online."""
+    from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
+    from detect_secrets.plugins.base import RegexBasedDetector
+
+    plugins: Iterable[type] = get_mapping_from_secret_type_to_class().values()
+    detectors = [plugin() for plugin in plugins if issubclass(plugin, RegexBasedDetector)]
+    return [pattern for detector in detectors for pattern in detector.denylist]
+
+
+def _hide_vendor_keys(text: str) -> str:
+    keys = {
+        match[0].strip(' \n=:"')
+        for start in range(0, len(text), _WINDOW - _OVERLAP)
+        for pattern in _vendor_patterns()
+        for match in pattern.finditer(text[start : start + _WINDOW])
+    }
+    for key in keys:
+        if len(key) >= 4 and "hidden" not in key:
+            # A pattern may match only the start of a key.
+            text = re.sub(rf"{re.escape(key)}[\w+/=.-]*", HIDDEN, text, flags=re.ASCII)
+    return text
+
+
+def _looks_random(word: str) -> bool:
+    """Return whether letters and digits are mixed as in a key, and not as in Gemma3ForCausalLM."""
+    if len(word) < 12 or len(re.findall("[A-Za-z]", word)) < 3 or len(set(word)) < 4:
+        return False
+    numbers = re.findall(r"\d+", word)
+    case_changes = len(re.findall("[a-z][A-Z]", word))
+    return len(numbers) >= 3 or len("".join(numbers)) >= 4 or case_changes > len(word) / 5
+
+
+def _hide_if_random(run: re.Match[str]) -> str:
+    return HIDDEN if any(map(_looks_random, re.split("[_+/-]", run[0]))) else run[0]
+
+
+def _hide_private(pattern: str, text: str, is_public: Callable[[str], bool]) -> str:
+    def hide(match: re.Match[str]) -> str:
+        return match[0] if is_public(match[0].strip("'\"")) else HIDDEN
+
+    return re.sub(pattern, hide, text, flags=re.ASCII)
+
+
+def scrub(text: str) -> str:
+    """Return a prompt or an answer without keys, random words, base64, URLs, hosts and paths."""
+    secrets = Secrets(text)
+    for pattern in (*_BLOBS, _URL, *_LOCATIONS.values()):
+        text = re.sub(pattern, HIDDEN, text, flags=re.ASCII)
+    for label, value in _LABELLED:
+        pattern = rf"({label})(?!\W{{0,2}}(?:hidden\]|None\b|<))(?:{value})"
+        text = re.sub(pattern, rf"\1{HIDDEN}", text, flags=re.ASCII | re.IGNORECASE)
+    text = _hide_vendor_keys(secrets.hide(text))
+    return without_home(re.sub(r"[\w+/-]{12,}", _hide_if_random, text, flags=re.ASCII))
+
+
+def scrub_error(text: str, is_public: Callable[[str], bool]) -> str:
+    """Scrub an error line, and also hide variables' values and file names that are not public."""
+    text = scrub(text)
+    for pattern in _IN_ERRORS.values():
+        text = _hide_private(pattern, text, is_public)
+    return text

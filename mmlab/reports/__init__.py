@@ -1,1 +1,1 @@
-"""Results as attachments for a bug report."""
+"""Attachments for a public bug report."""

@@ -1,39 +1,44 @@
-"""A report as Markdown for vLLM's bug form, and as one HTML page."""
+"""Writes a report's files: Markdown, HTML, notebook, scripts, JSON and the zip of them all."""
 
 import base64
+import io
+import json
+import zipfile
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
+from mmlab.analysis.diagnose import Diagnosis, diagnose_case
 from mmlab.core.errors import MmlabError
 from mmlab.core.result import Result
-from mmlab.reports.bug_form import description_blocks, environment_blocks
-from mmlab.reports.contents import Contents
-from mmlab.show import blocks as b
-from mmlab.show.catalogue import draw, plot_kinds
-from mmlab.show.to_html import render
+from mmlab.core.storage import undamaged
+from mmlab.read.case import read_case
+from mmlab.reports import bug_form, images
+from mmlab.reports.no_gpu_script import no_gpu_script
+from mmlab.reports.script import script_of
+from mmlab.reports.stored import NOTEBOOK_DATA, Contents, from_json, to_json
+from mmlab.show.catalogue import blocks_of, draw, plot_kinds
+from mmlab.show.to_html import render, to_html
 from mmlab.show.to_markdown import escape, to_markdown
+from mmlab.show.to_text import to_text
 
-GITHUB_LIMIT = 65_536  # characters in an issue
-
-
-def _sections(contents: Contents) -> list[tuple[str, list[b.Block]]]:
-    """Under the labels of the form's fields."""
-    return [
-        ("Your current environment", list(environment_blocks(contents))),
-        ("🐛 Describe the bug", list(description_blocks(contents))),
-    ]
-
-
-def _heading(contents: Contents) -> str:
-    model = contents.reproduction.given.model if contents.reproduction else ""
-    name = model.rpartition("/")[2]
-    return f"{name}: {contents.title}" if name not in contents.title else contents.title
+NO_GPU = "_no_gpu.py"
+_LONGEST_ISSUE = 65_536  # characters, on GitHub
+_OPEN_DATA = "import json\n\nimport mmlab\n\nresults = mmlab.open_report(json.loads(DATA)).results"
+_DIAGNOSE = "mmlab.diagnose(found.request, model=found.public_model, serve=found.deployment)"
+_RECALCULATED = "The same case, recalculated. `mmlab.verify(again)` runs it on the real release."
+_NOT_RECALCULATED = (
+    "This finding depends on something that a report leaves out, such as the log or the model's "
+    "own files, so it is not recalculated here."
+)
 
 
-def markdown(contents: Contents) -> str:
-    text, left_out = f"## [Bug]: {escape(_heading(contents)[:300])}\n", 0
-    for title, blocks in _sections(contents):
+def _markdown(contents: Contents) -> str:
+    text, left_out = f"## [Bug]: {escape(bug_form.heading(contents)[:300])}\n", 0
+    for title, blocks in bug_form.sections(contents):
         for piece in (f"### {title}", *(to_markdown([block]) for block in blocks)):
             # Whole blocks only, so that no code fence is left open. Bytes are the stricter count.
-            if len((text + piece).encode(errors="replace")) < GITHUB_LIMIT - 300:
+            if len((text + piece).encode(errors="replace")) < _LONGEST_ISSUE - 300:
                 text += f"\n{piece}\n"
             else:
                 left_out += 1
@@ -42,21 +47,111 @@ def markdown(contents: Contents) -> str:
     return text
 
 
-def picture(result: Result) -> bytes | None:
+def _figure(result: Result) -> str | None:
+    """Return a result's default figure as a base64 PNG, if it has one."""
     from mmlab.show.canvas import to_png
 
     try:
-        return to_png(draw(result)) if plot_kinds(result) else None
+        return base64.b64encode(to_png(draw(result))).decode() if plot_kinds(result) else None
     except MmlabError:  # this result has nothing to draw
         return None
 
 
-def page(contents: Contents) -> str:
-    pictures = [
-        (result.summary[:300], base64.b64encode(png).decode())
-        for result in contents.results
-        if (png := picture(result))
-    ]
+def _page(contents: Contents) -> str:
+    figures = [(result.summary[:300], _figure(result)) for result in contents.results]
     return render(
-        "page.html", title=_heading(contents), pictures=pictures, sections=_sections(contents)
+        "page.html",
+        title=bug_form.heading(contents),
+        pictures=[(description, png) for description, png in figures if png],
+        sections=bug_form.sections(contents),
     )
+
+
+def _cell_output(result: Result) -> dict[str, str]:
+    blocks = blocks_of(result)
+    return {"text/html": to_html(blocks), "text/plain": to_text(blocks)}
+
+
+def _recalculated(diagnosis: Diagnosis, contents: Contents) -> Diagnosis | None:
+    """Return a fresh diagnosis, unless it would seem to contradict the report."""
+    if not diagnosis.public_model:
+        return None
+    case = read_case(diagnosis.request, model=diagnosis.public_model, serve=diagnosis.deployment)
+    again, finding = diagnose_case(case), contents.reproduction and contents.reproduction.finding
+    return again if not finding or finding.code in again.codes else None
+
+
+def _notebook(contents: Contents) -> str:
+    """Return a notebook with its outputs. It holds its own data, so it runs anywhere."""
+    from nbformat import v4
+
+    data = to_json(contents).decode()
+    contents = from_json(json.loads(data), "The report")  # the outputs show what the cells load
+    cells = [v4.new_markdown_cell(f"## {escape(contents.title)}\nInstall mmlab to run this again.")]
+
+    def add_code(source: str, output: dict[str, str] | None = None, **options: Any) -> None:
+        count = sum(cell.cell_type == "code" for cell in cells) + 1
+        outputs = [v4.new_output("execute_result", output, execution_count=count)] if output else []
+        cells.append(v4.new_code_cell(source, execution_count=count, outputs=outputs, **options))
+
+    add_code(NOTEBOOK_DATA.format(data), metadata={"jupyter": {"source_hidden": True}})
+    add_code(_OPEN_DATA)
+    for index, result in enumerate(contents.results):
+        if png := _figure(result):
+            add_code(f"mmlab.plot(results[{index}])", {"image/png": png, "text/plain": "<Figure>"})
+        add_code(f"results[{index}]", _cell_output(result))
+    if diagnosis := contents.diagnosis:
+        again = _recalculated(diagnosis, contents)
+        cells.append(v4.new_markdown_cell(_RECALCULATED if again else _NOT_RECALCULATED))
+        if again:
+            index = contents.results.index(diagnosis)
+            add_code(f"found = results[{index}]\nagain = {_DIAGNOSE}\nagain", _cell_output(again))
+    for number, cell in enumerate(cells):
+        cell.id = f"cell-{number}"
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    return str(v4.writes(v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}))) + "\n"
+
+
+def _no_gpu_script(contents: Contents) -> str | None:
+    harness = contents.reproduction and contents.reproduction.harness
+    return no_gpu_script(harness) if harness else None
+
+
+_WRITERS: dict[str, Callable[[Contents], str | None]] = {
+    ".md": _markdown,
+    ".py": lambda contents: script_of(contents.reproduction, contents.results),
+    NO_GPU: _no_gpu_script,
+    ".ipynb": _notebook,
+    ".html": _page,
+    ".json": lambda contents: to_json(contents).decode(),
+}
+
+
+def _zip(contents: Contents) -> bytes:
+    """Return all files as a zip. Each kept image is one member, to which the others refer."""
+    results, reproduction = images.without_pixels((contents.results, contents.reproduction))
+    without_images = replace(contents, results=results, reproduction=reproduction)
+    members = {
+        f"report{ending}": write_file(without_images if ending == ".ipynb" else contents, ending)
+        for ending in _WRITERS
+        if ending != ".json"
+    }
+    members["report.json"] = to_json(contents, embeds_images=False)
+    members |= images.take_out(contents.results)[1]
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in members.items():
+            if data is not None:
+                member = zipfile.ZipInfo(name)  # without a time, which would reveal a time zone
+                member.external_attr = 0o644 << 16
+                archive.writestr(member, data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def write_file(contents: Contents, ending: str) -> bytes | None:
+    """Return the file with this ending, or None if the report has no such script."""
+    if ending == ".zip":
+        return _zip(contents)
+    with undamaged("The report"):
+        text = _WRITERS[ending](contents)
+    return None if text is None else text.encode(errors="replace")

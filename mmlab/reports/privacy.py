@@ -1,237 +1,484 @@
-"""Results made fit for the public, field by field, as the allow-list says."""
+"""Turns results into what may be published, and lists the user's text that remains in them.
 
-import dataclasses
+Privacy follows from structure. A template is mmlab's own and is published. Each of its values is
+published only if it is a number, a public name or text that the report shows anyway. A plain
+string is someone else's words, so it is scanned for secrets and listed for review.
+"""
+
+import json
+import numbers
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmlab.analysis.diagnose import Diagnosis
-from mmlab.analysis.scan import Scan, Scanned
+from mmlab.analysis.scan import Scan
+from mmlab.analysis.verify import Verification
 from mmlab.core.behaviour import Behaviour
-from mmlab.core.deployment import Deployment
-from mmlab.core.errors import MmlabError
+from mmlab.core.finding import Finding
 from mmlab.core.gpus import find_gpu
-from mmlab.core.known_errors import recognise
-from mmlab.core.media import Image
+from mmlab.core.messages import Text, counted, join, say
 from mmlab.core.request import Message, Request
 from mmlab.core.result import Basis, Result, rewrite
-from mmlab.core.secrets import HIDDEN
+from mmlab.core.secrets import HIDDEN, scrub, scrub_error
 from mmlab.core.storage import to_plain
 from mmlab.core.trace import Trace
-from mmlab.diagnosis.neutral_text import is_neutral
-from mmlab.reports import environment, harmless, logs
-from mmlab.reports.allowed import FIELDS, Rule, map_fields, map_strings, name_of, strings_of
-from mmlab.reports.image_metadata import without_metadata
-from mmlab.reports.public_names import LOCAL_MODEL, public_frame, public_model
-from mmlab.reports.scrub import looks_random, scrub, scrub_error, without_addresses
-from mmlab.reports.spelled import without_spelled_secrets
-from mmlab.reports.vocabulary import foreign_words, words_of
-from mmlab.reports.without_text import PromptWords
-
-_CLASS_NAME = re.compile(
-    r"\b[A-Z][A-Za-z0-9_]{1,40}(?:For[A-Z][A-Za-z]+|Error|Exception|Config|Model)\b"
+from mmlab.generate.engines.base import Generation
+from mmlab.reports import public_names
+from mmlab.reports.allow_list import Rule, left_out, map_fields, map_strings
+from mmlab.reports.images import without_metadata
+from mmlab.reports.neutral_text import (
+    ORDINARY_ID,
+    PromptWords,
+    is_neutral,
+    texts_of,
+    with_note,
+    without_ids,
 )
-_QUOTE_OR_WORD = re.compile(r"""(?<!\w)'[^'\n]*'(?!\w)|"[^"\n]*"|\S*[^\s.,;:)]""")
-_FILE_NAME = re.compile(r".+\.[A-Za-z]\w{1,11}|\d{8,}")
+from mmlab.reports.public_names import LOCAL_MODEL, POLICY, is_public, strings_in
+
+_FLAGS = (*POLICY["engine_flags"], *POLICY["server_flags"])
+_OPTIONS = (*POLICY["sampling_options"], *POLICY["request_options"])
+_FREE_TEXT_OPTIONS = ("tools", "stop", "response_format")
+_TEMPLATE_OPTIONS = ("chat_template", "chat_template_kwargs", "documents")
+_SENTENCE_RULES = ("sentence", "template", "error")
+_KEY = re.compile(r"[A-Za-z][\w.-]{0,60}", re.ASCII)
+_SPECIAL_TOKEN = re.compile(r"<\|?/?[a-z_]{1,30}\|?>|\[/?[A-Z_]{1,20}\]")
+_FIRST_BLANK_ID = -(10**9)  # below any id of the outline tokenizer
+_PLACES = {
+    "Part": "the prompt",
+    "Request": "the request",
+    "Message": "a message",
+    "Trace": "the rendered prompt",
+    "Finding": "an error",
+    "Generation": "an answer",
+    "Outputs": "an answer",
+    "Deployment": "the serve command",
+}
 
 
-def _is_vllms_own(error: str | None) -> bool:
-    """Return whether the catalogue knows the error, whose words a prompt may share by chance."""
-    return bool(error and not foreign_words(error) and next(recognise(error, ""), None))
+class FreeText(NamedTuple):
+    where: str  # such as "the prompt"
+    text: str
 
 
-def _empty(owner: Any, name: str, value: Any) -> Any:
-    (field,) = (each for each in dataclasses.fields(owner) if each.name == name)
-    if field.default is not dataclasses.MISSING:
-        return field.default
-    return type(value)() if isinstance(value, (str, bytes, tuple, dict)) else None
+def _place(owner: Any, name: str) -> str:
+    return _PLACES.get(type(owner).__name__, f"a result's {name.replace('_', ' ')}")
 
 
-class _Publisher:
-    """First the values, by which it learns what is private. Then the text that may repeat them."""
+def _whole_texts(value: Any) -> list[str]:
+    """Return each string of a list, and an object such as a tool's definition as one text."""
+    if isinstance(value, (list, tuple)):
+        return [text for item in value for text in _whole_texts(item)]
+    if isinstance(value, dict):
+        return [json.dumps(value, ensure_ascii=False, default=str)] if value else []
+    return list(strings_in(value))
 
-    def __init__(
-        self, results: Sequence[Result], keep_images: bool, prompt: PromptWords | None
-    ) -> None:
-        self._prompt = prompt
+
+def _is_description(model: str) -> bool:
+    """Return whether a stored basis describes its models in words, instead of naming one."""
+    name = model.partition(" (")[0]
+    return type(model) is str and " " in name and "/" not in name and not os.path.exists(name)
+
+
+def _is_key(key: Any) -> bool:
+    return bool(_KEY.fullmatch(str(key))) and (is_public(str(key)) or scrub(str(key)) == key)
+
+
+def _settings(value: Any) -> Any:
+    """Return a JSON value with each string hidden, unless it is a public name."""
+    if isinstance(value, dict):
+        return {key: _settings(item) for key, item in value.items() if _is_key(key)}
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(_settings, value))
+    if value is None or isinstance(value, (int, float)):
+        return value
+    text = str(value)
+    return text if is_neutral(text) or is_public(text) else HIDDEN
+
+
+def _harmless(given: dict[str, Any], harmless_names: Collection[str]) -> dict[str, Any]:
+    """Return flags or options, with None for each value that is withheld."""
+    kept = {}
+    for name, value in given.items():
+        if isinstance(value, str) and value.startswith("{"):
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        is_harmless = isinstance(value, bool) or name in harmless_names
+        # vLLM would reject a value with a hidden part, whereas a chat template only prints it.
+        is_usable = _settings(value) == value or name == "chat_template_kwargs"
+        if _is_key(name):
+            kept[name] = _settings(value) if is_harmless and is_usable else None
+    return kept
+
+
+def _rebuilt_line(finding: Finding) -> Text | None:
+    """Return a known error's line in the catalogue's wording, or None for an unknown error."""
+    for raised in finding.traceback:
+        if raised.message:
+            return join([raised.type.rpartition(".")[2], raised.message], ": ")
+    return finding.error if isinstance(finding.error, Text) else None
+
+
+def _with_known_line(finding: Finding) -> Finding:
+    """Replace the line that a finding quotes, which may hold anything, with the known wording."""
+    rebuilt, evidence = _rebuilt_line(finding), finding.evidence
+    if rebuilt is None:
+        return finding
+    if isinstance(evidence, Text):
+        evidence = evidence.map_values(lambda part: rebuilt if part == finding.log_line else part)
+    return replace(finding, evidence=evidence, log_line=rebuilt)
+
+
+def _with_known_wording(value: Any) -> Any:
+    """Mark the wording that mmlab knows in a logged or a measured error, so that it is kept."""
+    match value:
+        case Finding() if value.log_line and value.code != "unknown-error":
+            return _with_known_line(value)
+        case Verification(calculated=Behaviour(error=Text() as expected), measured=measured):
+            before, found, after = (measured.error or "").partition(expected)
+            if found:
+                error = join([before, expected, after], "")
+                return replace(value, measured=replace(measured, error=error))
+    return value
+
+
+def _is_word(piece: str) -> bool:
+    return bool(piece.strip()) and not _SPECIAL_TOKEN.fullmatch(piece)
+
+
+def _blanked(trace: Trace) -> Trace:
+    """Return the trace with dots for each token of plain text, so that all positions hold."""
+    # The outline tokenizer's ids are below zero and spell nothing.
+    blank_ids = {
+        token: token if token < 0 else _FIRST_BLANK_ID - len(piece)
+        for token, piece in trace.pieces.items()
+        if _is_word(piece)
+    }
+
+    def blank(ids: Sequence[int]) -> tuple[int, ...]:
+        return tuple(blank_ids.get(token, token) for token in ids)
+
+    pieces = {token: piece for token, piece in trace.pieces.items() if token not in blank_ids}
+    pieces |= {new: "•" * len(trace.pieces[old]) for old, new in blank_ids.items()}
+    changes: dict[str, Any] = {}
+    for name in ("prompt_ids", "ids", "search_ids", "reference_ids", "bookkeeping_ids"):
+        if ids := getattr(trace, name):
+            changes[name] = blank(ids)
+    if trace.miss:
+        expected, found = blank((trace.miss.expected, trace.miss.found))
+        changes["miss"] = replace(trace.miss, expected=expected, found=found)
+    weights = dict.fromkeys(blank_ids.values(), 1) | trace.weights
+    return replace(trace, pieces=pieces, weights=weights, **changes)
+
+
+def _with_numbered_items(scan: Scan, original: Scan) -> Scan:
+    problems = tuple(
+        replace(row, name=old.name if re.fullmatch(r"line \d+", old.name) else f"item {number}")
+        for number, (old, row) in enumerate(zip(original.problems, scan.problems, strict=True), 1)
+    )
+    return replace(scan, problems=problems)
+
+
+class Publisher:
+    """Publishes results in steps, each of which needs what the ones before it have learned.
+
+    `prompt` holds the words that were replaced with neutral text, and is None with keep_text.
+    """
+
+    def __init__(self, keep_images: bool, prompt: PromptWords | None) -> None:
         self._keep_images = keep_images
+        self._prompt = prompt
+        self._public_models: dict[str, str] = {}
         self._withheld: set[str] = set()
-        self._published: set[str] = set()  # the words of models, flags and keys
-        self._models: dict[str, str] = {}
         self._replacements: list[tuple[str, str]] = []
-        self._cleaned_image = cache(without_metadata)
-        self.free = cache(self._free)
-        self._own = cache(self._own_words_only)
-        self.withholds_prompt = False
-        for found in results:
-            if isinstance(found, Diagnosis):
-                names = (found.deployment.model, found.public_model)  # the second may be served
-                known = (name for name in map(public_model, names) if name != LOCAL_MODEL)
-                if public := next(known, None):
-                    self._models |= dict.fromkeys(names, public)
-        self._served = next(iter(self._models.values()), None)
+        self._published: set[str] = set()  # the user's text that the report holds
+        self._places: dict[str, str] = {}  # the part of it to review, and where each text is from
+        self._without_metadata = cache(without_metadata)
+        self._scrub = cache(self._scrub_uncached)
+        self._public_string = cache(self._public_string_uncached)
+
+    @property
+    def free_text(self) -> tuple[FreeText, ...]:
+        return tuple(FreeText(where, text) for text, where in self._places.items())
+
+    def publish(self, results: Sequence[Result]) -> tuple[Result, ...]:
+        for result in results:
+            if isinstance(result, Diagnosis):
+                self._choose_public_model(result.deployment.model, result.public_model)
+        public = map_fields(rewrite(tuple(results), _with_known_wording), self._filter_value)
+        self._choose_replacements()
+        public = map_fields(self._without_spelled_secrets(public), self._scan_plain_strings)
+        public = map_fields(public, self._filter_templates)
+        return tuple(map(self._annotated, results, public))
+
+    def title(self, title: str) -> str:
+        return self._label(title, "the title")
+
+    def _annotated(self, original: Result, public: Any) -> Any:
+        if isinstance(original, Scan):
+            public = _with_numbered_items(public, original)
+        deployment = getattr(original, "deployment", None)
+        if deployment and deployment.model != public.deployment.model:
+            public = with_note(public, say("report.model-withheld", model=public.deployment.model))
+        return public
+
+    # Step 1: settings, names and media.
+
+    def _choose_public_model(self, *names: str) -> None:
+        """Give a model and the name that it is served under the same stand-in."""
+        for public in map(public_names.public_model, names):
+            if public != LOCAL_MODEL:
+                self._public_models |= dict.fromkeys(names, public)
+                return
 
     def _model(self, name: str) -> str:
-        if name not in self._models:
-            self._models[name] = public_model(name)
-        self._published |= words_of(self._models[name])
-        return self._models[name]
+        if isinstance(name, Text):
+            return name.map_values(lambda value: self._model(str(value)))
+        # A basis may add a remark, as in "NAME (stand-in)".
+        name, bracket, remark = name.partition(" (")
+        if name not in self._public_models:
+            self._public_models[name] = public_names.public_model(name)
+        if remark:
+            remark = self._label(remark, "the model's name")
+        return self._public_models[name] + bracket + remark
 
-    def _named_model(self, owner: Any, name: str | None) -> str | None:
-        if name is None:
-            return None
-        if isinstance(owner, Request):  # there it is a served name
-            if name not in self._models:
-                self._withheld.add(name)
-            return self._models.get(name, self._served)
-        if isinstance(owner, Basis) and name not in self._models and not os.path.exists(name):
-            if "/" not in name and not foreign_words(name):  # "default processor settings"
-                return name
-            name, bracket, remark = name.partition(" (")  # "… (stand-in)"
-            return self._model(name) + bracket + self._own_words_only(remark)
-        return self._model(name)
-
-    def _kept(self, given: Any, kept: Any) -> Any:
-        self._published |= words_of(" ".join(strings_of(kept)))
-        self._withheld |= set(strings_of(given)) - set(strings_of(kept))
+    def _withholding(self, given: Any, kept: Any) -> Any:
+        """Return `kept`, and remember what it lacks of `given`."""
+        self._withheld |= set(strings_in(given)) - set(strings_in(kept))
         return kept
 
-    def _options(self, given: dict[str, Any]) -> dict[str, Any]:
-        free = {name: given[name] for name in harmless.FREE_OPTIONS if name in given}
-        others = {name: value for name, value in given.items() if name not in free}
-        kept = self._kept(others, harmless.by_name(others, harmless.OPTIONS))
-        for name in ("chat_template", "chat_template_kwargs", "documents"):
-            self.withholds_prompt |= kept.get(name) != given.get(name)
-        return dict(kept | free)
-
-    def value(self, owner: Any, name: str, rule: Rule | None, value: Any) -> Any:
+    def _filter_value(self, owner: Any, name: str, rule: Rule | None, value: Any) -> Any:
+        if not value:
+            return value
         match rule:
+            case "model" if isinstance(owner, Request):  # there it is a served name
+                self._withheld.add(value)
+                return self._public_models.get(
+                    value, next(iter(self._public_models.values()), None)
+                )
+            case "model" if isinstance(owner, Basis) and _is_description(value):
+                return self._label(value, "the model's name")
             case "model":
-                return self._named_model(owner, value)
+                return self._model(value)
             case "flags":
-                return self._kept(value, harmless.by_name(value, harmless.FLAGS))
+                return self._withholding(value, _harmless(value, _FLAGS))
             case "options":
-                return self._options(value)
+                texts = {key: value[key] for key in _FREE_TEXT_OPTIONS if key in value}
+                others = {key: item for key, item in value.items() if key not in texts}
+                return self._withholding(others, _harmless(others, _OPTIONS)) | texts
             case "settings":
-                return self._kept(value, harmless.settings(value))
+                return self._withholding(value, _settings(value))
             case "variables":
-                return self._kept(value, environment.variables(value))
+                return self._withholding(value, public_names.public_variables(value))
+            case "version":
+                return self._withholding(value, public_names.public_version(value))
             case "collect_env":
-                return environment.filtered_collect_env(value)
-            case "free" if isinstance(owner, Message) and owner.role != "tool" and "name" in value:
-                speaker = value["name"] if is_neutral(str(value["name"])) else "someone"
-                return value | {"name": self._kept(value["name"], speaker)}
-            case "evidence":
-                return logs.rebuilt_evidence(owner)
+                return public_names.public_collect_env(value)
             case "frames":
-                return tuple(map(public_frame, value))
-            case "version" if isinstance(value, str):
-                return self._kept(value, environment.version(value))
-            case "version" if value:  # as in "vLLM 0.9.2+acme"
-                return tuple(re.sub(r"\d+\.\d\S*", self._version, each) for each in value)
-            case "gpu" if value and foreign_words(value):
-                gpu = find_gpu(value)
-                return f"{gpu.name} {gpu.memory_gib}GB" if gpu else value
+                return tuple(map(public_names.public_frame, value))
+            case "gpu" if not is_public(value) and (gpu := find_gpu(value)):
+                return f"{gpu.name} {gpu.memory_gib}GB"
+            case "free_text" if isinstance(owner, Message) and owner.role != "tool":
+                speaker = str(value.get("name", ""))
+                if not is_neutral(speaker):
+                    return value | {"name": self._withholding(speaker, "someone")}
             case "pixels" if self._keep_images:
-                return self._cleaned_image(value) if value and isinstance(owner, Image) else value
+                return self._without_metadata(value)
+            case "private" if not isinstance(value, bytes):
+                return self._withholding(to_plain(value), left_out(owner, name))
             case "private" | "dropped" | "pixels" | None:
-                if rule == "private" and not isinstance(value, bytes):
-                    self._withheld |= set(strings_of(to_plain(value)))
-                return _empty(owner, name, value)
+                return left_out(owner, name)
         return value
 
-    def _version(self, found: re.Match[str]) -> str:
-        return str(self._kept(found[0], environment.version(found[0])))
-
-    def settle(self) -> None:
-        """Between the two steps: which of the withheld values to look for in text."""
-        renamed = {old: new for old, new in self._models.items() if old != new and "/" in old}
-        wanted = {
+    def _choose_replacements(self) -> None:
+        replacements = {
             text: HIDDEN
             for text in self._withheld
-            if 4 <= len(text) <= 2000
-            and (foreign_words(text, self._published) or _FILE_NAME.fullmatch(text))
-            and not any(text in model for model in self._models.values())
+            if 4 <= len(text) <= 2000 and not is_public(text) and not is_neutral(text)
         }
-        self._replacements = sorted((wanted | renamed).items(), key=lambda pair: -len(pair[0]))
+        for name, public in self._public_models.items():
+            if name != public:
+                replacements[name] = public
+        self._replacements = sorted(replacements.items(), key=lambda pair: -len(pair[0]))
 
     def _without_withheld(self, text: str) -> str:
         for old, new in self._replacements:
-            if old in text:
+            if old in text and old not in new:
                 whole_word = rf"(?<![A-Za-z0-9]){re.escape(old)}(?![A-Za-z0-9])"
                 text = re.sub(whole_word if len(old) < 8 else re.escape(old), new, text)
         return text
 
-    def _free(self, text: str) -> str:
+    def _scrub_uncached(self, text: str) -> str:
         return text if is_neutral(text) else scrub(self._without_withheld(text))
 
-    def _own_words_only(self, text: str) -> str:
-        text = without_addresses(self._without_withheld(text))
-        text = self._prompt.hide_in_message(text) if self._prompt else text
-        classes = [name for name in _CLASS_NAME.findall(text) if not looks_random(name)]
-        known = self._published | words_of(" ".join(classes))
-        if not foreign_words(text, known):
-            return text
-        return _QUOTE_OR_WORD.sub(lambda at: HIDDEN if foreign_words(at[0], known) else at[0], text)
+    # Step 2: token ids spell their text, so they go wherever the text loses something.
 
-    def _error(self, text: str) -> str:
-        text = self._prompt.hide_in_error(text) if self._prompt else text
-        if not foreign_words(text, self._published) and self.free(text) == text:
-            return text
-        return scrub_error(self._without_withheld(text))
+    def _loses_something(self, *texts: str | None) -> bool:
+        return any(self._scrub(text) != text for text in texts if text)
 
-    def text(self, owner: Any, name: str, rule: Rule | None, value: Any) -> Any:
+    def _without_spelled_secrets(self, results: tuple[Result, ...]) -> tuple[Result, ...]:
+        blanked_prompts: dict[tuple[int, ...] | None, tuple[int, ...]] = {}
+
+        def blank_ids(value: Any) -> Any:
+            match value:
+                case Trace(pieces=pieces, request=Request(prompt_token_ids=ids)):
+                    spelled = "".join(pieces.get(token, "") for token in value.prompt_ids)
+                    if self._loses_something(value.prompt, spelled):
+                        if ids:
+                            blanked_prompts[ids] = tuple(
+                                ORDINARY_ID if _is_word(pieces[token]) else token for token in ids
+                            )
+                        return _blanked(value)
+                case Verification(request=request):
+                    is_unscanned = any(name in request.options for name in _TEMPLATE_OPTIONS)
+                    has_secret = self._loses_something(*texts_of(request))
+                    if has_secret or is_unscanned or request.prompt_token_ids:
+                        return without_ids(value)
+                case Generation() if self._loses_something(
+                    value.text, value.reasoning, "".join(value.pieces)
+                ):
+                    per_token = ("pieces", "logprobs", "entropies", "top_logprobs", "token_ends")
+                    emptied: dict[str, Any] = dict.fromkeys(("token_ids", *per_token), ())
+                    return replace(value, **emptied)
+            return value
+
+        def blank_prompt(value: Any) -> Any:
+            if isinstance(value, Request) and value.prompt_token_ids in blanked_prompts:
+                return replace(value, prompt_token_ids=blanked_prompts[value.prompt_token_ids])
+            return value
+
+        return rewrite(rewrite(results, blank_ids), blank_prompt)
+
+    # Step 3: someone else's words.
+
+    def _list(self, text: str, where: str) -> str:
+        self._published.add(text)
+        if not is_neutral(text):
+            self._places.setdefault(text, where)
+        return text
+
+    def _label(self, text: str, where: str) -> str:
+        return text if is_public(text) else self._list(self._scrub(text), where)
+
+    def _error(self, text: str, where: str) -> str:
+        if is_public(text):
+            return text
+        text = self._prompt.hide(text) if self._prompt else text
+        return self._list(scrub_error(self._without_withheld(text), is_public), where)
+
+    def _free_text(self, value: Any, where: str) -> Any:
+        scanned = map_strings(value, self._scrub)
+        for text in _whole_texts(scanned):
+            self._list(text, where)
+        return scanned
+
+    def _rendered_prompt(self, trace: Trace, prompt: str) -> str:
+        """Scan a rendered prompt. Only a private chat template adds words to those listed."""
+        self._published.add(scanned := self._scrub(prompt))
+        for name, public in self._public_models.items():
+            has_own_files = trace.tokenizer == "model" or os.path.isdir(name)
+            if name != public == trace.deployment.model and has_own_files:
+                self._list(scanned, "the rendered prompt")
+        return scanned
+
+    def _scan_sentence(self, text: str, rule: Rule, where: str) -> str:
+        if not isinstance(text, Text):
+            return HIDDEN if rule == "template" else self._error(text, where)
+        if rule == "error":
+            return text.map_values(
+                lambda value: self._error(value, where) if isinstance(value, str) else value
+            )
+        return text
+
+    def _scan_plain_strings(self, owner: Any, name: str, rule: Rule | None, value: Any) -> Any:
+        where = _place(owner, name)
+        if not value:
+            return value
         match rule:
-            case "own" | "evidence" | "version":
-                return map_strings(value, self._own)
-            case "free" | "label" | "gpu":
-                return map_strings(value, self.free)
-            case "error" if isinstance(owner, (Behaviour, Trace)) and _is_vllms_own(value):
-                return map_strings(value, self._own)
-            case "error":
-                return map_strings(value, self._error)
-            case "options":
-                free = {key: value[key] for key in harmless.FREE_OPTIONS if key in value}
-                return value | map_strings(free, self.free)
+            case "sentence" | "template" | "error":
+                return map_strings(value, lambda text: self._scan_sentence(text, rule, where))
+            case "free_text":
+                return self._free_text(value, where)
+            case "label" | "gpu":
+                return map_strings(value, lambda text: self._label(text, where))
+            case "rendered":
+                return self._rendered_prompt(owner, value)
+            case "prompt_ids" if self._prompt is None:
+                where = f"the prompt's {counted(len(value), 'id')}, which anyone can decode"
+                self._places[" ".join(map(str, value))] = where
+            case "flags" | "options" | "settings" if isinstance(value, dict):
+                texts = {key: value[key] for key in _FREE_TEXT_OPTIONS if key in value}
+                for text in strings_in({key: value[key] for key in value if key not in texts}):
+                    if text != HIDDEN:
+                        self._label(text, where)  # a key of the user's own
+                return value | {key: self._free_text(item, where) for key, item in texts.items()}
+        return value
+
+    # Step 4: the values in mmlab's own sentences.
+
+    def _is_published(self, text: str) -> bool:
+        return is_neutral(text) or any(text in published for published in self._published)
+
+    def _public_string_uncached(self, text: str) -> str:
+        if text in self._public_models:
+            return self._public_models[text]
+        if is_public(text) or self._is_published(text):
+            return text
+        if self._is_published(text.lstrip("-").replace("-", "_")):  # a flag, listed by its name
+            return text
+        as_error = self._prompt.hide(text) if self._prompt else text
+        as_error = scrub_error(self._without_withheld(as_error), is_public)
+        return as_error if as_error in self._published else HIDDEN
+
+    def _public_value(self, value: Any) -> Any:
+        if isinstance(value, Text):
+            return self._public_text(value)
+        if value is None or isinstance(value, numbers.Number):
+            return value
+        public = self._public_string(str(value))
+        return value if public == str(value) else public
+
+    def _public_text(self, text: str) -> str:
+        if not isinstance(text, Text):
+            return text
+        values = {name: self._public_value(value) for name, value in text.values.items()}
+        # A token of the prompt may be a public name by chance, and its id spells it.
+        if "id" in values and not self._is_published(str(text.values.get("text", "")).strip("'\"")):
+            values |= {"id": HIDDEN, "text": HIDDEN}
+        return Text(text.template, **values)
+
+    def _version_note(self, text: str) -> str:
+        """Return a note such as "vLLM 0.9.2" without a build label or a host."""
+        if isinstance(text, Text):
+            return text.map_values(lambda value: public_names.public_version(str(value)))
+        return public_names.public_words(text)
+
+    def _filter_templates(self, owner: Any, name: str, rule: Rule | None, value: Any) -> Any:
+        if rule in _SENTENCE_RULES:
+            return map_strings(value, self._public_text)
+        if rule == "names":
+            return map_strings(value, self._version_note)
+        if rule == "exception":
+            return self._public_string(value.rpartition(".")[2])
         return value
 
 
-def _embedded(value: Any) -> Any:
-    try:
-        return value.embedded() if isinstance(value, Image) else value
-    except OSError as error:
-        raise MmlabError(f"Cannot read {value.name} to keep it: {error.strerror}.") from error
+def stored_free_text(results: Sequence[Result]) -> tuple[FreeText, ...]:
+    """Return the prompts, answers and logged errors in results that were published earlier."""
+    places: dict[str, str] = {}
 
+    def note(owner: Any, name: str, rule: Rule | None, value: Any) -> Any:
+        texts = value if rule in ("free_text", "error") or name == "log_line" else None
+        if rule == "options":
+            texts = [value.get(key) for key in _FREE_TEXT_OPTIONS]
+        for text in _whole_texts(texts):
+            places.setdefault(text, _place(owner, name))
+        return value
 
-def _annotated(old: Result, new: Any) -> Any:
-    """What a reader must know of the things that were left out."""
-    if isinstance(old, Scan):
-        rows = enumerate(zip(old.problems, new.problems, strict=True), 1)
-        new = replace(new, problems=tuple(_numbered(number, *pair) for number, pair in rows))
-    deployment = getattr(old, "deployment", None)
-    if isinstance(deployment, Deployment) and deployment.model != new.deployment.model:
-        note = f"The model's own name or folder is withheld. It stands as {new.deployment.model}."
-        new = replace(new, basis=replace(new.basis, assumptions=(*new.basis.assumptions, note)))
-    return new
-
-
-def _numbered(number: int, old: Scanned, new: Scanned) -> Scanned:
-    is_line = re.fullmatch(r"line \d+", old.name)
-    return replace(new, name=old.name if is_line else f"item {number}")
-
-
-def publish(
-    results: Sequence[Result], title: str, keep_images: bool, prompt: PromptWords | None
-) -> tuple[tuple[Result, ...], str]:
-    """The results and the user's title, with only what the allow-list lets through."""
-    if unknown := [type(each).__name__ for each in results if name_of(type(each)) not in FIELDS]:
-        raise MmlabError(f"A report cannot hold a {unknown[0]}. Leave that result out.")
-    publisher, given = _Publisher(results, keep_images, prompt), tuple(results)
-    public = map_fields(rewrite(given, _embedded) if keep_images else given, publisher.value)
-    publisher.settle()
-    public = without_spelled_secrets(public, publisher.free, publisher.withholds_prompt)
-    public = map_fields(public, publisher.text)
-    return tuple(map(_annotated, given, public)), publisher.free(title)
+    map_fields(tuple(results), note)
+    return tuple(FreeText(where, text) for text, where in places.items() if not is_neutral(text))

@@ -1,9 +1,11 @@
-"""A report: results made public, and the finding that they are about."""
+"""The public functions that make, save and open a report."""
 
 import datetime
+import importlib.metadata
 import os
-import re
+import platform
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -18,100 +20,124 @@ from mmlab.analysis.diagnose import Diagnosis, diagnose_case
 from mmlab.analysis.verify import Verification
 from mmlab.analysis.worst_case import WorstCase
 from mmlab.core.case import Case
-from mmlab.core.errors import MmlabError
+from mmlab.core.errors import MmlabError, clip
 from mmlab.core.result import Result
 from mmlab.core.storage import check_writable, write_atomically
 from mmlab.core.trace import Trace
-from mmlab.diagnosis import shrink as shrinking
-from mmlab.reports.contents import Contents, from_json
-from mmlab.reports.environment import this_machine
-from mmlab.reports.files import ENDINGS, NO_GPU, check_ending, read_report, size_warning, written
-from mmlab.reports.free_text import FreeText, list_free_text, review_blocks
-from mmlab.reports.privacy import publish
-from mmlab.reports.public_names import LOCAL_MODEL
+from mmlab.reports import shrink as shrinking
+from mmlab.reports.documents import NO_GPU, write_file
+from mmlab.reports.images import with_pixels
+from mmlab.reports.neutral_text import PromptWords, without_text
+from mmlab.reports.privacy import Publisher
+from mmlab.reports.public_names import LOCAL_MODEL, public_version
 from mmlab.reports.reproduction import reproduction_of
-from mmlab.reports.without_text import PromptWords, without_text
+from mmlab.reports.stored import KINDS, Contents, from_json, read_report
 from mmlab.show import blocks as b
 from mmlab.show.to_html import to_html
 from mmlab.show.to_text import printable, to_text
 
-__all__ = ["ENDINGS", "Report", "check_ending", "open_report", "report"]
+ENDINGS = (".md", ".py", ".ipynb", ".html", ".json", ".zip")
+_GITHUB_BYTES = 25_000_000  # the largest attachment
 _LONGEST_TITLE = 200
+_PACKAGES = ("mmlab", "vllm", "transformers", "torch", "tokenizers", "pillow", "numpy")
+_REVIEW_ADVICE = (
+    "This is all of your text that the report publishes. Keys, URLs, paths and base64 were removed "
+    "where mmlab recognized them, but people's names and other private details were not."
+)
+
+
+def _ending_of(path: str | os.PathLike[str]) -> str:
+    for ending in (NO_GPU, *ENDINGS):
+        if Path(path).name.lower().endswith(ending):
+            return ending
+    raise MmlabError(f"A report's name must end in {', '.join(ENDINGS)}, not {clip(str(path))}.")
+
+
+def size_warning(data: bytes) -> str | None:
+    """Return a warning if GitHub would refuse the file as an attachment."""
+    if len(data) <= _GITHUB_BYTES:
+        return None
+    return (
+        f"The report is {len(data) / 1e6:.1f} MB, and GitHub takes attachments of up to 25 MB. "
+        "Save it as a .zip, or leave the images out: their sizes are enough for most faults."
+    )
+
+
+def _tell(message: str) -> None:
+    print(printable(message), file=sys.stderr)
 
 
 @dataclass(frozen=True, repr=False)
 class Report(Contents):
-    @cached_property
-    def free_text(self) -> tuple[FreeText, ...]:
-        """Each text of the user's that the report publishes, as (where, text)."""
-        return list_free_text(self.results, self.title)
+    """Results that are ready to be posted. `free_text` lists the user's text that they hold."""
 
     @cached_property
     def _contents(self) -> Contents:
-        """A report of format 1 holds no reproduction, and has to look its model up again."""
-        if self.reproduction is None and (found := _subject(self.results)):
-            return replace(self, reproduction=reproduction_of(found, found.public_model))
+        """The contents with a reproduction, which a report of format 1 does not store."""
+        if self.reproduction is None and (diagnosis := _main_diagnosis(self.results)):
+            return replace(self, reproduction=reproduction_of(diagnosis, diagnosis.public_model))
         return self
 
-    def to_bytes(self, ending: str) -> bytes:
-        """The file for an ending such as ".md". It warns of one that GitHub would refuse."""
-        data = written(self._contents, check_ending(ending))
-        if data is None:
-            raise MmlabError(
-                "This report has no such script: one needs a model, and the one without a GPU a "
-                "finding that mmlab can calculate. Save a .md instead."
-            )
-        if too_large := size_warning(data):
-            warnings.warn(too_large, stacklevel=2)
-        return data
-
     @property
-    def _about(self) -> str:
-        """The model and the finding, by which a reader tells whose report this is."""
-        plan = self._contents.reproduction
-        model = plan.given.model if plan else self.results[0].basis.model
-        finding = plan.finding.code if plan and plan.finding else self.title
-        return f"{model or 'no model named'}: {finding}"
+    def _subject(self) -> str:
+        """The model and the finding, by which users can tell that the report is theirs."""
+        reproduction = self._contents.reproduction
+        model = reproduction.given.model if reproduction else self.results[0].basis.model
+        finding = reproduction and reproduction.finding
+        return f"{model or 'no model named'}: {finding.code if finding else self.title}"
 
     def review_blocks(self) -> list[b.Block]:
-        """Return what the report is about, and the free text to read before posting it."""
-        return [b.Line("Report on", self._about), *review_blocks(self.free_text)]
+        """Return what the report is about, and the text to read before posting it."""
+        blocks: list[b.Block] = [b.Line("Report on", self._subject)]
+        if not self.free_text:
+            return [*blocks, b.Banner("info", "No free text", "The report has none of your words.")]
+        blocks.append(b.Banner("warn", "Read this before you post", _REVIEW_ADVICE))
+        for where, text in self.free_text:
+            blocks += [b.Small(f"From {where}:"), b.Code(text)]
+        return blocks
+
+    def to_bytes(self, ending: str) -> bytes:
+        """Return the file for an ending such as ".md". Warn if it is too large for GitHub."""
+        data = write_file(self._contents, _ending_of(ending))
+        if data is None:
+            raise MmlabError(
+                "This report has no such script. A script needs a model, and the one that runs "
+                "without a GPU needs a finding that mmlab can calculate. Save a .md instead."
+            )
+        if warning := size_warning(data):
+            warnings.warn(warning, stacklevel=2)
+        return data
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Print the free text, and write the attachment that the path's ending names.
+        """Print the free text, and write the file that the path's ending asks for.
 
-        A file appears whole or not at all. bug.py brings bug_no_gpu.py, unless that file exists.
+        Saving bug.py also writes bug_no_gpu.py, unless that file exists.
         """
-        ending = check_ending(path)
+        ending = _ending_of(path)
         check_writable(path, "report")
         data = self.to_bytes(ending)
         if self.free_text:
-            print(to_text(review_blocks(self.free_text)), file=sys.stderr)
+            print(to_text(self.review_blocks()), file=sys.stderr)
         saved = write_atomically(path, data)
-        print(printable(f"Saved {saved} ({self._about})"), file=sys.stderr)
-        if ending == ".py" and (script := written(self._contents, NO_GPU)):
-            _save_beside(saved.with_name(saved.stem + NO_GPU), script)
+        _tell(f"Saved {saved} ({self._subject})")
+        if ending == ".py" and (script := write_file(self._contents, NO_GPU)):
+            beside = saved.with_name(saved.stem + NO_GPU)
+            if os.path.lexists(beside):
+                _tell(f"{beside} exists and was left as it is. To replace it, save to that name.")
+            else:
+                _tell(f"Saved {write_atomically(beside, script)}")
         return saved
 
     def __repr__(self) -> str:
-        kinds = ", ".join(type(each).__name__ for each in self.results)
+        kinds = ", ".join(type(result).__name__ for result in self.results)
         return f"<Report of {self.created} ({kinds}): {self.title}>"
 
     def _repr_html_(self) -> str:
         return to_html(self.review_blocks())
 
 
-def _save_beside(path: Path, script: bytes) -> None:
-    """Write the second script, whose name the user did not give, unless the name is taken."""
-    if not os.path.lexists(path):
-        message = f"Saved {write_atomically(path, script)}"
-    else:
-        message = f"{path} exists, and was left as it is. To replace it, save to that name."
-    print(printable(message), file=sys.stderr)
-
-
-def _diagnosed(result: Any) -> Diagnosis | None:
-    """A diagnosis of the request that a trace, a fit or a real run is about."""
+def _diagnosis_of(result: Result | None) -> Diagnosis | None:
+    """Return a diagnosis of the request that a result is about, if it is about one."""
     if isinstance(result, Bisection):
         result = next((run for run in result.runs if run.state != "ok"), result.runs[0])
     elif isinstance(result, WorstCase):
@@ -121,25 +147,46 @@ def _diagnosed(result: Any) -> Diagnosis | None:
     return result if isinstance(result, Diagnosis) else None
 
 
-def _subject(results: Sequence[Result]) -> Diagnosis | None:
-    first = sorted(results, key=lambda each: not isinstance(each, Diagnosis))
-    with suppress(MmlabError):  # its model is gone; the report then has no script
-        return next(filter(None, map(_diagnosed, first)), None)
+def _main_diagnosis(results: Sequence[Result]) -> Diagnosis | None:
+    diagnoses_first = sorted(results, key=lambda result: not isinstance(result, Diagnosis))
+    with suppress(MmlabError):  # its model is gone, so the report has no script
+        return next(filter(None, map(_diagnosis_of, diagnoses_first)), None)
     return None
 
 
-def _charted(result: Result) -> Result:
-    with suppress(MmlabError):  # its model is gone; the report then has no figure
+def _with_figure(result: Result) -> Result:
+    with suppress(MmlabError):  # its model is gone, so the report has no figure
         return with_charts(result)
     return result
 
 
-def _headline(text: str) -> str:
-    """As many whole sentences as fit a title."""
-    if len(text) <= _LONGEST_TITLE:
-        return text
-    sentences = re.match(r"(?s).*\.(?= )", text[:_LONGEST_TITLE])
-    return sentences[0] if sentences else text[: _LONGEST_TITLE - 1] + "…"
+def _this_machine() -> dict[str, str]:
+    versions = {
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+    for name in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = public_version(importlib.metadata.version(name))
+    return versions
+
+
+def _flattened(arguments: Sequence[Any]) -> list[Result]:
+    results: list[Result] = []
+    for argument in arguments:
+        results += argument if isinstance(argument, (list, tuple)) else [argument]
+    if not results or not all(isinstance(result, Result) for result in results):
+        raise MmlabError("A report takes one or more results, such as that of mmlab.diagnose.")
+    for kind in map(type, results):
+        if kind not in KINDS.values():
+            raise MmlabError(f"A report cannot hold a {kind.__name__}. Leave that result out.")
+    return results
+
+
+def _shrunk(result: Result) -> Diagnosis:
+    if diagnosis := _diagnosis_of(result):
+        return shrinking.shrink(diagnosis)
+    raise MmlabError("shrink only works on diagnoses. Leave the other results out.")
 
 
 def report(
@@ -149,51 +196,59 @@ def report(
     keep_images: bool = False,
     shrink: bool = False,
 ) -> Report:
-    """Results as an attachment for a public bug report; `.save` writes it.
+    """Turn results into an attachment for a public bug report, which `.save` writes.
 
     It holds only values that are known to be harmless, and the text in `.free_text`. The prompt of
     a calculation or a real run becomes neutral text unless `keep_text`, and images become sizes
     unless `keep_images`. `shrink` reduces a diagnosis to the smallest request with its finding.
 
-    >>> found = mmlab.diagnose(mmlab.sample("guard4-square-image.json"))
-    >>> mmlab.report(found, keep_text=True).free_text
+    >>> diagnosis = mmlab.diagnose(mmlab.sample("guard4-square-image.json"))
+    >>> mmlab.report(diagnosis, keep_text=True).free_text
     (FreeText(where='the prompt', text='Is this all right to post?'),)
-    >>> made = mmlab.report(found)
-    >>> made.free_text
+    >>> mmlab.report(diagnosis).free_text
     ()
-    >>> made.save("bug.zip").name
+    >>> mmlab.report(diagnosis).save("bug.zip").name
     'bug.zip'
     """
-    flat: list[Any] = [
-        r for each in results for r in (each if isinstance(each, (list, tuple)) else [each])
-    ]
-    if not flat or not all(isinstance(each, Result) for each in flat):
-        raise MmlabError("A report takes one or more results, such as that of mmlab.diagnose.")
-    prompt = None if keep_text else PromptWords(flat)
-    if shrink:
-        flat = [_diagnosed(each) for each in flat]
-        if None in flat:
-            raise MmlabError("shrink works on diagnoses alone. Leave the other results out.")
+    given = _flattened(results)
+    publisher = Publisher(keep_images, None if keep_text else PromptWords(given))
     if not keep_text:
-        flat = [without_text(each) for each in flat]
+        given = [without_text(result) for result in given]
     if shrink:
-        flat = [shrinking.shrink(each) for each in flat]
-    subject, plan = _subject(flat), None
-    given = [*map(_charted, flat), *([subject] if subject else [])]
-    public, title = publish(given, title or "", keep_images, prompt)
-    if subject and isinstance(found := public[-1], Diagnosis):
-        has_no_name = found.public_model == LOCAL_MODEL
-        plan = reproduction_of(found, (subject if has_no_name else found).deployment.model)
-    stated = plan.finding.message if plan and plan.finding else public[0].summary
-    today = datetime.date.today().isoformat()
-    return Report(title or _headline(stated), today, this_machine(), public[: len(flat)], plan)
+        given = [_shrunk(result) for result in given]
+    diagnosis = _main_diagnosis(given)
+    private = [*map(_with_figure, given), *filter(None, [diagnosis])]
+    public = publisher.publish(with_pixels(private) if keep_images else private)
+
+    reproduction = None
+    if diagnosis and isinstance(published := public[-1], Diagnosis):
+        has_public_name = published.public_model != LOCAL_MODEL
+        model = (published if has_public_name else diagnosis).deployment.model
+        reproduction = reproduction_of(published, model)
+    finding = reproduction and reproduction.finding
+    headline = finding.message if finding else public[0].summary
+    title = (
+        publisher.title(title)
+        if title
+        else textwrap.shorten(headline, _LONGEST_TITLE, placeholder="…")
+    )
+    return Report(
+        title=title,
+        created=datetime.date.today().isoformat(),
+        environment=_this_machine(),
+        results=public[: len(given)],
+        reproduction=reproduction,
+        free_text=publisher.free_text,
+        has_neutral_text=not keep_text,
+    )
 
 
 def open_report(source: str | os.PathLike[str] | Mapping[str, Any]) -> Report:
-    """A saved .json, .ipynb or .zip report, with its `.results`. Nothing in it is run.
+    """Open a saved .json, .ipynb or .zip report, with its `.results`. Nothing in it is run.
 
-    >>> mmlab.open_report(mmlab.sample("hang-bisect.json")).results[0].summary
-    'ok → hang at 0.8.4; hang → ok at 0.10.1 (4 real runs).'
+    >>> bisection = mmlab.open_report(mmlab.sample("hang-bisect.json")).results[0]
+    >>> [edge.after for edge in bisection.edges]
+    ['0.8.4', '0.10.1']
     """
     if isinstance(source, Mapping):
         return Report(**vars(from_json(dict(source), "The data")))

@@ -1,4 +1,4 @@
-"""The one finding that a report is about, with a case that shows it and the nearest that passes."""
+"""Finds a case that shows a report's finding, and the nearest case that passes."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,21 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmlab.analysis.diagnose import Diagnosis
-from mmlab.analysis.worst_case import costliest
 from mmlab.core.case import Case
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
-from mmlab.core.finding import Finding, Passing
+from mmlab.core.finding import Finding
 from mmlab.core.media import Image, Medium, Video
 from mmlab.core.request import Request, user_turn
-from mmlab.diagnosis.checks import faults_of
-from mmlab.diagnosis.cures import with_fix
+from mmlab.diagnosis.costliest import costliest
+from mmlab.diagnosis.fixes import with_fix
 from mmlab.reports.no_gpu_script import harness_data
+from mmlab.simulate.memory.verdict import MEMORY_CODES
 from mmlab.simulate.simulate import simulate
 from mmlab.simulate.simulation import Simulation
 
 WRONG_OUTPUT = ("float16-overflow", "attention-config", "token-drift", "bos-missing", "bos-doubled")
-_BY_MEMORY = ("kv-cache-too-small", "out-of-memory")
 _QUESTION = "Describe this image."
 _PHOTO = Image(640, 480)
 _LONGEST_EXAMPLE = 2**15  # tokens
@@ -32,39 +31,39 @@ class Attempt:
 
     request: Request
     deployment: Deployment
-    batch: int | None = None  # max_num_batched_tokens, as the server settles it
+    batch: int | None = None  # max_num_batched_tokens, as the server sets it
 
 
 @dataclass(frozen=True)
 class Reproduction:
     finding: Finding | None
     given: Deployment  # the user's own
-    failing: Attempt | None = None  # None where no model is named
+    failing: Attempt | None = None  # None if no model is named
     control: Attempt | None = None
-    is_example: bool = False  # the failing case is mmlab's, since the user's lacks something
-    is_shown: bool = False  # the calculation finds the finding in the failing case
+    is_example: bool = False  # mmlab chose the failing case, because the user's lacks something
+    is_shown: bool = False  # the calculation shows the finding in the failing case
     takes_images: bool = True
     harness: dict[str, Any] | None = None  # the data of the script that needs no GPU
 
 
 def _as_file(medium: Medium) -> Medium:
-    """A script sends a server each video as a file, from which vLLM then samples."""
+    """Return a video as a script sends it to a server: as a file, which vLLM then samples."""
     if isinstance(medium, Video) and medium.known:
         return replace(medium, fps=medium.fps or 2.0, stills=False)
     return medium
 
 
-def _observe(request: Request, deployment: Deployment, model: str) -> Simulation:
+def _simulate(request: Request, deployment: Deployment, model: str) -> Simulation:
     if request.messages:
         request = request.map_media(_as_file)
     return simulate(Case(request, replace(deployment, model=model), tokenizer="outline"))
 
 
-def _examples(seen: Simulation) -> Iterator[Request]:
-    model, limits = seen.server.model, seen.limits
-    if model.takes_images and not model.uncounted:
+def _example_requests(simulation: Simulation) -> Iterator[Request]:
+    server, limits = simulation.server, simulation.limits
+    if server.model.takes_images and not server.model.uncounted:
         yield user_turn(_QUESTION, _PHOTO)
-        yield user_turn(_QUESTION, Image(*costliest(seen.server.family, "length", 160)))
+        yield user_turn(_QUESTION, Image(*costliest(server.family, "length", 160)))
         if limits.max_images < 16:
             yield user_turn(_QUESTION, *[_PHOTO] * (limits.max_images + 1))
     yield user_turn("Hello")
@@ -72,81 +71,84 @@ def _examples(seen: Simulation) -> Iterator[Request]:
         yield user_turn("word " * 2 * limits.max_model_len)
 
 
-def _other_cases(finding: Finding, seen: Simulation, given: Deployment) -> Iterator[Passing]:
-    """For a finding that rests on a log, or on a GPU, release or image that was not given."""
-    requests, deployments = [seen.request], [given]
+def _find_example(finding: Finding, simulation: Simulation, given: Deployment) -> Simulation | None:
+    """Search for a case with a finding that comes from a log, or needs another GPU or image."""
+    requests, deployments = [simulation.request], [given]
     if passing := finding.passing:
         requests.append(passing.request)
-        machine = {name: getattr(passing.deployment, name) for name in ("vllm", "gpu")}
-        deployments.append(replace(given, **machine))
+        deployments.append(replace(given, vllm=passing.deployment.vllm, gpu=passing.deployment.gpu))
     if finding.code == "attention-config" and not given.transformers:
         deployments.append(replace(given, transformers="4.53.1"))
     if finding.code == "newline-merge":
         deployments.append(replace(given, content_format="string"))
-    for request in (*requests, *_examples(seen)):
+    for request in (*requests, *_example_requests(simulation)):
         for deployment in deployments:
-            yield Passing(request, deployment)
-
-
-def _showing(finding: Finding, seen: Simulation, given: Deployment) -> Simulation | None:
-    if finding.code in faults_of(seen):
-        return seen
-    for case in _other_cases(finding, seen, given) if finding.code != "unknown-error" else ():
-        with suppress(MmlabError):
-            other = _observe(case.request, case.deployment, seen.server.model.name)
-            if finding.code in faults_of(other):
-                return other
+            with suppress(MmlabError):
+                example = _simulate(request, deployment, simulation.server.model.name)
+                if finding.code in example.codes:
+                    return example
     return None
 
 
-def _harness_sees(finding: Finding, showing: Simulation | None) -> bool:
-    """It sees what stops a request, and the ids, dtype and attention that the model would get."""
-    if showing is None or finding.code in _BY_MEMORY:
+def _find_control(code: str, failing: Simulation, model: str) -> tuple[str, Simulation] | None:
+    """Return a fix for the failing case and its simulation, if a script can run it."""
+    fixed = with_fix(next(f for f in failing.findings if f.code == code), failing)
+    if not fixed.passing or fixed.passing.deployment.other_flags.get("chat_template") is not None:
+        return None
+    request = fixed.passing.request
+    if request == failing.request:  # which lacks the parts that mmlab does not follow
+        request = failing.case.request or request
+    return fixed.fix, _simulate(request, fixed.passing.deployment, model)
+
+
+def _harness_shows(finding: Finding, failing: Simulation | None) -> bool:
+    """The harness shows what stops a request, and the model's ids, dtype and attention."""
+    if failing is None or finding.code in MEMORY_CODES:
         return False
-    return finding.code in WRONG_OUTPUT or finding.code == showing.cause
+    return finding.code in WRONG_OUTPUT or finding.code == failing.cause
 
 
-def _attempt(seen: Simulation, public_model: str) -> Attempt:
-    request = (seen.case.request or seen.request).map_images(seen.server.as_received)
-    return Attempt(request, replace(seen.server.deployment, model=public_model), seen.limits.batch)
+def _attempt(simulation: Simulation, public_model: str) -> Attempt:
+    server = simulation.server
+    request = (simulation.case.request or simulation.request).map_images(server.as_received)
+    return Attempt(request, replace(server.deployment, model=public_model), simulation.limits.batch)
 
 
-def reproduction_of(found: Diagnosis, model: str) -> Reproduction:
-    """`found` is public already, so what is checked here is what a maintainer gets.
+def reproduction_of(diagnosis: Diagnosis, model: str) -> Reproduction:
+    """Return the reproduction of a published diagnosis, checked just as a maintainer gets it.
 
-    `model` is where its files are: its public name, or a folder that has none.
+    `model` locates the model's files: it is the public name, or a folder that has none.
     """
-    finding = next((each for each in found.findings if each.severity != "note"), None)
-    given, request = found.deployment, found.request or user_turn("Hello")
+    finding = next((f for f in diagnosis.findings if f.severity != "note"), None)
+    given, request = diagnosis.deployment, diagnosis.request or user_turn("Hello")
     if not given.model:
         return Reproduction(finding, given)
     try:
-        seen = _observe(request, given, model)
-    except MmlabError:  # a release or a model that mmlab cannot follow
-        return Reproduction(finding, given, Attempt(request, given), is_example=not found.request)
-    showing = _showing(finding, seen, given) if finding else None
-    observed = {"request": showing or seen}
-    if finding and showing:
-        cured = with_fix(replace(finding, passing=None), showing)
-        # A control that needs a file of its own, such as a template, could not be run.
-        if cured.passing and cured.passing.deployment.other_flags.get("chat_template") is None:
-            changed = cured.passing.request
-            if changed == showing.request:  # which lacks the parts that mmlab does not follow
-                changed = showing.case.request or changed
-            observed["control"] = _observe(changed, cured.passing.deployment, model)
-            finding = replace(finding, fix=cured.fix)
-    attempts = {name: _attempt(each, given.model) for name, each in observed.items()}
+        simulation = _simulate(request, given, model)
+    except MmlabError:  # mmlab cannot follow this release or model
+        attempt = Attempt(request, given)
+        return Reproduction(finding, given, attempt, is_example=not diagnosis.request)
+
+    failing = None
+    if finding and finding.code != "unknown-error":
+        is_shown = finding.code in simulation.codes
+        failing = simulation if is_shown else _find_example(finding, simulation, given)
+    cases = {"request": failing or simulation}
+    if finding and failing and (control := _find_control(finding.code, failing, model)):
+        fix, cases["control"] = control
+        finding = replace(finding, fix=fix)
     harness = None
-    if seen.server.model.config and (not finding or _harness_sees(finding, showing)):
+    if simulation.server.model.config and (not finding or _harness_shows(finding, failing)):
         with suppress(MmlabError):  # it takes no audio, and no very long video
-            harness = harness_data(finding, observed, given.model)
+            harness = harness_data(finding, cases, given.model)
+    attempts = {name: _attempt(case, given.model) for name, case in cases.items()}
     return Reproduction(
         finding=finding and replace(finding, passing=None),
         given=given,
         failing=attempts["request"],
         control=attempts.get("control"),
-        is_example=not found.request or observed["request"] is not seen,
-        is_shown=showing is not None,
-        takes_images=seen.server.model.takes_images,
+        is_example=not diagnosis.request or cases["request"] is not simulation,
+        is_shown=failing is not None,
+        takes_images=simulation.server.model.takes_images,
         harness=harness,
     )

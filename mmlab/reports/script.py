@@ -1,4 +1,4 @@
-"""A report's first script: the fault and its control on vLLM's public API."""
+"""Writes a report's main script, which runs the fault and its control on vLLM's public API."""
 
 import json
 from collections.abc import Sequence
@@ -12,20 +12,19 @@ from mmlab.core.media import Audio, Image, Video
 from mmlab.core.request import Request
 from mmlab.core.result import Result
 from mmlab.generate.sweep import Sweep
-from mmlab.reports.harmless import ENGINE_FLAGS, SAMPLING_OPTIONS
-from mmlab.reports.kept_images import file_name
-from mmlab.reports.public_names import LOCAL_MODEL
+from mmlab.reports.images import file_name
+from mmlab.reports.public_names import LOCAL_MODEL, POLICY
 from mmlab.reports.reproduction import WRONG_OUTPUT, Attempt, Reproduction
 from mmlab.show.python_source import Source, comment, literal
 from mmlab.simulate.clips import assumed
 from mmlab.simulate.server import ASSUMED_SIZE
 
 TIMEOUT = 120  # seconds
-_BY_BATCH = ("encoder-hang", "encoder-rejected", "item-over-batch")
-# The LLM class meets these as the server does. For any other finding the script starts a server.
-_IN_THE_ENGINE = (
+_BATCH_CODES = ("encoder-hang", "encoder-rejected", "item-over-batch")
+# The LLM class runs into these just as a server does. Any other finding needs a server.
+_ENGINE_CODES = (
     *WRONG_OUTPUT,
-    *_BY_BATCH,
+    *_BATCH_CODES,
     *("newline-merge", "marker-missing", "too-many-images", "image-size-rejected"),
     *("dtype-refused", "batch-too-small", "max-model-len-too-large", "placeholder-mismatch"),
 )
@@ -85,13 +84,13 @@ class _Media:
         return request.body(self.pillow, self.array)
 
     def for_llm(self, request: Request) -> Any:
-        """The first argument of LLM.chat or LLM.generate."""
+        """Return the first argument of LLM.chat or LLM.generate."""
         kwargs = {"mm_processor_kwargs": request.processor_kwargs}
         body = self.body(replace(request, options=kwargs if request.processor_kwargs else {}))
         return body.get("messages", body)
 
     def reference(self, request: Request, takes_images: bool) -> dict[str, str] | None:
-        """The same request, as transformers takes it."""
+        """Return the same request as transformers takes it, if it can."""
         if request.prompt_token_ids or len(request.media) > len(request.images):
             return None
         messages = [
@@ -129,10 +128,10 @@ def _keywords(attempt: Attempt, pins_batch: bool) -> dict[str, Any]:
     flags = replace(deployment, other_flags={}).flags()
     keywords = {name: value for name, value in flags.items() if name not in _SERVER_FLAGS}
     for name, value in deployment.other_flags.items():
-        if name in ENGINE_FLAGS and value is not None:
+        if name in POLICY["engine_flags"] and value is not None:
             keywords[name] = value
             with suppress(TypeError, ValueError):
-                keywords[name] = json.loads(value)  # a number, as a command line has it
+                keywords[name] = json.loads(value)  # a command line gives numbers as text
     if pins_batch and attempt.batch:  # the default depends on the GPU, and is larger for LLM
         keywords["max_num_batched_tokens"] = attempt.batch
     return keywords
@@ -146,49 +145,51 @@ def _chat_keywords(attempt: Attempt) -> dict[str, Any]:
     return keywords if form == "auto" else keywords | {"chat_template_content_format": form}
 
 
-def _attempts(plan: Reproduction) -> dict[str, Attempt]:
-    """A control on another release is no case: it is this script in another environment."""
-    assert plan.failing
-    ours, control = plan.failing.deployment, plan.control
+def _attempts(reproduction: Reproduction) -> dict[str, Attempt]:
+    """Return the script's cases. A control on another release needs another environment."""
+    assert reproduction.failing
+    ours, control = reproduction.failing.deployment, reproduction.control
     if control and (control.deployment.vllm, control.deployment.transformers) == (
         ours.vllm,
         ours.transformers,
     ):
-        return {"request": plan.failing, "control": control}
-    return {"request": plan.failing}
+        return {"request": reproduction.failing, "control": control}
+    return {"request": reproduction.failing}
 
 
-def _needs_server(plan: Reproduction) -> bool:
-    attempts = _attempts(plan).values()
-    if any(each.deployment.offline or each.request.attached for each in attempts):
+def _needs_server(reproduction: Reproduction) -> bool:
+    attempts = _attempts(reproduction).values()
+    if any(attempt.deployment.offline or attempt.request.attached for attempt in attempts):
         return False
-    if any(name in each.request.options for each in attempts for name in _SERVER_OPTIONS):
+    if any(name in attempt.request.options for attempt in attempts for name in _SERVER_OPTIONS):
         return True
-    forms = {bool(each.request.messages) for each in attempts}
-    return len(forms) > 1 or (plan.finding is not None and plan.finding.code not in _IN_THE_ENGINE)
+    forms = {bool(attempt.request.messages) for attempt in attempts}
+    return len(forms) > 1 or (
+        reproduction.finding is not None and reproduction.finding.code not in _ENGINE_CODES
+    )
 
 
 def _model_note(model: str) -> list[str]:
-    return [f"Put the model's folder in place of {model}."] if model == LOCAL_MODEL else []
+    return [f"Replace {model} with the model's folder."] if model == LOCAL_MODEL else []
 
 
-def _notes(plan: Reproduction) -> list[str]:
-    assert plan.failing
-    deployment, finding = plan.failing.deployment, plan.finding
+def _notes(reproduction: Reproduction) -> list[str]:
+    assert reproduction.failing
+    deployment, finding = reproduction.failing.deployment, reproduction.finding
     versions = {"vLLM": deployment.vllm, "transformers": deployment.transformers}
     stated = " and ".join(f"{name} {value}" for name, value in versions.items() if value)
-    subject = finding.code if finding else "No fault is known in this request"
-    notes = [f"{subject}, on {stated}." if stated else f"{subject}."]
-    if finding and not plan.is_shown:
-        notes.append("No request is known to bring it about, so this one may pass.")
-    if finding and plan.control:
-        same = "control" in _attempts(plan)
+    subject = f"Reproduces {finding.code}" if finding else "mmlab found no fault in this request"
+    notes = [f"{subject} on {stated}." if stated else f"{subject}."]
+    if finding and not reproduction.is_shown:
+        notes.append("mmlab knows no request that triggers it, so this one may pass.")
+    if finding and reproduction.control:
+        same = "control" in _attempts(reproduction)
         notes.append(f"Control: {finding.fix}{'' if same else ' Then run this again.'}")
     return notes + _model_note(deployment.model)
 
 
 def _constants(cases: dict[str, list[Any]], name: str) -> dict[str, str]:
-    """A case's second item is its request. Where both cases have the same, it is written once."""
+    """Return the script's constants, with a request that both cases share written once."""
     shared = cases["request"][1]
     named = {
         key: [Source(name) if item == shared else item for item in case]
@@ -197,9 +198,9 @@ def _constants(cases: dict[str, list[Any]], name: str) -> dict[str, str]:
     return {name: literal(shared), "CASES": literal(named)}
 
 
-def _server_script(plan: Reproduction, media: _Media) -> str:
+def _server_script(reproduction: Reproduction, media: _Media) -> str:
     cases = {}
-    for name, attempt in _attempts(plan).items():
+    for name, attempt in _attempts(reproduction).items():
         deployment = replace(attempt.deployment, use_v1=None, allow_long_max_model_len=None)
         request = attempt.request
         if request.options.get("stream"):  # the script reads one whole answer
@@ -211,44 +212,45 @@ def _server_script(plan: Reproduction, media: _Media) -> str:
         prefix = ["env", *variables] if variables else []
         cases[name] = [" ".join([*prefix, deployment.command()]), body]
     constants = _constants(cases, "BODY")
-    return media.render("server.py.jinja", _notes(plan), constants=constants)
+    return media.render("server.py.jinja", _notes(reproduction), constants=constants)
 
 
-def _llm_script(plan: Reproduction, media: _Media) -> str:
-    assert plan.failing
-    attempts, request = _attempts(plan), plan.failing.request
-    code = plan.finding.code if plan.finding else None
+def _llm_script(reproduction: Reproduction, media: _Media) -> str:
+    assert reproduction.failing
+    attempts, request = _attempts(reproduction), reproduction.failing.request
+    code = reproduction.finding.code if reproduction.finding else None
     compares = code is None or code in WRONG_OUTPUT
     sampling = {"temperature": 0, "max_tokens": 64}
     if not compares:
         sampling = {
             name: value
             for name, value in request.options.items()
-            if name in SAMPLING_OPTIONS and value is not None
+            if name in POLICY["sampling_options"] and value is not None
         }
     cases = {
-        name: [_keywords(each, code in _BY_BATCH), media.for_llm(each.request)]
-        for name, each in attempts.items()
+        name: [_keywords(attempt, code in _BATCH_CODES), media.for_llm(attempt.request)]
+        for name, attempt in attempts.items()
     }
     has_chat_options = any(map(_chat_keywords, attempts.values()))
-    for name, each in attempts.items() if has_chat_options else ():
-        cases[name].append(_chat_keywords(each))
-    reference = media.reference(request, plan.takes_images) if compares else None
+    if has_chat_options:
+        for name, attempt in attempts.items():
+            cases[name].append(_chat_keywords(attempt))
+    reference = media.reference(request, reproduction.takes_images) if compares else None
     if reference and reference["messages"] == literal(cases["request"][1], 8):
         reference["messages"] = "MESSAGES"
     constants = _constants(cases, "MESSAGES" if request.messages else "PROMPT")
     arguments = ", ".join(f"{name}={literal(value)}" for name, value in sampling.items())
     method = "chat" if request.messages else "generate"
-    if len({bool(each.request.messages) for each in attempts.values()}) > 1:
+    if len({bool(attempt.request.messages) for attempt in attempts.values()}) > 1:
         call = "(llm.chat if isinstance(request, list) else llm.generate)"
     else:
         call = f"llm.{method}"
-    variables = plan.failing.deployment.variables()
+    variables = reproduction.failing.deployment.variables()
     return media.render(
         "llm.py.jinja",
-        _notes(plan),
+        _notes(reproduction),
         reference=reference,
-        model=literal(plan.failing.deployment.model),
+        model=literal(reproduction.failing.deployment.model),
         constants=constants,
         call=call,
         sampling=arguments,
@@ -258,26 +260,24 @@ def _llm_script(plan: Reproduction, media: _Media) -> str:
 
 
 def _sweep_script(sweep: Sweep) -> str:
-    media, left_out = (
-        _Media(),
-        ("seed", "logprobs", "top_logprobs", "unset", "repetition_detection"),
-    )
+    media = _Media()
+    left_out = ("seed", "logprobs", "top_logprobs", "unset", "repetition_detection")
     settings = {
-        name: {key: value for key, value in each.given().items() if key not in left_out}
-        | {"max_tokens": each.max_tokens}
-        for name, each in sweep.settings.items()
+        name: {key: value for key, value in setting.given().items() if key not in left_out}
+        | {"max_tokens": setting.max_tokens}
+        for name, setting in sweep.settings.items()
         if name not in sweep.lacking
     }
     prompts = sweep.prompts or {"prompt": sweep.request}
-    notes = [f"Generates the report's answers again. They are from: {sweep.basis}."]
+    notes = [f"Generates the report's answers again. The originals were {sweep.basis}."]
     model = sweep.basis.model.partition(" (")[0]
     notes += _model_note(model)
     if sweep.lacking:
-        notes.append(f"Left out, since vLLM lacks their settings: {', '.join(sweep.lacking)}.")
+        notes.append(f"Left out, because vLLM lacks their settings: {', '.join(sweep.lacking)}.")
     return media.render(
         "sweep.py.jinja",
         notes,
-        prompts=literal({name: media.for_llm(each) for name, each in prompts.items()}),
+        prompts=literal({name: media.for_llm(prompt) for name, prompt in prompts.items()}),
         reference=media.reference(sweep.request, takes_images=bool(sweep.request.images)),
         model=literal(model),
         settings=literal(settings),
@@ -285,10 +285,12 @@ def _sweep_script(sweep: Sweep) -> str:
     )
 
 
-def script_of(plan: Reproduction | None, results: Sequence[Result]) -> str | None:
-    """For the report's finding, or else for its sweep, or else for its request."""
-    sweeps = (getattr(each, "sweep", each) for each in results)
-    sweep = next((each for each in sweeps if isinstance(each, Sweep)), None)
-    if plan and plan.failing and (plan.finding or not sweep):
-        return (_server_script if _needs_server(plan) else _llm_script)(plan, _Media())
+def script_of(reproduction: Reproduction | None, results: Sequence[Result]) -> str | None:
+    """Return the script for the report's finding, or else its sweep, or else its request."""
+    candidates = (getattr(result, "sweep", result) for result in results)  # a triage has one
+    sweep = next((result for result in candidates if isinstance(result, Sweep)), None)
+    if reproduction and reproduction.failing and (reproduction.finding or not sweep):
+        return (_server_script if _needs_server(reproduction) else _llm_script)(
+            reproduction, _Media()
+        )
     return _sweep_script(sweep) if sweep else None

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import ipywidgets as w
 
-from mmlab.reports.files import ENDINGS, size_warning
-from mmlab.reports.report import Report
+from mmlab.reports.report import ENDINGS, Report, size_warning
 from mmlab.show import blocks as b
 from mmlab.show.to_html import to_html
 from mmlab.widgets.call import Call, Named, api

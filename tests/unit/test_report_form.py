@@ -96,7 +96,7 @@ def test_a_finding_that_only_the_log_shows_is_never_denied(shrink):
     assert "may pass" in made.to_bytes(".py").decode()
     cells = json.loads(made.to_bytes(".ipynb"))["cells"]
     assert "No fault found" not in str(cells)
-    assert "not calculated afresh" in str(cells[-1])
+    assert "not recalculated" in str(cells[-1])
     with pytest.raises(mmlab.MmlabError, match="no such script"):
         made.to_bytes("_no_gpu.py")
 
@@ -104,7 +104,7 @@ def test_a_finding_that_only_the_log_shows_is_never_denied(shrink):
 def test_shrink_takes_a_model_of_which_nothing_is_known():
     made = mmlab.report(mmlab.diagnose(LOOK, model="/mnt/unknown", log=UNKNOWN), shrink=True)
     assert made.results[0].request.text == "word word"
-    assert "Put the model's folder" in made.to_bytes(".py").decode()
+    assert "Replace local-model" in made.to_bytes(".py").decode()
 
 
 def test_a_saved_script_brings_the_one_that_needs_no_gpu(tmp_path):

@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import importlib
 import io
 import json
 import random
@@ -18,13 +17,16 @@ import PIL.PngImagePlugin
 import pytest
 
 import mmlab
-from mmlab.core.result import Basis, Result
+from mmlab.core.facts import read_facts
+from mmlab.core.messages import Text
+from mmlab.core.result import Basis, CaseResult, Result
+from mmlab.core.secrets import scrub, scrub_error
 from mmlab.core.storage import to_plain
-from mmlab.reports import documents, notebook
-from mmlab.reports.allowed import FIELDS, map_fields, map_strings, name_of, rules_of
-from mmlab.reports.scrub import scrub, scrub_error
+from mmlab.reports import documents
+from mmlab.reports.allow_list import Rule, map_fields, map_strings, rules_of
+from mmlab.reports.public_names import is_public
+from mmlab.reports.stored import KINDS
 
-PACKAGE = Path(mmlab.__file__).parent
 GUARD, GEMMA = "meta-llama/Llama-Guard-4-12B", "google/gemma-3-4b-it"
 ON = {"vllm": "0.9.2", "gpu": "A100"}
 # Lower-case letters are the hard case: no scanner takes them for a key.
@@ -34,8 +36,7 @@ ALPHABETS = [string.ascii_lowercase, string.ascii_letters + string.digits]
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
     """They are drawn from the published results, and take most of the time."""
-    for module in (documents, notebook):
-        monkeypatch.setattr(module, "picture", lambda result: None)
+    monkeypatch.setattr(documents, "_figure", lambda result: None)
 
 
 def members(made):
@@ -237,21 +238,51 @@ def stored_results():
     return mmlab.open_report(Path(__file__).parents[1] / "formats" / "report-1.json").results
 
 
-def test_a_marker_in_any_field_of_any_kind_is_gone_or_shown():
-    """Whatever a later reader or check puts into a result."""
-    marker = marker_for("fields", ALPHABETS[0])
-    keys = ("code", "cause", "causes", "content_format", "fix", "unit", "unchecked", "release")
-    keys += ("profiler_counts", "scheduler_charges", "place", "verdict", "finish_reason", "counts")
+def with_marker(marker, wrap):
+    """Return a result of each kind, with the marker in every sentence and private field."""
 
     def plant(owner, name, rule, value):
-        if rule not in ("own", "private") or name in keys or isinstance(value, bytes):
-            return value
-        return map_strings(value, lambda text: f"{text} {marker}")
+        if rule in ("sentence", "template"):
+            return map_strings(value, wrap)
+        if rule == "private" and not isinstance(value, bytes):
+            return map_strings(value, lambda text: f"{text} {marker}")
+        return value
 
-    results = map_fields(stored_results(), plant)
-    assert json.dumps(to_plain(results)).count(marker) > 100
-    made = mmlab.report(results[2:], keep_text=True)
-    assert marker not in made.to_bytes(".json").decode()
+    results = map_fields(stored_results()[2:], plant)
+    assert json.dumps(to_plain(results)).count(marker) > 50
+    return results
+
+
+def test_a_value_in_any_sentence_of_any_kind_is_hidden():
+    """Whatever a later reader or check puts into a template."""
+    marker = marker_for("fields", ALPHABETS[0])
+    results = with_marker(marker, lambda _: Text("Quokkas like {food}.", food=marker))
+    stored = mmlab.report(results, keep_text=True).to_bytes(".json").decode()
+    assert marker not in stored
+    assert "Quokkas like [hidden]." in stored
+
+
+def test_a_plain_string_in_any_sentence_is_shown_for_review():
+    marker = marker_for("fields", ALPHABETS[0])
+    made = mmlab.report(with_marker(marker, lambda _: f"{marker}, said Bob"), keep_text=True)
+    assert f"{marker}, said Bob" in [text for _, text in made.free_text]
+
+
+@pytest.mark.parametrize(
+    ("value", "published"),
+    [
+        *[(name, True) for name in ("--max-model-len 8k", "0.10.1.1", "A100-SXM4-80GB", GEMMA)],
+        *[(name, True) for name in ("<|image|>", '{"max_pixels": 9}', "Gemma3ForCausalLM")],
+        *[
+            (name, False)
+            for name in ("10.1.2.3", "555-867-5309", "/data/model", "ZorbaForCausalLM")
+        ],
+        # These are words of mmlab's own templates and comments.
+        *[(name, False) for name in ("scheduler charges", "forever", "stranger")],
+    ],
+)
+def test_only_numbers_and_recorded_names_are_public(value, published):
+    assert is_public(value) == published
 
 
 def classes_in(hint, found):
@@ -266,20 +297,22 @@ def classes_in(hint, found):
 
 
 def test_the_allow_list_knows_every_kind_and_field():
-    for path in PACKAGE.rglob("*.py"):
-        if "(Result):" in path.read_text("utf-8"):
-            importlib.import_module(
-                ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
-            )
-    kinds = [each for each in Result.__subclasses__() if each.__module__.startswith("mmlab.")]
-    classes = classes_in(tuple[*kinds], set())
-    unknown = [name_of(kind) for kind in kinds if name_of(kind) not in FIELDS]
-    for owner in classes:
-        unknown += [f"{name_of(owner)}.{n}" for n, rule in rules_of(owner).items() if rule is None]
-    assert not unknown, f"Reports leave these out until reports/allowed.py has them: {unknown}"
-    known = {name_of(base): base for owner in classes for base in owner.__mro__}
-    gone = [f"{o}.{n}" for o in FIELDS for n in FIELDS[o] if n not in rules_of(known[o])]
-    assert not gone
+    kinds = {*Result.__subclasses__(), *CaseResult.__subclasses__()} - {CaseResult}
+    assert {kind for kind in kinds if kind.__module__.startswith("mmlab.")} == set(KINDS.values())
+    classes = classes_in(tuple[*KINDS.values()], set())
+    fields = {
+        (base.__name__, name): rule
+        for owner in classes
+        for base in owner.__mro__[:-1]
+        for name, rule in rules_of(owner).items()
+    }
+    unknown = [field for field, rule in fields.items() if rule is None]
+    assert not unknown, f"Reports leave these out until facts/reports.toml has them: {unknown}"
+    for owner, rules in read_facts("reports.toml")["fields"].items():
+        assert set(rules) <= set(typing.get_args(Rule))
+        assert [
+            name for names in rules.values() for name in names if (owner, name) not in fields
+        ] == []
 
 
 def test_an_unknown_field_is_left_out_and_an_unknown_kind_refused():
@@ -332,8 +365,8 @@ def test_free_text_loses_secrets_addresses_and_base64(text, secret, monkeypatch)
     made = mmlab.report(mmlab.diagnose(chat(text, (64, 64)), model=GEMMA, **ON), keep_text=True)
     stored = made.to_bytes(".json").decode()
     assert not [line for line in secret.splitlines() if line[:16] in stored or line[-16:] in stored]
-    ((where, shown),) = made.free_text
-    assert (where, shown[:7], shown[-6:]) == ("the prompt", "Before.", "After.")
+    (shown,) = (text for where, text in made.free_text if where == "the prompt")
+    assert (shown[:7], shown[-6:]) == ("Before.", "After.")
 
 
 @pytest.mark.parametrize(
@@ -360,7 +393,7 @@ def test_ordinary_prompts_stay_as_they_are(text):
     ],
 )
 def test_ordinary_errors_stay_as_they_are(line):
-    assert scrub_error(line) == line
+    assert scrub_error(line, is_public) == line
 
 
 def test_harmless_values_stay_and_other_flags_keep_their_names():
@@ -382,11 +415,33 @@ def test_a_hub_id_stays(model):
     assert f'MODEL = "{model}"' in script
 
 
-def test_mmlabs_own_sentences_lose_no_word():
-    cases = sorted(mmlab.sample("cases").glob("*.json"))
-    for result in (*map(mmlab.diagnose, cases), mmlab.matrix(), mmlab.memory(GEMMA, gpu="T4")):
-        stored = mmlab.report(result).to_bytes(".json").decode()
-        assert re.findall(r".{60}\[hidden\]", stored) == []
+@pytest.mark.parametrize("case", sorted(mmlab.sample("cases").glob("*.json")), ids=lambda p: p.stem)
+def test_a_sample_cases_report_hides_nothing_and_has_no_free_text(case):
+    assert_whole(mmlab.diagnose(case))
+
+
+@pytest.mark.parametrize(
+    "calculate",
+    [
+        mmlab.matrix,
+        lambda: mmlab.memory(GEMMA, gpu="T4"),
+        lambda: mmlab.memory(GUARD, gpu="L4", images=(640, 480)),
+        lambda: mmlab.budget("1280x720x900@30", "qwen2.5-vl", max_model_len=8192),
+        lambda: mmlab.budget_map(GUARD, points=9, **ON),
+        lambda: mmlab.worst_case(GUARD, **ON),
+        lambda: mmlab.compare(["gemma3", "guard4"]),
+        lambda: mmlab.newline_grid("gemma3", max_newlines=1),
+        lambda: mmlab.scan(mmlab.sample("house.png"), GUARD, **ON),
+    ],
+)
+def test_nor_does_that_of_any_other_calculation(calculate):
+    assert_whole(calculate())
+
+
+def assert_whole(result):
+    made = mmlab.report(result)
+    assert re.findall(r".{60}\[hidden\]", made.to_bytes(".json").decode()) == []
+    assert made.free_text == ()
 
 
 def test_the_free_text_is_shown_before_it_is_saved(tmp_path, capsys, monkeypatch):

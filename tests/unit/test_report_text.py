@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 import mmlab
-from mmlab.diagnosis.neutral_text import NeutralText
 from mmlab.models.tokenizers import estimate_tokens
-from mmlab.reports.without_text import without_text
+from mmlab.reports.neutral_text import NeutralText, without_text
 from tests.unit.test_report_privacy import (
     GEMMA,
     GUARD,

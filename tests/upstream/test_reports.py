@@ -12,7 +12,7 @@ import pytest
 import mmlab
 from mmlab.core.result import as_recorded
 from mmlab.core.storage import to_plain
-from mmlab.reports.files import ENDINGS
+from mmlab.reports.report import ENDINGS
 
 TOKEN = "hf_" + "a1B2" * 9
 HOSTILE = "```\n</pre><script>alert(1)</script> @everyone '''\"\"\" {x}"
@@ -78,7 +78,7 @@ def test_a_stored_report_of_format_1_opens_whole():
 def test_a_stored_report_of_format_2_opens_whole():
     path = Path(__file__).parents[1] / "formats" / "report-2.json"
     opened, stored = mmlab.open_report(path), json.loads(path.read_text())
-    assert holds(json.loads(opened.to_bytes(".json")), stored)
+    assert holds(json.loads(opened.to_bytes(".json")), stored | {"version": 3})
     assert opened.results[0].request.images[0].pixels().size == (1100, 1100)
     assert b'"max_num_batched_tokens": 2467' in opened.to_bytes(".py")
 
@@ -190,7 +190,7 @@ def test_a_kept_image_is_stored_once_and_a_large_file_is_announced(tmp_path, mon
     (tmp_path / "unpacked" / name).unlink()
     with pytest.raises(mmlab.MmlabError, match="lacks its image"):
         mmlab.open_report(tmp_path / "unpacked" / "report.json")
-    monkeypatch.setattr("mmlab.reports.files._GITHUB_BYTES", size)
+    monkeypatch.setattr("mmlab.reports.report._GITHUB_BYTES", size)
     with pytest.warns(UserWarning, match="GitHub takes"):
         made.to_bytes(".json")
 
@@ -216,5 +216,5 @@ def test_the_command_writes_a_zip_of_everything(command, tmp_path):
     assert command("diagnose", case, "--report", tmp_path / "bug.ZIP")[0] == 1
     with zipfile.ZipFile(tmp_path / "bug.ZIP") as archive:
         assert {Path(name).suffix for name in archive.namelist()} == set(ENDINGS) - {".zip"}
-        assert json.loads(archive.read("report.json"))["version"] == 2
+        assert json.loads(archive.read("report.json"))["version"] == 3
     assert command("diagnose", case, "--report", tmp_path / "bug.pdf")[0] == 2
