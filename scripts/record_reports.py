@@ -1,15 +1,11 @@
-"""Writes the example reports and the recorded runs of notebook 5, each with real vLLM.
+"""Write the example reports and the recorded runs of notebook 5, each with real vLLM."""
 
-With --reword nothing is run: the examples are written anew around the real runs that they hold.
-"""
-
-import sys
 from pathlib import Path
 
 import mmlab
 
 DATA = Path(__file__).parents[1] / "data"
-FOUNDING = {
+EXAMPLE_BUGS = {
     "newline-merge": "gemma3-newline-merge.json",
     "encoder-hang": "guard4-square-image.json",
     "attention-config": "gemma3-translation.json",
@@ -22,23 +18,24 @@ GEMMA_HANG = {
 }
 
 
-def example(name: str, ending: str) -> Path:
-    return DATA / "reports" / f"{name}-report.{ending}"
+def save(path: str, *results: object) -> None:
+    """Save a report with its text, which is public, and with the token ids that were measured."""
+    mmlab.report(*results, keep_text=True).save(DATA / path)
 
 
-found = {name: mmlab.diagnose(mmlab.sample(case)) for name, case in FOUNDING.items()}
-found["gemma-hang"] = mmlab.diagnose(**GEMMA_HANG)
-if "--reword" in sys.argv:
-    runs = {name: list(mmlab.open_report(example(name, "json")).results[1:]) for name in found}
-else:
-    runs = {name: [run] for name, run in zip(found, mmlab.verify_many(found.values()), strict=True)}
-    # This one is to be posted, so it also says in which release the fault began.
-    runs["gemma-hang"].append(mmlab.bisect(found["gemma-hang"], first="0.32.0"))
-    patched = mmlab.verify(found["newline-merge"], fix="complete")
-    mmlab.report(runs["newline-merge"], patched).save(DATA / "patch-runs.json")
-    mmlab.report(mmlab.bisect(found["encoder-hang"])).save(DATA / "hang-bisect.json")
+diagnoses = {name: mmlab.diagnose(mmlab.sample(case)) for name, case in EXAMPLE_BUGS.items()}
+diagnoses["gemma-hang"] = mmlab.diagnose(**GEMMA_HANG)
+runs = dict(zip(diagnoses, mmlab.verify_many(diagnoses.values()), strict=True))
+for name in EXAMPLE_BUGS:
+    for ending in ("json", "md"):
+        save(f"reports/{name}-report.{ending}", diagnoses[name], runs[name])
 
-for name in found:
-    made = mmlab.report(found[name], runs[name])
-    for ending in ("json", "md") if name in FOUNDING else ("json", "md", "zip"):
-        made.save(example(name, ending))
+# This one is ready to post, so it also says in which release the bug began.
+bisection = mmlab.bisect(diagnoses["gemma-hang"], first="0.32.0")
+for ending in ("json", "md", "zip"):
+    results = (diagnoses["gemma-hang"], runs["gemma-hang"], bisection)
+    save(f"reports/gemma-hang-report.{ending}", *results)
+
+patched = mmlab.verify(diagnoses["newline-merge"], fix="complete")
+save("patch-runs.json", runs["newline-merge"], patched)
+save("hang-bisect.json", mmlab.bisect(diagnoses["encoder-hang"]))

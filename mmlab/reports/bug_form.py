@@ -12,7 +12,7 @@ from mmlab.core.deployment import Deployment
 from mmlab.core.finding import Finding
 from mmlab.core.log import format_traceback
 from mmlab.core.request import Request
-from mmlab.core.result import Result
+from mmlab.core.result import CaseResult, Result
 from mmlab.reports.reproduction import WRONG_OUTPUT, Reproduction
 from mmlab.reports.script import script_of
 from mmlab.reports.stored import Contents
@@ -158,9 +158,10 @@ def _control(finding: Finding, reproduction: Reproduction) -> Iterator[b.Block]:
         yield b.Line("With no GPU or weights", text)
 
 
-def _without_banners(result: Result) -> list[b.Block]:
+def _without_verdict(result: CaseResult) -> list[b.Block]:
     """Return a result's view without its verdict, which the report has already stated."""
-    return [block for block in blocks_of(result) if not isinstance(block, b.Banner)]
+    blocks = blocks_of(replace(result, findings=()))
+    return [block for block in blocks if not isinstance(block, b.Banner)]
 
 
 def _evidence(diagnosis: Diagnosis, finding: Finding | None) -> Iterator[b.Block]:
@@ -169,17 +170,18 @@ def _evidence(diagnosis: Diagnosis, finding: Finding | None) -> Iterator[b.Block
         lines = [b.Line(f"{other.code} ({other.severity})", other.message) for other in others]
         yield b.Fold("Other findings, which the script is not about", lines)
     if diagnosis.trace and diagnosis.trace.verdict != "same":
-        yield b.Fold("The prompt, token by token (calculated)", _without_banners(diagnosis.trace))
+        yield b.Fold("The prompt, token by token (calculated)", _without_verdict(diagnosis.trace))
     if diagnosis.fit and diagnosis.fit.outcome != "ok":
-        yield b.Fold("The budget (calculated)", _without_banners(diagnosis.fit))
+        yield b.Fold("The budget (calculated)", _without_verdict(diagnosis.fit))
     yield from b.footer(diagnosis.basis)
 
 
 def _other_result(result: Result, contents: Contents) -> b.Fold:
     reproduction = contents.reproduction
     has_finding = bool(reproduction and reproduction.finding)
-    is_stated = has_finding and isinstance(result, Verification) and result.agrees
-    blocks = _without_banners(result) if is_stated else blocks_of(result)
+    blocks = blocks_of(result)
+    if has_finding and isinstance(result, Verification) and result.agrees:
+        blocks = _without_verdict(result)
     request = getattr(result, "request", None)
     in_script = reproduction and reproduction.failing and reproduction.failing.request
     if request and request != in_script and not contents.diagnosis:

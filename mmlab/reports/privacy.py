@@ -24,7 +24,7 @@ from mmlab.core.gpus import find_gpu
 from mmlab.core.messages import Text, counted, join, say
 from mmlab.core.request import Message, Request
 from mmlab.core.result import Basis, Result, rewrite
-from mmlab.core.secrets import HIDDEN, scrub, scrub_error
+from mmlab.core.secrets import HIDDEN, is_secret_name, scrub, scrub_error
 from mmlab.core.storage import to_plain
 from mmlab.core.trace import Trace
 from mmlab.generate.engines.base import Generation
@@ -114,6 +114,16 @@ def _harmless(given: dict[str, Any], harmless_names: Collection[str]) -> dict[st
         if _is_key(name):
             kept[name] = _settings(value) if is_harmless and is_usable else None
     return kept
+
+
+def _without_named_secrets(value: Any) -> Any:
+    """Hide each string of an object whose key, such as "password", says that it is a secret."""
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: HIDDEN if isinstance(item, str) and is_secret_name(str(key)) else item
+        for key, item in value.items()
+    }
 
 
 def _rebuilt_line(finding: Finding) -> Text | None:
@@ -372,7 +382,7 @@ class Publisher:
         return self._list(scrub_error(self._without_withheld(text), is_public), where)
 
     def _free_text(self, value: Any, where: str) -> Any:
-        scanned = map_strings(value, self._scrub)
+        scanned = map_strings(rewrite(value, _without_named_secrets), self._scrub)
         for text in _whole_texts(scanned):
             self._list(text, where)
         return scanned

@@ -110,6 +110,11 @@ def test_kept_text_still_loses_a_named_password(name):
     assert_absent("zorba", mmlab.report(found, keep_text=True))
 
 
+def test_kept_tool_arguments_still_lose_a_password():
+    request = with_call({"password": "quokka"})
+    assert_absent("quokka", mmlab.report(mmlab.diagnose(request, model=GUARD), keep_text=True))
+
+
 def test_neutral_text_keeps_the_length_and_the_edges():
     rng = random.Random(0)
     for _ in range(300):

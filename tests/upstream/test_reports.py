@@ -10,7 +10,7 @@ import PIL.Image
 import pytest
 
 import mmlab
-from mmlab.core.result import as_recorded
+from mmlab.core.result import CaseResult, as_recorded
 from mmlab.core.storage import to_plain
 from mmlab.reports.report import ENDINGS
 
@@ -81,6 +81,30 @@ def test_a_stored_report_of_format_2_opens_whole():
     assert holds(json.loads(opened.to_bytes(".json")), stored | {"version": 3})
     assert opened.results[0].request.images[0].pixels().size == (1100, 1100)
     assert b'"max_num_batched_tokens": 2467' in opened.to_bytes(".py")
+
+
+def test_a_failure_stored_without_findings_still_opens_as_one():
+    path = Path(__file__).parents[1] / "formats" / "report-1.json"
+    results = [r for r in mmlab.open_report(path).results if isinstance(r, CaseResult)]
+    codes = {type(result).__name__: [f.code for f in result.findings[:1]] for result in results}
+    assert codes == {
+        **dict.fromkeys(("Diagnosis", "Verification", "Fit", "Scan"), ["encoder-hang"]),  # noqa: RUF024
+        "Trace": ["newline-merge"],
+        "BudgetMap": [],
+        "WorstCase": [],
+    }
+
+
+def test_the_fields_that_format_3_dropped_become_findings():
+    sizes = mmlab.budget_map("gemma3", points=3, max_num_batched_tokens=64, vllm="0.9.2")
+    memory = mmlab.memory("gemma3", gpu="A100", dtype="float16", vllm="0.35.0")
+    document = json.loads(mmlab.report(sizes, memory).to_bytes(".json")) | {"version": 2}
+    stored_sizes, stored_memory = (entry["value"] for entry in document["results"])
+    stored_sizes["start_failure"] = stored_sizes.pop("findings")[0]["message"]
+    stored_memory["other_fault"] = stored_memory.pop("findings")[0]
+    for opened, original in zip(mmlab.open_report(document).results, (sizes, memory), strict=True):
+        assert opened.errors[0].code == original.errors[0].code
+        assert opened.errors[0].message == original.errors[0].message
 
 
 def test_a_report_of_format_1_gives_todays_forms():
