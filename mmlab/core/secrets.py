@@ -7,11 +7,8 @@ to be published, and would rather hide too much.
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-
-from mmlab.core.errors import MmlabError
 
 HIDDEN = "[hidden]"
 # vLLM's flags that take a secret, and the variable that stands for it in a printed command.
@@ -187,14 +184,6 @@ class Secrets:
                 text = text.replace(value, HIDDEN)
         return text
 
-    @contextmanager
-    def hidden_from_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except MmlabError as error:
-            error.args = (self.hide(str(error)),)
-            raise error from None
-
 
 def without_home(text: str) -> str:
     """Return the text with each home folder as ~."""
@@ -203,7 +192,7 @@ def without_home(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Return text that no reader has cleaned, such as a child's output, fit to be shown."""
+    """Return text that no reader has cleaned, such as a child's output, without its secrets."""
     hidden = Secrets(text).hide(text)
     return without_home(hidden.replace(f"://{HIDDEN}@", "://").replace(f"?{HIDDEN}", ""))
 
