@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# Called with what is happening and, where it is known, the fraction done.
+# Called with what is happening and, if it is known, the fraction that is done.
 Report = Callable[[str, float | None], None]
 
 
@@ -18,14 +18,14 @@ def quiet() -> bool:
 
 
 def _has_kernel() -> bool:
-    """A running one: a script may import ipykernel too, and its stdout must stay clean."""
+    """Return whether a kernel is running. Importing ipykernel is not enough: scripts do too."""
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 @contextmanager
 def reporting(progress: Report | bool) -> Iterator[Report]:
-    """A caller's own function, nothing for False, or for True one line that clears itself."""
+    """Yield a progress callback: the caller's own, a silent one for False, or a bar for True."""
     if callable(progress):
         yield progress
         return
@@ -35,7 +35,7 @@ def reporting(progress: Report | bool) -> Iterator[Report]:
         return
     from tqdm import tqdm
 
-    # A log file gets a line now and then; notebooks paint stderr red.
+    # A log file gets a line now and then; notebooks show stderr in red.
     live = in_notebook or sys.stderr.isatty()
     with tqdm(
         total=1.0,

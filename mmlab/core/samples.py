@@ -9,12 +9,12 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def shipped(folder: str) -> Path:
-    """`data` or `notebooks`: inside the package in a wheel, and beside it in a clone."""
+    """Return `data` or `notebooks`: inside the package in a wheel, and beside it in a clone."""
     return _PACKAGE / folder if (_PACKAGE / folder).is_dir() else _PACKAGE.parent / folder
 
 
 def sample(name: str) -> Path:
-    """The path of a sample request, image, model folder or recording, by its name.
+    """Return the path of a sample request, image, model folder or recording, by name.
 
     >>> mmlab.sample("house.png").is_file()
     True
@@ -26,7 +26,7 @@ def sample(name: str) -> Path:
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
-    """Those that were copied. A file of the same name stays as it is."""
+    """Copy the notebooks into a folder, and return the copies. Existing files are kept."""
     folder.mkdir(parents=True, exist_ok=True)
     copied = []
     for notebook in sorted(shipped("notebooks").glob("*.ipynb")):

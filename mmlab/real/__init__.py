@@ -1,1 +1,1 @@
-"""What a real vLLM release does: its installation, its process and the harness inside it."""
+"""Runs a real vLLM release: its installation, its process and the harness inside it."""

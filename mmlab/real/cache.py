@@ -1,4 +1,4 @@
-"""The cache of environments: built once under a lock, listed with their sizes, removed."""
+"""The cache of installed environments, each of which is built once, under a lock."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ _READY = ".ready"
 class Environment:
     name: str
     size_bytes: int
-    ready: bool  # False for a build that was interrupted, or is under way
+    ready: bool  # False for a build that was interrupted or is still running
 
 
 def cache_root() -> Path:
@@ -37,7 +37,7 @@ def _lock(name: str) -> filelock.BaseFileLock:
 
 
 def ensure(name: str, build: Callable[[Path], None], report: Report) -> Path:
-    """The folder `name`. It counts as built only once `build` has returned."""
+    """Return a cached folder, building it if needed. It is ready only once `build` returns."""
     folder, lock = cache_root() / name, _lock(name)
     while not (folder / _READY).exists():
         try:
@@ -59,7 +59,7 @@ def ensure(name: str, build: Callable[[Path], None], report: Report) -> Path:
 
 
 def _size(folder: Path) -> int:
-    files = (os.path.join(at, name) for at, _, names in os.walk(folder) for name in names)
+    files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
     return sum(os.lstat(file).st_size for file in files if os.path.lexists(file))
 
 
@@ -68,7 +68,7 @@ def _folders() -> list[Path]:
 
 
 def list_environments() -> list[Environment]:
-    return [Environment(at.name, _size(at), (at / _READY).exists()) for at in _folders()]
+    return [Environment(path.name, _size(path), (path / _READY).exists()) for path in _folders()]
 
 
 def remove_environment(name: str) -> None:
@@ -79,4 +79,6 @@ def remove_environment(name: str) -> None:
             (cache_root() / name / _READY).unlink(missing_ok=True)
             shutil.rmtree(cache_root() / name)
     except filelock.Timeout as error:
-        raise MmlabError(f"{name} is being built. Remove it when that is done.") from error
+        raise MmlabError(
+            f"{name} is being built. Remove it once the build has finished."
+        ) from error

@@ -1,4 +1,4 @@
-"""A child process that cannot outlive us, with its output kept in memory."""
+"""A child process that cannot outlive this one, with its output kept in memory."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from mmlab.core.errors import MmlabError
 from mmlab.core.secrets import redact
 from mmlab.read.log_lines import clean_line
 
-# Whatever the user's shell says, vLLM reports no usage and talks to itself on loopback only.
+# Regardless of the user's settings, vLLM reports no usage and communicates only on loopback.
 VLLM_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)\b.*|^.*\berror: .*")
 _ECHOES = re.compile(r"Engine core initialization failed|root cause above|WorkerProc|EngineDead")
@@ -23,13 +23,18 @@ _ECHOES = re.compile(r"Engine core initialization failed|root cause above|Worker
 def child_environment(
     extra: Mapping[str, str] | None = None, without: tuple[str, ...] = ()
 ) -> dict[str, str]:
-    """Ours, less the `without` prefixes and what would make another Python load our packages."""
+    """Return this process's environment for a child, so that it does not load our packages.
+
+    Variables that start with a prefix in `without` are left out too.
+    """
     dropped = ("PYTHONPATH", "PYTHONHOME", "MPLBACKEND", "VIRTUAL_ENV", *without)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     return {**inherited, "PYTHONUNBUFFERED": "1", **(extra or {}), **VLLM_ENVIRONMENT}
 
 
 class Child:
+    """A running command. Closing it ends the command and all of its descendants."""
+
     def __init__(
         self, command: Sequence[object], env: Mapping[str, str], cwd: Path | None = None
     ) -> None:
@@ -43,7 +48,7 @@ class Child:
             stderr=subprocess.STDOUT,
             env=env,
             cwd=cwd,
-            start_new_session=True,  # Ctrl-C reaches us, and we decide
+            start_new_session=True,  # so that Ctrl-C reaches only this process
         )
         self._lines: deque[str] = deque(maxlen=5000)
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -68,7 +73,7 @@ class Child:
         return redact(clean_line(self._lines[-1])) if self._lines else ""
 
     def wait(self, seconds: float) -> int | None:
-        """The exit status, or None if it still runs after `seconds`."""
+        """Return the exit status, or None if the command is still running after `seconds`."""
         try:
             status = self._process.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -77,19 +82,20 @@ class Child:
         return status
 
     def finish(self, tick: Callable[[], None]) -> int:
+        """Return the exit status, calling `tick` while waiting for it."""
         while (status := self.wait(0.25)) is None:
             tick()
         return status
 
     def cause(self) -> str:
-        """The last error in the log that is not the echo of an earlier one."""
+        """Return the last error in the log that does not merely repeat an earlier one."""
         lines = [clean_line(line) for line in self.log.splitlines()]
-        for at in reversed(range(len(lines))):
-            if _EXCEPTION.match(lines[at]) and not _ECHOES.search(lines[at]):
-                more = lines[at + 1 : at + 3] if "validation error" in lines[at] else []
-                return " ".join(each.strip() for each in [lines[at], *more])[:1500]
+        for index, line in reversed(list(enumerate(lines))):
+            if _EXCEPTION.match(line) and not _ECHOES.search(line):
+                details = lines[index + 1 : index + 3] if "validation error" in line else []
+                return " ".join(part.strip() for part in [line, *details])[:1500]
         if self._process.returncode in (137, 247):
-            return "it was killed, most likely for lack of memory"
+            return "it was killed, most likely because it ran out of memory"
         return " ".join(lines[-6:])[-1500:] or "it printed nothing"
 
     def close(self) -> None:

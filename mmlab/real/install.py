@@ -1,4 +1,4 @@
-"""Official vLLM releases, installed with uv into environments of their own."""
+"""Installs official vLLM releases with uv, each in its own environment."""
 
 import datetime
 import importlib.metadata
@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,19 +23,20 @@ _GPU_ONLY = re.compile(
     r"|instanttensor|fastsafetensors|pynvvideocodec|nvtx|ninja",
     re.IGNORECASE,
 )
-# These came out a few days before a transformers with which they serve Gemma 3.
+# These came out a few days before the first transformers with which they can serve Gemma 3.
 _LATER_DATES = {"0.8.0": "2025-03-22", "0.8.1": "2025-03-22", "0.9.2": "2025-07-11"}
 _TAG = f"py{sys.version_info.major}{min(sys.version_info.minor, 12)}"
 
 
 class FrontEnd(NamedTuple):
-    """A release without its compiled kernels: enough for everything before the model."""
+    """A release without its compiled kernels: enough to run everything before the model."""
 
     python: Path
     path: tuple[Path, ...]  # for PYTHONPATH, in order
 
 
 def _uv(step: str, report: Report, *arguments: object) -> None:
+    """Run uv. `step` describes the work, for progress and errors."""
     import uv
 
     env = child_environment({"UV_NO_PROGRESS": "1", "NO_COLOR": "1"})
@@ -47,19 +49,20 @@ def _uv(step: str, report: Report, *arguments: object) -> None:
             )
 
 
-def _create(folder: Path, report: Report) -> Path:
+def _create_venv(folder: Path, report: Report) -> Path:
+    """Create a virtual environment, and return its Python."""
     # Releases to 0.10.1 need Python 3.12 or older; uv finds or fetches one.
     wanted = sys.executable if sys.version_info < (3, 13) else "3.12"
     _uv("creating an environment", report, "venv", "--python", wanted, folder)
     return folder / "bin" / "python"
 
 
-def _site(folder: Path) -> Path:
+def _site_packages(folder: Path) -> Path:
     return next(folder.glob("lib/python*/site-packages"))
 
 
 def _as_of(version: str, date: str | None) -> list[str]:
-    """Dependencies as they stood when the release came out."""
+    """Return uv's options for the dependencies as they were when the release came out."""
     if date is None:
         return []
     date = _LATER_DATES.get(version, date)
@@ -67,66 +70,74 @@ def _as_of(version: str, date: str | None) -> list[str]:
 
 
 def full_install(version: str, date: str | None, report: Report) -> Path:
-    """The Python of a complete installation, with the release's own torch."""
+    """Install a complete release with its own torch, and return its Python."""
 
     def build(folder: Path) -> None:
-        install = ("pip", "install", "--python", _create(folder, report), *_as_of(version, date))
+        install = (
+            "pip",
+            "install",
+            "--python",
+            _create_venv(folder, report),
+            *_as_of(version, date),
+        )
         _uv(f"installing vLLM {version}", report, *install, f"vllm=={version}")
 
     return ensure(f"serve-vllm-{version}-{_TAG}", build, report) / "bin" / "python"
 
 
 def _build_torch(folder: Path, report: Report) -> None:
-    python = _create(folder, report)
+    python = _create_venv(folder, report)
     _uv("installing the shared torch", report, "pip", "install", "--python", python, *SHARED_TORCH)
 
 
 def _build_front_end(folder: Path, version: str, date: str | None, report: Report) -> None:
-    install = ("pip", "install", "--python", _create(folder, report))
-    # Past uv's cache, which would keep a gigabyte of kernels for each release.
+    install = ("pip", "install", "--python", _create_venv(folder, report))
+    # Bypass uv's cache, which would keep a gigabyte of kernels for each release.
     wheel = ("--no-cache", "--no-deps", "--only-binary", ":all:", f"vllm=={version}")
     platform = ("--python-platform", "x86_64-manylinux_2_35")
     _uv(f"fetching vLLM {version}", report, *install, *platform, *wheel)
-    site = _site(folder)
+    site = _site_packages(folder)
     for library in site.rglob("*.so"):
         library.unlink()
     (vllm,) = importlib.metadata.distributions(name="vllm", path=[str(site)])
-    wanted = [each for each in vllm.requires or () if "extra ==" not in each]
-    needed = [each for each in wanted if not _GPU_ONLY.match(each)]
-    # The xgrammar of the first releases compiles CUDA code when it is imported.
-    needed = [re.sub(r"^xgrammar==0\.1\.1[0-7]\b", "xgrammar==0.1.18", each) for each in needed]
+    needed = [
+        # The first releases' xgrammar compiles CUDA code when it is imported.
+        re.sub(r"^xgrammar==0\.1\.1[0-7]\b", "xgrammar==0.1.18", requirement)
+        for requirement in vllm.requires or ()
+        if "extra ==" not in requirement and not _GPU_ONLY.match(requirement)
+    ]
     (folder / "needed.txt").write_text("\n".join([*needed, "setuptools"]))
     (folder / "shared.txt").write_text("\n".join(_SHARED))
     lists = ("-r", folder / "needed.txt", "--excludes", folder / "shared.txt")
     as_of = _as_of(version, date)
-    if any(each.startswith("xgrammar==0.1.18") for each in needed):
+    if any(requirement.startswith("xgrammar==0.1.18") for requirement in needed):
         as_of += ["--exclude-newer-package", "xgrammar=2025-05-01"]
-    _uv(f"installing what vLLM {version} needs", report, *install, *lists, *as_of)
+    _uv(f"installing vLLM {version}'s dependencies", report, *install, *lists, *as_of)
+
+
+def _build_overlay(folder: Path, release: Path, transformers: str, report: Report) -> None:
+    """Install another transformers, in a folder that goes before the release's packages."""
+    install = ("pip", "install", "--python", release / "bin" / "python", "--target", folder)
+    _uv(
+        f"installing transformers {transformers}", report, *install, f"transformers=={transformers}"
+    )
+    for entry in folder.iterdir():  # the release keeps its own NumPy and the rest
+        is_replacement = re.match(r"transformers|tokenizers|huggingface_hub", entry.name)
+        is_in_release = (_site_packages(release) / entry.name.split("-")[0]).exists()
+        if is_in_release and entry.is_dir() and not is_replacement:
+            shutil.rmtree(entry)
 
 
 def front_end(version: str, date: str | None, transformers: str, report: Report) -> FrontEnd:
-    """`date` is the release's, where it is known. `transformers` replaces the one of that day."""
-    folder = ensure(
-        f"vllm-{version}-{_TAG}", lambda at: _build_front_end(at, version, date, report), report
-    )
-    torch = ensure(f"torch-{_TAG}", lambda at: _build_torch(at, report), report)
-    python, path = folder / "bin" / "python", [_site(folder), _site(torch)]
+    """Install a release's front end, unless it is cached.
 
-    def build_overlay(at: Path) -> None:
-        target = ("pip", "install", "--python", python, "--target", at)
-        _uv(
-            f"installing transformers {transformers}",
-            report,
-            *target,
-            f"transformers=={transformers}",
-        )
-        for entry in at.iterdir():  # the release keeps its own NumPy and the rest
-            is_own = re.match(r"transformers|tokenizers|huggingface_hub", entry.name)
-            is_there = (_site(folder) / entry.name.split("-")[0]).exists()
-            if is_there and entry.is_dir() and not is_own:
-                shutil.rmtree(entry)
-
+    `date` is the release's, if it is known. `transformers` replaces the version of that day.
+    """
+    build_release = partial(_build_front_end, version=version, date=date, report=report)
+    release = ensure(f"vllm-{version}-{_TAG}", build_release, report)
+    torch = ensure(f"torch-{_TAG}", partial(_build_torch, report=report), report)
+    path = [_site_packages(release), _site_packages(torch)]
     if transformers:
-        name = f"transformers-{transformers}-for-{folder.name}"
-        path.insert(0, ensure(name, build_overlay, report))
-    return FrontEnd(python, tuple(path))
+        build = partial(_build_overlay, release=release, transformers=transformers, report=report)
+        path.insert(0, ensure(f"transformers-{transformers}-for-{release.name}", build, report))
+    return FrontEnd(release / "bin" / "python", tuple(path))

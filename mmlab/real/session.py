@@ -1,4 +1,4 @@
-"""A release kept warm in a child process, with the servers that were last asked."""
+"""Keeps a release imported in a child process, along with the most recently used servers."""
 
 import atexit
 import json
@@ -23,12 +23,12 @@ from mmlab.real.install import FrontEnd
 
 HARNESS = Path(__file__).with_name("harness")
 _SILENCE_SECONDS = 600
-_IDLE_SECONDS = 900  # a warm release holds about 1.5 GB
+_IDLE_SECONDS = 900  # a warm release takes about 1.5 GB
 _WARM_SERVERS = 3
 
 
 def _patched_files(release: FrontEnd, scratch: Path) -> dict[str, str]:
-    """The shipped patch, applied to copies of the files that it touches."""
+    """Apply the shipped patch to copies of the files that it changes. Return them by module."""
     patch = sample("gemma3-newlines.patch")
     names = re.findall(r"(?m)^\+\+\+ b/(\S+)", patch.read_text())
     for name in names:
@@ -41,32 +41,35 @@ def _patched_files(release: FrontEnd, scratch: Path) -> dict[str, str]:
 
 
 class Session:
+    """The harness running in one release, and the connections to its servers."""
+
     def __init__(self, release: FrontEnd, patched: bool) -> None:
         self.key = (release, patched)
         self._scratch = tempfile.TemporaryDirectory(prefix="mmlab-")
         self.folder = Path(self._scratch.name)
         self._servers: dict[str, tuple[socket.socket, dict[str, Any]]] = {}
-        own = {
+        variables = {
             "PYTHONPATH": ":".join(map(str, release.path)),
             "HF_HOME": str(self.folder / "hub"),
             "VLLM_CACHE_ROOT": str(self.folder / "cache"),
         }
-        # Without bytecode, torch and vLLM are compiled anew at each start, which doubles it.
+        # Without bytecode, torch and vLLM are recompiled at each start, which doubles its time.
         dropped = ("VLLM_", "HF_TOKEN", "HUGGING_FACE_", "PYTHONDONTWRITEBYTECODE")
         patches = json.dumps(_patched_files(release, self.folder) if patched else {})
         command = [release.python, HARNESS / "listener.py", patches]
-        self.child = Child(command, child_environment(own, dropped), self.folder)
+        self.child = Child(command, child_environment(variables, dropped), self.folder)
 
     def _exchange(
-        self, connection: socket.socket, message: Any, doing: str, report: Report
+        self, connection: socket.socket, message: Any, activity: str, report: Report
     ) -> dict[str, Any]:
+        """Send a line of JSON, and return the reply."""
         line, deadline = b"", time.monotonic() + _SILENCE_SECONDS
         connection.sendall(json.dumps(message).encode() + b"\n")
         while not line.endswith(b"\n"):
             if time.monotonic() > deadline:
-                raise MmlabError(f"Could not run: vLLM was silent for {_SILENCE_SECONDS} s.")
+                raise MmlabError(f"Could not run: vLLM did not respond for {_SILENCE_SECONDS} s.")
             if not select.select([connection], [], [], 0.25)[0]:
-                report(doing, None)
+                report(activity, None)
             elif chunk := connection.recv(1 << 20):
                 line += chunk
             else:
@@ -77,7 +80,7 @@ class Session:
         return answer
 
     def start(self, deployment: dict[str, Any], report: Report) -> dict[str, Any]:
-        """What the deployment's server settled when it started. One that runs already is kept."""
+        """Start a server, unless it is running, and return the settings that it resolved."""
         key = json.dumps(deployment)
         if key not in self._servers:
             while len(self._servers) >= _WARM_SERVERS:
@@ -97,7 +100,7 @@ class Session:
     def send(
         self, deployment: dict[str, Any], body: dict[str, Any], report: Report
     ) -> dict[str, Any]:
-        """What a started server does with a request."""
+        """Send a request to a started server, and return what happened to it."""
         return self._exchange(
             self._servers[json.dumps(deployment)][0], body, "Running vLLM", report
         )
@@ -110,7 +113,7 @@ class Session:
 
 
 class _Warm:
-    """The one session of this process. It ends with the process, or when it has long been idle."""
+    """This process's only session. It ends with the process, or after a long idle time."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -137,9 +140,9 @@ class _Warm:
             except ConnectionError:
                 self.close()
                 raise MmlabError(
-                    "Could not run: vLLM's process died, most likely for lack of memory."
+                    "Could not run: vLLM's process died, most likely out of memory."
                 ) from None
-            except BaseException:  # an answer may still be on its way, and would go to the next
+            except BaseException:  # a reply may still arrive, and the next caller would get it
                 self.close()
                 raise
             self._timer = threading.Timer(_IDLE_SECONDS, self.close)

@@ -1,6 +1,6 @@
-"""Runs a command and ends its whole process group when the parent goes, however it goes.
+"""Runs a command, and ends its whole process group when the parent exits in any way.
 
-Run as a script. Its stdin is a pipe from the parent, which the system closes even on SIGKILL.
+This is a script. Its stdin is a pipe from the parent, which the system closes even on SIGKILL.
 """
 
 import contextlib
@@ -11,9 +11,9 @@ import subprocess
 import sys
 
 
-def _signal_group(child: "subprocess.Popen[bytes]", number: int) -> None:
+def _signal_group(child: "subprocess.Popen[bytes]", signal_number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, number)
+        os.killpg(child.pid, signal_number)
 
 
 def main(command: list[str]) -> int:

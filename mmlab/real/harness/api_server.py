@@ -1,4 +1,4 @@
-"""The release's own API server around the stand-in engine core, and the requests to it."""
+"""Runs the release's own API server around the stand-in engine core, and sends it requests."""
 
 import asyncio
 import json
@@ -30,20 +30,20 @@ _ENVIRONMENT = {
 _ARGS = "vllm.engine.arg_utils.EngineArgs"
 _SERVERS = ("entrypoints.launchers.api_server.entry", "entrypoints.openai.api_server")
 # These mean that the environment or this harness is at fault. They are never a verdict.
-_OURS = (ImportError, OSError, TypeError, AttributeError, NameError, MemoryError)
+_HARNESS_ERRORS = (ImportError, OSError, TypeError, AttributeError, NameError, MemoryError)
 # The one AttributeError that is vLLM's own, under any flags.
 _DROPPED_KEY = "'Gemma3TextConfig' object has no attribute"
-_raised: list[BaseException] = []  # by the request under way
+_raised: list[BaseException] = []  # by the current request
 
 
-def _root(error: BaseException) -> BaseException:
+def _root_cause(error: BaseException) -> BaseException:
     while error.__cause__ is not None:
         error = error.__cause__
     return error
 
 
 def _watch_processor() -> None:
-    """Keep what the multimodal processor raises. Some servers blank its text or call it a 400."""
+    """Record the multimodal processor's errors. Some servers hide their text, or return a 400."""
     processor = find("BaseMultiModalProcessor", "multimodal.processing")
     apply = processor.apply
 
@@ -58,24 +58,24 @@ def _watch_processor() -> None:
 
 
 def _refusal(status: int, message: str) -> dict[str, Any]:
-    """A request that vLLM finds invalid is "rejected"; one on which it fails is an "error"."""
+    """Return "rejected" for a request that vLLM finds invalid, or "error" if it fails on it."""
     if not _raised:
         if status >= 500 or status in (404, 405):
             raise OSError(f"HTTP {status}: {message}")
         # Some releases add a frame of their own, with its path, to a validation error.
         return {"outcome": "rejected", "error": message.partition('\n\n  File "')[0]}
-    error = _root(_raised[0])
+    error = _root_cause(_raised[0])
     client_error = find("VLLMClientError", "exceptions") or ValueError
     invalid = (ValueError, jinja2.TemplateError, client_error)
     if isinstance(_raised[0], invalid) or isinstance(error, invalid):
         return {"outcome": "rejected", "error": str(error)}
-    if isinstance(error, _OURS):
+    if isinstance(error, _HARNESS_ERRORS):
         raise error
     return {"outcome": "error", "error": str(error)}
 
 
 async def _post(app: Any, body: dict[str, Any]) -> dict[str, Any]:
-    """Straight into the ASGI application, which only answers a request that it refuses."""
+    """Post directly to the ASGI application. It only responds if it refuses the request."""
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     headers = [(b"content-type", b"application/json")]
     scope = {
@@ -93,12 +93,12 @@ async def _post(app: Any, body: dict[str, Any]) -> dict[str, Any]:
     except Exception as error:
         _raised.append(error)
         return _refusal(500, "")
-    status, said = outbox.get_nowait()["status"], json.loads(outbox.get_nowait()["body"])
-    return _refusal(status, said.get("error", said).get("message", str(said)))
+    status, response = outbox.get_nowait()["status"], json.loads(outbox.get_nowait()["body"])
+    return _refusal(status, response.get("error", response).get("message", str(response)))
 
 
 async def _generate(app: Any, prompt: dict[str, Any], name: str) -> dict[str, Any]:
-    """A raw prompt with images has no HTTP route, so it goes straight to the engine."""
+    """Pass a raw prompt with media directly to the engine, since it has no HTTP route."""
     from vllm import SamplingParams
 
     settings = prompt.pop("sampling_params")
@@ -127,7 +127,7 @@ async def _send(app: Any, body: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _check_dtype(config: Any) -> None:
-    """The check that a worker makes when it first meets the GPU."""
+    """Run the dtype check that a worker makes when it starts."""
     if gpu["capability"] < [8, 0]:
         platform = find("current_platform", "platforms")
         check = getattr(type(platform), "check_if_supports_dtype", None) or find(
@@ -136,17 +136,17 @@ def _check_dtype(config: Any) -> None:
         check(config.model_config.dtype)
 
 
-def _configure(args: Any, offline: bool, seen: dict[str, Any]) -> Any:
+def _engine_config(args: Any, offline: bool, started: dict[str, Any]) -> Any:
     usage = find("UsageContext", "usage.usage_lib")
     context = usage.LLM_CLASS if offline else usage.OPENAI_API_SERVER
     engine_args = find("AsyncEngineArgs", "engine.arg_utils")
     config = engine_args.from_cli_args(args).create_engine_config(usage_context=context)
-    seen["dtype"] = str(config.model_config.dtype).removeprefix("torch.")
+    started["dtype"] = str(config.model_config.dtype).removeprefix("torch.")
     wants_v0 = not getattr(sys.modules["vllm.envs"], "VLLM_USE_V1", True)
-    seen["runs_v0"] = wants_v0 and find("Scheduler", "core.scheduler") is not None
+    started["runs_v0"] = wants_v0 and find("Scheduler", "core.scheduler") is not None
     _check_dtype(config)
-    seen["local_attention"] = keeps_local_attention(config)
-    if seen["runs_v0"]:
+    started["local_attention"] = keeps_local_attention(config)
+    if started["runs_v0"]:
         # V0 shares the prompt stages with V1, so those run there. Its scheduler does not run.
         if limits := config.model_config.multimodal_config:
             args.limit_mm_per_prompt = {"image": limits.get_limit_per_prompt("image")}
@@ -157,38 +157,38 @@ def _configure(args: Any, offline: bool, seen: dict[str, Any]) -> Any:
 
 
 def _refuse_flags(message: str) -> NoReturn:
-    # Early releases spell a switch that is off otherwise, and that would be our own mistake.
+    # Early releases have no --no-X flags, so rejecting one is the harness's fault, not a verdict.
     is_verdict = message.startswith("unrecognized") and "--no-" not in message
     raise (ValueError if is_verdict else TypeError)(message)
 
 
-def configure(deployment: dict[str, Any], seen: dict[str, Any]) -> tuple[Any, Any]:
-    """The release's parsed arguments, and the config that it makes of them."""
+def configure(deployment: dict[str, Any], started: dict[str, Any]) -> tuple[Any, Any]:
+    """Return the release's parsed arguments and its config. What it resolves goes in `started`."""
     gpu.update(deployment["gpu"], capability=list(deployment["gpu"]["capability"]))
     os.environ.update(deployment["env"])
     parser = find("FlexibleArgumentParser", "utils.argparse_utils", "utils")()
-    places = (f"entrypoints.{at}.cli_args" for at in ("common", "launchers", "openai"))
+    modules = (f"entrypoints.{package}.cli_args" for package in ("common", "launchers", "openai"))
     parser.error = _refuse_flags
     arguments = [f"--model={deployment['model']}", *deployment["arguments"]]
-    args = find("make_arg_parser", *places)(parser).parse_args(arguments)
-    return args, _configure(args, deployment["offline"], seen)
+    args = find("make_arg_parser", *modules)(parser).parse_args(arguments)
+    return args, _engine_config(args, deployment["offline"], started)
 
 
 async def _deploy(
-    deployment: dict[str, Any], bodies: Iterable[Any], seen: dict[str, Any], reply: Reply
+    deployment: dict[str, Any], bodies: Iterable[Any], started: dict[str, Any], reply: Reply
 ) -> None:
-    args, config = configure(deployment, seen)
+    args, config = configure(deployment, started)
 
     async def answer_all(app: Any, *_: Any, **__: Any) -> None:
-        Core.current.schedules = not seen["runs_v0"]
-        seen["budget"] = None if seen["runs_v0"] else Core.current.budget
+        Core.current.schedules = not started["runs_v0"]
+        started["budget"] = None if started["runs_v0"] else Core.current.budget
         if deployment["find_largest_item"]:
-            seen["largest_item"] = largest_item(config)
-            seen["whole_items"] = getattr(
+            started["largest_item"] = largest_item(config)
+            started["whole_items"] = getattr(
                 config.scheduler_config, "disable_chunked_mm_input", False
             )
-            seen["max_model_len"] = config.model_config.max_model_len
-        reply(seen)
+            started["max_model_len"] = config.model_config.max_model_len
+        reply(started)
         for number, body in enumerate(bodies):
             reply(await _send(app, body, f"request-{number}"))
         os._exit(0)
@@ -200,7 +200,7 @@ async def _deploy(
 
 
 def prepare(patched: dict[str, str]) -> None:
-    """Import vLLM, once, for all the deployments that follow."""
+    """Import vLLM once, for all the deployments that follow."""
     os.environ.update(_ENVIRONMENT)
     describe_machine(patched)
     replace_engine_core()
@@ -210,16 +210,17 @@ def prepare(patched: dict[str, str]) -> None:
 
 
 def run_deployment(deployment: dict[str, Any], bodies: Iterable[Any], reply: Reply) -> NoReturn:
-    """Reply with what the start settled, then once for each body. It uses up its process."""
-    seen: dict[str, Any] = {"transformers": sys.modules["transformers"].__version__}
+    """Reply with the result of the start-up, then once for each body. Ends the process."""
+    started: dict[str, Any] = {"transformers": sys.modules["transformers"].__version__}
     try:
-        asyncio.new_event_loop().run_until_complete(_deploy(deployment, bodies, seen, reply))
+        asyncio.new_event_loop().run_until_complete(_deploy(deployment, bodies, started, reply))
     except BaseException as error:
-        root = _root(error)
-        is_ours = isinstance(root, (*_OURS, SystemExit)) and _DROPPED_KEY not in str(root)
-        kind = "could_not_run" if is_ours or "budget" in seen else "start_error"
+        root = _root_cause(error)
+        is_harness_error = isinstance(root, (*_HARNESS_ERRORS, SystemExit))
+        is_harness_error &= _DROPPED_KEY not in str(root)
+        kind = "could_not_run" if is_harness_error or "budget" in started else "start_error"
         if kind == "could_not_run":
             traceback.print_exc()
-        reply(seen | {kind: f"{type(root).__name__}: {root}"})
+        reply(started | {kind: f"{type(root).__name__}: {root}"})
     finally:
         os._exit(0)

@@ -1,4 +1,4 @@
-"""The engine core's stand-in: the real scheduler, with a model that always says one token."""
+"""A stand-in for the engine core: the real scheduler, and a model that generates one token."""
 
 import asyncio
 import importlib
@@ -8,8 +8,8 @@ from unittest import mock
 from machine import fill, find
 
 _BLOCK = 16
-_MOST_TOKENS = 2**21
-_IDLE_STEPS = 5  # a lone request that gets nothing so often in a row never will
+_MAX_TOKENS = 2**21
+_IDLE_STEPS = 5  # a lone request that gets no tokens for this many steps never will
 
 
 class _Ids(list[int]):
@@ -18,7 +18,7 @@ class _Ids(list[int]):
 
 
 def _cache_groups(kv: Any) -> list[Any]:
-    """One full-attention layer. There is room to spare, so the KV cache never decides."""
+    """Return one full-attention layer, so small that the KV cache is never the limit."""
     import torch
 
     shape = {"block_size": _BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
@@ -34,7 +34,7 @@ def _cache_groups(kv: Any) -> list[Any]:
 
 
 def _build_scheduler(config: Any) -> Any:
-    blocks = min(config.model_config.max_model_len, _MOST_TOKENS) // _BLOCK + 64
+    blocks = min(config.model_config.max_model_len, _MAX_TOKENS) // _BLOCK + 64
     cache = config.cache_config
     cache.block_size, cache.num_gpu_blocks, cache.enable_prefix_caching = _BLOCK, blocks, False
     config.scheduler_config.async_scheduling = False
@@ -62,18 +62,18 @@ def _budget(scheduler: Any) -> int:
 
 
 def largest_item(config: Any) -> int:
-    """The profiler's: it is the whole encoder budget when the batch adds nothing."""
-    least: dict[str, Any] = {"max_num_encoder_input_tokens": 1, "encoder_cache_size": 1}
-    with mock.patch.multiple(config.scheduler_config, **least):
+    """Return the profiler's largest item, which is the encoder budget for the smallest batch."""
+    smallest: dict[str, Any] = {"max_num_encoder_input_tokens": 1, "encoder_cache_size": 1}
+    with mock.patch.multiple(config.scheduler_config, **smallest):
         return _budget(_build_scheduler(config))
 
 
 def _ranges(request: Any) -> list[list[int]]:
     features = getattr(request, "mm_features", None)
-    places = (
-        [f.mm_position for f in features] if features else getattr(request, "mm_placeholders", None)
-    )
-    spans = (place if isinstance(place, dict) else vars(place) for place in places or ())
+    positions = getattr(request, "mm_placeholders", None) or ()
+    if features:
+        positions = [feature.mm_position for feature in features]
+    spans = (span if isinstance(span, dict) else vars(span) for span in positions)
     return [[span["offset"], span["length"]] for span in spans]
 
 
@@ -105,17 +105,18 @@ class Core:
 
     def _model_output(self, request: Any, tokens: int, computed: int) -> Any:
         ids = [request.request_id] if tokens else []
-        said = [0] if computed >= request.num_prompt_tokens else []
+        sampled = [0] if computed >= request.num_prompt_tokens else []
         return fill(
             find("ModelRunnerOutput", "v1.outputs"),
             req_ids=ids,
             req_id_to_index=dict.fromkeys(ids, 0),
-            sampled_token_ids=[_Ids(said) for _ in ids],
+            sampled_token_ids=[_Ids(sampled) for _ in ids],
             prompt_logprobs_dict={},
             pooler_output=[],
         )
 
     def _finishes(self, sent: Any) -> bool:
+        """Return whether the scheduler gets through the whole prompt."""
         module = importlib.import_module("vllm.v1.request")
         request = fill(module.Request.from_engine_core_request, request=sent)
         self.scheduler.add_request(request)
@@ -148,7 +149,7 @@ def replace_engine_core() -> None:
 
 
 def keeps_local_attention(config: Any) -> bool | None:
-    """Build Gemma 3's real attention layers without weights, and see whether some get a window."""
+    """Return whether any of Gemma 3's attention layers, built without weights, has a window."""
     text = config.model_config.hf_text_config
     if text.model_type != "gemma3_text":
         return None

@@ -1,4 +1,4 @@
-"""One GPU's weights and KV cache, by the release's own model classes on the meta device."""
+"""Measures one GPU's weights and KV cache with vLLM's own model classes on the meta device."""
 
 import bisect
 import contextlib
@@ -14,11 +14,9 @@ from machine import fill, find
 
 
 def _join_groups(config: Any, tensor: int, pipeline: int, stage: int) -> None:
-    """Process groups that only tell their size, since nothing is ever sent."""
-    parallel, state = (
-        config.parallel_config,
-        importlib.import_module("vllm.distributed.parallel_state"),
-    )
+    """Set up process groups that only report their size, since nothing is ever sent."""
+    parallel = config.parallel_config
+    state = importlib.import_module("vllm.distributed.parallel_state")
     parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tensor, pipeline
     sizes = {"_TP": tensor, "_EP": tensor, "_ETP": tensor, "_PP": pipeline}
     for name in ("_WORLD", "_DP", "_DCP", "_PCP", *sizes):
@@ -30,10 +28,10 @@ def _join_groups(config: Any, tensor: int, pipeline: int, stage: int) -> None:
 
 
 def _stand_in_for_the_gpu() -> None:
-    """Layers keep hold of kernels and streams when they are built. None is ever used here."""
+    """Mock the kernels and streams that layers look up when they are built. None is ever used."""
     import torch
 
-    importlib.import_module("vllm._custom_ops")  # which asks what kernels there really are
+    importlib.import_module("vllm._custom_ops")  # first, as it checks which kernels exist
     lookup = type(torch.ops._C).__getattr__
 
     def any_kernel(namespace: Any, name: str) -> Any:
@@ -65,7 +63,7 @@ def _build(config: Any) -> Any:
 
 
 def _layers(config: Any) -> Any:
-    """What the model runner tells the engine of each layer's cache."""
+    """Return each layer's cache specification, as the model runner reports it to the engine."""
     platform = find("current_platform", "platforms")
     if hasattr(type(platform), "update_block_size_for_backend"):
         platform.update_block_size_for_backend(config)
@@ -82,11 +80,11 @@ def _layers(config: Any) -> Any:
 
 
 def _plan(config: Any, stages: list[Any], available: int) -> list[str]:
-    """What the engine logs when each GPU has so many bytes left. It raises if they are too few."""
-    said: list[str] = []
+    """Return the engine's log for `available` bytes per GPU. It raises if that is too little."""
+    lines: list[str] = []
 
     def log(message: str, *values: Any, **_: Any) -> None:
-        said.append(message % values)
+        lines.append(message % values)
 
     core = mock.MagicMock(vllm_config=config)
     executor = core.model_executor
@@ -95,11 +93,11 @@ def _plan(config: Any, stages: list[Any], available: int) -> list[str]:
     executor.determine_available_memory.return_value = [available] * len(stages)
     if layouts := find("get_supported_kv_cache_layouts", "v1.attention.backends.utils"):
         attention = config.compilation_config.static_forward_context.values()
-        backends = {each.get_attn_backend() for each in attention if hasattr(each, "impl")}
+        backends = {layer.get_attn_backend() for layer in attention if hasattr(layer, "impl")}
         names = [layout.name for layout in layouts(backends)]
         executor.get_supported_kv_cache_layouts.return_value = [names] * len(stages)
     logger = mock.Mock(info=log, info_once=log)
-    # Early releases leave another length in the config when they refuse.
+    # Early releases change max_model_len when they refuse, so it is restored.
     length = mock.patch.object(
         config.model_config, "max_model_len", config.model_config.max_model_len
     )
@@ -109,7 +107,7 @@ def _plan(config: Any, stages: list[Any], available: int) -> list[str]:
             self=core,
             vllm_config=config,
         )
-    return said
+    return lines
 
 
 def _measure(config: Any, tensor: int, pipeline: int, available: int) -> dict[str, Any]:
@@ -117,7 +115,7 @@ def _measure(config: Any, tensor: int, pipeline: int, available: int) -> dict[st
     for stage in range(pipeline):
         _join_groups(config, tensor, pipeline, stage)
         parameters = _build(config).parameters()
-        weights.append(sum(each.numel() * each.element_size() for each in parameters))
+        weights.append(sum(weight.numel() * weight.element_size() for weight in parameters))
         stages.append(_layers(config))
 
     def starts(mebibytes: int) -> bool:
@@ -135,7 +133,7 @@ def _measure(config: Any, tensor: int, pipeline: int, available: int) -> dict[st
 
 
 def run_kv_cache(deployment: dict[str, Any], reply: Reply) -> NoReturn:
-    """Reply with the weights' bytes, the least cache that starts, and the logged concurrency."""
+    """Reply with the weights' bytes, the smallest cache that starts, and the logged concurrency."""
     try:
         config = configure(deployment, {})[1]
         config.cache_config.enable_extensible_kv_cache = False  # it asks a real GPU's allocator

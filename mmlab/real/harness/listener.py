@@ -22,11 +22,11 @@ _IMPORTED = Path("imported.txt")
 
 
 def _preload(architectures: list[str]) -> None:
-    """Import here what a server needs, so that the next one need not."""
+    """Import what a server needs before forking, so that later servers start faster."""
     registry = find("ModelRegistry", "model_executor.models")
     for name in architectures:
         if name in registry.models:
-            with contextlib.suppress(Exception):  # the server will say what is wrong
+            with contextlib.suppress(Exception):  # the server will report the error
                 registry.models[name].load_model_cls()
     for name in _IMPORTED.read_text().split() if _IMPORTED.exists() else ():
         if name not in sys.modules and name.startswith(("vllm.", "transformers.", "torch.")):
@@ -42,7 +42,7 @@ def _serve(connection: socket.socket) -> None:
             return
 
         def reply(answer: dict[str, Any]) -> None:
-            if "outcome" not in answer:  # it is the server's first
+            if "outcome" not in answer:  # the first reply: start-up has imported everything
                 _IMPORTED.write_text("\n".join(sys.modules))
             connection.sendall(json.dumps(answer).encode() + b"\n")
 
@@ -58,7 +58,7 @@ def main() -> None:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind("binding")
         listener.listen()
-        os.rename("binding", "socket")  # whoever sees it can connect
+        os.rename("binding", "socket")  # so that it accepts connections as soon as it appears
         while True:
             _serve(listener.accept()[0])
 

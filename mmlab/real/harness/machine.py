@@ -1,4 +1,4 @@
-"""What stands in for the machine: a GPU that only answers questions, and no compiled kernels."""
+"""Stand-ins for the hardware: a GPU that only describes itself, and empty compiled kernels."""
 
 import importlib.abc
 import importlib.machinery
@@ -15,7 +15,7 @@ gpu: dict[str, Any] = {"name": "H100", "memory_gib": 80, "capability": [9, 0]}
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Empty modules for the kernels, and patched files in place of their originals."""
+    """Loads empty modules for the kernels, and patched files in place of their originals."""
 
     def __init__(self, patched: dict[str, str]) -> None:
         self._patched = patched
@@ -30,28 +30,28 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def fill(function: Callable[..., Any], **values: Any) -> Any:
-    """Call with those of `values` that this release's signature has, and None for what it lacks."""
+    """Call a function with the values that it accepts, and None for other required parameters."""
     parameters = inspect.signature(function).parameters.values()
     wanted = [p for p in parameters if p.name in values or p.default is p.empty]
     return function(**{p.name: values.get(p.name) for p in wanted if p.kind != p.VAR_KEYWORD})
 
 
 def find(name: str, *modules: str) -> Any:
-    """`name` from the first of the vLLM modules that has it, or None."""
+    """Return `name` from the first of these vLLM modules that has it, or None."""
     for module in modules:
         try:
-            found = getattr(importlib.import_module(f"vllm.{module}"), name, None)
+            attribute = getattr(importlib.import_module(f"vllm.{module}"), name, None)
         except ModuleNotFoundError as error:
             if not f"vllm.{module}.".startswith(f"{error.name}."):
                 raise
             continue
-        if found is not None:
-            return found
+        if attribute is not None:
+            return attribute
     return None
 
 
 def _platform_class() -> Any:
-    """The release's own CUDA platform, told which card it has."""
+    """Return the release's own CUDA platform class, reporting the GPU that `gpu` describes."""
     from vllm.platforms.cuda import NonNvmlCudaPlatform
     from vllm.platforms.interface import DeviceCapability
 
@@ -68,9 +68,9 @@ def _platform_class() -> Any:
 
 
 def describe_machine(patched: dict[str, str]) -> None:
-    """Call before vLLM is imported: early releases read the platform on import."""
+    """Import vLLM with the stand-ins. Call this first: early releases read the GPU on import."""
     sys.meta_path.insert(0, _Finder(patched))
-    # The first releases' cache for kernels needs the triton of their day.
+    # The first releases' kernel cache needs an old version of triton.
     sys.modules["vllm.triton_utils.custom_cache_manager"] = mock.MagicMock()
     import torch
 
@@ -78,12 +78,12 @@ def describe_machine(patched: dict[str, str]) -> None:
     real_lookup = type(torch.ops._C).__getattr__
 
     def lookup(namespace: Any, name: str) -> Any:
-        """Modules ask on import what the kernels support. Nothing, since there are none."""
+        """Answer "no" when a module asks, on import, whether the kernels support something."""
         asks = namespace.name.endswith("_C") and "support" in name
         return (lambda *_: False) if asks else real_lookup(namespace, name)
 
     type(torch.ops._C).__getattr__ = lookup
-    # The package is entered by hand, so that the platform is set before vllm/__init__.py runs.
+    # The package is imported by hand, so that the platform is set before vllm/__init__.py runs.
     spec = importlib.util.find_spec("vllm")
     assert spec and spec.loader
     vllm = sys.modules["vllm"] = importlib.util.module_from_spec(spec)
@@ -94,5 +94,5 @@ def describe_machine(patched: dict[str, str]) -> None:
     )()
     platform.__class__ = _platform_class()
     spec.loader.exec_module(vllm)
-    # Model classes are inspected here: a subprocess would know nothing of the above.
+    # Inspect model classes in this process, because a subprocess would lack the stand-ins.
     mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda run: run()).start()

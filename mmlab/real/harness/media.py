@@ -1,4 +1,4 @@
-"""Images and videos of given sizes. Each differs, so that none is served from a cache."""
+"""Makes images and videos of given sizes. All differ, so that none comes from a cache."""
 
 import base64
 import io
@@ -12,12 +12,12 @@ from machine import find
 from PIL import Image
 
 _ALL_FRAMES = "video/x-all-frames"
-_FRAMES_FPS = 2.0  # what vLLM assumes of frames that come without their times
+_FRAMES_FPS = 2.0  # what vLLM assumes for frames without timestamps
 _colours = itertools.count(1)
 
 
 def _url(kind: str, *files: bytes) -> str:
-    return f"data:{kind};base64," + ",".join(base64.b64encode(each).decode() for each in files)
+    return f"data:{kind};base64," + ",".join(base64.b64encode(file).decode() for file in files)
 
 
 def _image(spec: dict[str, Any], offline: bool) -> Any:
@@ -35,7 +35,7 @@ def _chunk(name: bytes, data: bytes) -> bytes:
 
 
 def _avi(jpeg: bytes, width: int, height: int, frames: int, fps: float, title: bytes) -> bytes:
-    """Motion JPEG: it takes any size and rate, and needs no encoder."""
+    """Return a Motion JPEG file. That format takes any size and rate, and needs no encoder."""
     rate = Fraction(fps).limit_denominator(100_000)
     header = struct.pack(
         "<14I", round(1e6 / fps), 0, 0, 16, frames, 0, 1, 0, width, height, *[0] * 4
@@ -45,12 +45,12 @@ def _avi(jpeg: bytes, width: int, height: int, frames: int, fps: float, title: b
     bitmap = struct.pack("<3I2H4s5I", 40, width, height, 1, 24, b"MJPG", *[0] * 5)
     streams = _chunk(b"LIST", b"strl" + _chunk(b"strh", stream) + _chunk(b"strf", bitmap))
     frame = _chunk(b"00dc", jpeg)
-    places = (struct.pack("<3I", 16, 4 + at * len(frame), len(jpeg)) for at in range(frames))
+    entries = (struct.pack("<3I", 16, 4 + n * len(frame), len(jpeg)) for n in range(frames))
     parts = [
         _chunk(b"LIST", b"hdrl" + _chunk(b"avih", header) + streams),
         _chunk(b"JUNK", title),
         _chunk(b"LIST", b"movi" + frame * frames),
-        _chunk(b"idx1", b"".join(b"00dc" + place for place in places)),
+        _chunk(b"idx1", b"".join(b"00dc" + entry for entry in entries)),
     ]
     return _chunk(b"RIFF", b"AVI " + b"".join(parts))
 
@@ -70,7 +70,7 @@ def _video(spec: dict[str, Any], offline: bool) -> Any:
 
 
 def with_media(value: Any, offline: bool) -> Any:
-    """A request with a real file, or real pixels, in place of each description of one."""
+    """Return the request with a real file, or real pixels, in place of each media description."""
     if isinstance(value, list):
         return [with_media(item, offline) for item in value]
     if not isinstance(value, dict):
@@ -83,7 +83,7 @@ def with_media(value: Any, offline: bool) -> Any:
 
 
 def let_frames_through() -> None:
-    """A video given as the frames that reach the processor is decoded, but not sampled."""
+    """Make vLLM decode a video that was given as frames without sampling from it."""
     loader = find("VideoMediaIO", "multimodal.media", "multimodal.video")
     load_base64 = loader.load_base64
 

@@ -1,4 +1,4 @@
-"""The end of a report's script, which holds the harness and one finding's cases."""
+"""The last part of a report's no-GPU script: runs each case and prints its result."""
 
 import json
 import multiprocessing
@@ -11,19 +11,20 @@ from typing import Any
 from api_server import prepare, run_deployment
 
 
-def _symptom(seen: dict[str, Any], case: dict[str, Any], code: str) -> str | None:
-    if "could_not_run" in seen:
-        sys.exit(f"Could not run: {seen['could_not_run']}")
-    if error := seen.get("start_error") or seen.get("error"):
+def _symptom(result: dict[str, Any], case: dict[str, Any], code: str) -> str | None:
+    """Return the fault that a run shows, or None."""
+    if "could_not_run" in result:
+        sys.exit(f"Could not run: {result['could_not_run']}")
+    if error := result.get("start_error") or result.get("error"):
         return str(error)
-    if seen["outcome"] == "hang":
-        lengths = [length for _, length in seen["ranges"]]
-        return f"never scheduled (placeholder lengths {lengths}, encoder budget {seen['budget']})"
-    if seen["local_attention"] is False:
+    if result["outcome"] == "hang":
+        lengths = [length for _, length in result["ranges"]]
+        return f"never scheduled (placeholder lengths {lengths}, encoder budget {result['budget']})"
+    if result["local_attention"] is False:
         return "no layer is local"
-    if code == "float16-overflow" and seen["dtype"] == "float16":
+    if code == "float16-overflow" and result["dtype"] == "float16":
         return "the dtype is float16, in which this model overflows"
-    ids = seen["ids"]
+    ids = result["ids"]
     if code.startswith("bos-") and (ids[0] != case["bos"] or ids[1:2] == ids[:1]):
         return f"the prompt begins with {ids[:4]}; the BOS is {case['bos']}"
     if code == "token-drift":
@@ -42,17 +43,17 @@ def _serve(case: dict[str, Any], reply: Any) -> None:
 
 
 def _run(case: dict[str, Any]) -> dict[str, Any]:
-    """In a process of its own, since a server changes vLLM's globals."""
+    """Run a case in its own process, since a server changes vLLM's globals."""
     context = multiprocessing.get_context("fork")
     answers, sender = context.Pipe(duplex=False)
     child = context.Process(target=_serve, args=(case, sender.send))
     child.start()
     sender.close()
-    seen: dict[str, Any] = answers.recv()
-    if "budget" in seen and "could_not_run" not in seen:
-        seen |= answers.recv()
+    result: dict[str, Any] = answers.recv()
+    if "budget" in result and "could_not_run" not in result:
+        result |= answers.recv()
     child.join()
-    return seen
+    return result
 
 
 def main(finding: dict[str, Any], cases: dict[str, Any], files: dict[str, Any]) -> None:
