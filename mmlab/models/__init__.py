@@ -1,1 +1,1 @@
-"""One file a model family: markers, tiling and turn format."""
+"""How models turn media into tokens: by their own processor, or by a formula for their family."""

@@ -1,37 +1,38 @@
-"""How a family of models turns media into tokens. Its fields are its processor's settings."""
+"""How a family of models turns media into tokens.
 
-from collections.abc import Mapping, Sequence
+To add a family, subclass `Formula` in a file of its own, and write KEY.json and KEY.jinja in
+facts/models/, whose README explains them.
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, fields, replace
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from functools import cache, lru_cache
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from packaging.version import Version
 
+from mmlab.core import facts
 from mmlab.core.attention import LayerKind, layers_in
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.facts import read_facts
 from mmlab.core.media import Image, ImageCost
 from mmlab.core.messages import fixed, say
 from mmlab.core.patches import Region
 from mmlab.core.releases import Release
-
-if TYPE_CHECKING:
-    from mmlab.models.qwen_video import Qwen2Video
-    from mmlab.models.tokenizers import Tokenizer
+from mmlab.models.clip_rule import ClipRule
+from mmlab.models.tokenizers import Tokenizer
 
 Ints = NDArray[np.integer[Any]]
-
-
-def overflows_in_float16(model_type: str) -> str | None:
-    """Return "always", "with images" or "sometimes", or None if no overflow is known."""
-    table: dict[str, str] = read_facts("models/float16.toml")
-    return table.get(max(filter(model_type.startswith, table), key=len, default=""))
+Files = Mapping[str, Any]  # a model's JSON files, by file name
+TokenCounter = Callable[[str], int]
 
 
 class CostGrid(NamedTuple):
-    """The cost of many sizes at once. A size that the processor refuses costs 0."""
+    """The cost of many image sizes at once. A size that the processor rejects costs 0."""
 
     rows: Ints
     columns: Ints
@@ -40,35 +41,134 @@ class CostGrid(NamedTuple):
 
 
 class Item(NamedTuple):
-    """What vLLM's profiler takes as a modality's largest input."""
+    """The input that vLLM's profiler takes to be the largest of a modality."""
 
     modality: str
     embeddings: int
     length: int
     size: tuple[int, int] | None = None
-    declared: bool = False  # the model's code states it, and no dummy input is processed
+    declared: bool = False  # the model's code states it, so no dummy input is processed
 
 
 @dataclass(frozen=True)
 class Family:
-    """As it stands, a model of which nothing is known. A processor or a formula fills it in."""
+    """A model about which nothing is known. A subclass's fields are its processor's settings."""
 
     has_formula: ClassVar[bool] = False
-    key: ClassVar[str] = ""  # its name in the release table
+    key: ClassVar[str] = ""  # its name in facts/models/ and in the release table
     title: ClassVar[str] = fixed("this model")
     model_types: ClassVar[tuple[str, ...]] = ()  # "model_type" in config.json
     unit: ClassVar[str] = "tile"  # what the grid counts
     knobs: ClassVar[tuple[str, ...]] = ()  # the settings that explorers offer
-    aliases: ClassVar[Mapping[str, str]] = {}  # settings by their place in a nested value
+    aliases: ClassVar[Mapping[str, str]] = {}  # the field for a nested setting, by dotted path
 
-    turn_token: ClassVar[str] = ""  # what any prompt in the chat format holds
+    turn_token: ClassVar[str] = ""  # appears in every prompt that is in the chat format
     bos: ClassVar[str | None] = None  # what the tokenizer puts before a raw prompt
     adds_bos: ClassVar[bool] = True  # whether vLLM lets it do so by default
-    # For the outline tokenizer: text that always gives these ids, and text that does when alone.
-    atoms: ClassVar[Mapping[str, int]] = {}
-    phrases: ClassVar[Mapping[str, tuple[tuple[str, int], ...]]] = {}
-    # Where transformers insists on a byte-level tokenizer class: that class's pattern for words.
+    atoms: ClassVar[Mapping[str, int]] = {}  # see tokenizers.Vocabulary
+    phrases: ClassVar[Mapping[str, Sequence[tuple[str, int]]]] = {}
+    # If transformers insists on a byte-level tokenizer class, that class's pattern for words.
     byte_level_split: ClassVar[str] = ""
+
+    # Tokens and prompts
+
+    @property
+    def marker(self) -> str:
+        """The token that stands for an image until it is expanded."""
+        return ""
+
+    @property
+    def embedding_token(self) -> str:
+        """The token that each of an image's embeddings replaces."""
+        return self.marker
+
+    @property
+    def template(self) -> str:
+        """The built-in chat template, for when the model's own is not available."""
+        return template_source("plain", marker=self.marker)
+
+    def outline_caveat(self) -> str | None:
+        """Return what the built-in chat template may get wrong."""
+        return None
+
+    def own_tokenizer(self) -> Tokenizer | None:
+        """Return the processor's tokenizer, which may know more tokens than tokenizer.json."""
+        return None
+
+    def placeholder(self) -> str:
+        """Return what the chat template writes for an image."""
+        return self.marker
+
+    def string_placeholder(self, release: Release) -> str:
+        """Return what vLLM's string format writes for an image. It may be wrong, or empty."""
+        return self.placeholder()
+
+    def expansion(self, width: int, height: int) -> str:
+        """Return the text that the processor puts in place of the marker."""
+        raise NotImplementedError
+
+    def expansion_ids(self, width: int, height: int, tokenizer: Tokenizer) -> list[int]:
+        return tokenizer.encode(self.expansion(width, height))
+
+    def joins(self, release: Release) -> Sequence[tuple[str, str]]:
+        """Return the pairs of tokens that vLLM merges after it expands images, in order."""
+        return ()
+
+    def splits(self, release: Release) -> Mapping[str, tuple[str, str]]:
+        """Return the tokens that vLLM splits again before it searches for images."""
+        return {}
+
+    def range_trim(self, release: Release) -> int:
+        """Return how many newline tokens the placeholder range leaves out at each end."""
+        return 0
+
+    # Costs
+
+    @property
+    def video(self) -> ClipRule | None:
+        """The formula for video. Without one, the model's processor does the counting."""
+        return None
+
+    def takes(self, modality: str, config: Mapping[str, Any]) -> bool | None:
+        """Return whether vLLM accepts "video" or "audio" for this family, or None if unknown."""
+        return False if self.has_formula else None
+
+    def costs(self, width: Ints, height: Ints) -> CostGrid:
+        """Return the costs for arrays of widths and heights that broadcast together."""
+        raise MmlabError("This model takes no images. Choose a model that does.")
+
+    def cost(self, width: int, height: int) -> tuple[int, int, int, int]:
+        """Return one image's rows, columns, embeddings and length."""
+        return _costs_of(self, ((width, height),))[0]
+
+    def refusal(self, width: int, height: int) -> str:
+        """Return the processor's error for a size that costs 0."""
+        return say("models.size-rejected", width=width, height=height)
+
+    def notes(self) -> tuple[str, ...]:
+        """Return the assumptions behind the costs."""
+        return ()
+
+    def points(self, wanted: int) -> int:
+        """Return how many sizes per side a map or a search can afford."""
+        return wanted if self.has_formula else min(wanted, 10)
+
+    def item(self, width: int, height: int) -> Item:
+        return Item("image", *self.cost(width, height)[2:], (width, height))
+
+    def profiled(self, release: Release, max_model_len: int) -> tuple[Item, ...]:
+        """Return the items from which the profiler sizes the encoder budget, if known."""
+        return ()
+
+    def regions(self, width: int, height: int) -> list[Region]:
+        """Return the parts of an image that the encoder gets, in prompt order, if known."""
+        return []
+
+    def grid_reach(self, width: Ints, height: Ints) -> tuple[Any, Any]:
+        """Return the grid's width and height relative to the image's. Over 1 means padding."""
+        return 1.0, 1.0
+
+    # The language model
 
     @property
     def float16_overflows(self) -> bool:
@@ -80,254 +180,195 @@ class Family:
         """Whether the vision encoder overflows in float16, though text alone may work."""
         return "with images" in map(overflows_in_float16, self.model_types)
 
-    @property
-    def marker(self) -> str:
-        """The token that stands for an image until it is expanded."""
-        return ""
-
-    @property
-    def embedding_token(self) -> str:
-        return self.marker
-
-    @property
-    def video(self) -> "Qwen2Video | None":
-        """The formula for video. Without one, the model's processor counts."""
-        return None
-
-    def takes(self, modality: str, config: Mapping[str, Any]) -> bool | None:
-        """Whether vLLM takes "video" or "audio" for a model of this family. None: not known."""
-        return False if self.has_formula else None
-
-    def costs(self, width: Ints, height: Ints) -> CostGrid:
-        """Grid, embeddings and length for arrays of sizes that broadcast together."""
-        raise MmlabError("This model takes no images. Choose a model that does.")
-
-    def expansion(self, width: int, height: int) -> str:
-        """The text that the processor puts in place of the marker."""
-        raise NotImplementedError
-
-    def expansion_ids(self, width: int, height: int, tokenizer: "Tokenizer") -> list[int]:
-        return tokenizer.encode(self.expansion(width, height))
-
-    def profiled(self, release: Release, max_model_len: int) -> tuple[Item, ...]:
-        """The items by which a release's profiler sizes the encoder budget, where known."""
-        return ()
-
-    @property
-    def template(self) -> str:
-        """The model's turn format in Jinja, for when its own chat template is out of reach."""
-        return "{% for message in messages %}" + content_template(self.marker) + "{% endfor %}"
-
-    def built_in_files(self, name: str) -> dict[str, Any]:
-        """The named model's config, tokenizer config and processor settings, by file name."""
-        return {}
-
-    def own_tokenizer(self) -> "Tokenizer | None":
-        """The processor's, which may know more tokens than tokenizer.json."""
-        return None
-
     def runs_on_v1(self, release: Release) -> bool:
         return True
 
     def bidirectional(self, release: Release) -> bool:
-        """Whether this release lets the image's tokens attend to each other both ways."""
+        """Return whether this release lets an image's tokens attend to each other both ways."""
         return False
 
-    def notes(self) -> tuple[str, ...]:
-        """What the costs rest on that may be wrong."""
-        return ()
-
-    def points(self, wanted: int) -> int:
-        """How many sizes a side to try in a map or a search."""
-        return wanted if self.has_formula else min(wanted, 10)
-
-    def public_name(self) -> str:
-        """A hub id that behaves like this model, for a report on a local folder."""
-        raise NotImplementedError
+    def layer_kinds(self, text_config: Mapping[str, Any]) -> tuple[LayerKind, ...]:
+        """Return the attention masks that transformers builds for the language model."""
+        return layers_in(text_config)
 
     def config_problem(self, text_config: Mapping[str, Any]) -> str | None:
-        """What is wrong with a model's attention settings, if anything."""
+        """Return what is wrong with a model's attention settings, if anything."""
         return None
 
+    # Files and settings
+
+    def public_name(self) -> str:
+        """Return the hub id of a well-known model of this family."""
+        raise NotImplementedError
+
+    def built_in_files(self, name: str) -> dict[str, Any]:
+        """Return the named model's config, tokenizer config and processor settings."""
+        return {}
+
+    def settings(self) -> dict[str, Any]:
+        """Return the processor settings that a user can change."""
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.repr}
+
+    def unknown_settings(self, kwargs: Mapping[str, Any]) -> list[str]:
+        return [name for name in self._flatten(kwargs) if name not in self.settings()]
+
     def for_versions(self, release: Release, transformers: Version) -> Self:
-        """The family as these releases process images."""
+        """Return the family as these versions of vLLM and transformers process it."""
         return self
 
     def configured(self, kwargs: Mapping[str, Any]) -> Self:
-        """The family under `mm_processor_kwargs`."""
+        """Return the family with `mm_processor_kwargs` applied."""
         if not kwargs:
             return self
-        changes = {}
-        for name, value in self._flat(kwargs).items():
-            if name in self.settings() and value is not None:
-                changes[name] = checked_setting(name, value, getattr(self, name))
-        return replace(self, **changes)
+        return replace(self, **checked_settings(self._flatten(kwargs), self.settings()))
 
     def for_request(self, kwargs: Mapping[str, Any], release: Release) -> Self:
-        """The family as a release lays out a request that has its own `mm_processor_kwargs`."""
+        """Return the family as a release applies a request's own `mm_processor_kwargs`."""
         return self.configured(kwargs)
 
-    def _flat(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def _flatten(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the settings under flat names. A top-level setting wins over a nested one."""
         given = dict(kwargs)
         if isinstance(given.get("images_kwargs"), Mapping):
             given |= given.pop("images_kwargs")
-        nested = {name: value for name, value in given.items() if isinstance(value, Mapping)}
-        flat = {
-            f"{name}.{key}": item for name, value in nested.items() for key, item in value.items()
-        }
-        flat = {self.aliases.get(name, name): value for name, value in flat.items()}
-        return flat | {
-            n: value for n, value in given.items() if n not in nested and value is not None
-        }
-
-    def settings(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
-
-    def unknown_settings(self, kwargs: Mapping[str, Any]) -> list[str]:
-        return [name for name in self._flat(kwargs) if name not in self.settings()]
-
-    def cost(self, width: int, height: int) -> tuple[int, int, int, int]:
-        rows, columns, embeddings, length = self.costs(np.array([width]), np.array([height]))
-        return int(rows[0]), int(columns[0]), int(embeddings[0]), int(length[0])
-
-    def item(self, width: int, height: int) -> Item:
-        return Item("image", *self.cost(width, height)[2:], (width, height))
-
-    def refusal(self, width: int, height: int) -> str:
-        """The processor's error for a size that costs 0."""
-        return say("models.size-rejected", width=width, height=height)
-
-    def regions(self, width: int, height: int) -> list[Region]:
-        """What the encoder gets of an image, in the order of the prompt. Empty if not known."""
-        return []
-
-    def grid_reach(self, width: Ints, height: Ints) -> tuple[Any, Any]:
-        """The grid's width and height as multiples of the image's. Over 1 is padding."""
-        return 1.0, 1.0
-
-    def layer_kinds(self, text_config: Mapping[str, Any]) -> tuple[LayerKind, ...]:
-        """The attention masks that transformers builds for the language model."""
-        return layers_in(text_config)
-
-    def placeholder(self) -> str:
-        """What the template writes for an image."""
-        return self.marker
-
-    def string_placeholder(self, release: Release) -> str:
-        """What vLLM's string format writes for an image. It may be wrong, or nothing."""
-        return self.placeholder()
-
-    def joins(self, release: Release) -> Sequence[tuple[str, str]]:
-        """Pairs of tokens that vLLM merges after expanding images, in order."""
-        return ()
-
-    def splits(self, release: Release) -> Mapping[str, tuple[str, str]]:
-        """Tokens that vLLM takes apart again before it searches for images."""
-        return {}
-
-    def range_trim(self, release: Release) -> int:
-        """Newline tokens at each end of an expansion that the placeholder range leaves out."""
-        return 0
-
-    def outline_caveat(self) -> str | None:
-        """What `template` may get wrong."""
-        return None
+        nested, top_level = {}, {}
+        for name, value in given.items():
+            if isinstance(value, Mapping):
+                for key, inner in value.items():
+                    path = f"{name}.{key}"
+                    nested[self.aliases.get(path, path)] = inner
+            elif value is not None:
+                top_level[name] = value
+        return nested | top_level
 
 
-@dataclass(frozen=True)
 class Formula(Family):
-    """A family whose costs are calculated: at slider speed, and with no files."""
+    """A family whose costs are calculated, at slider speed and without the model's files."""
 
     has_formula = True
-    name_pattern: ClassVar[str]  # finds the family in a hub id
+    name_pattern: ClassVar[str]
     short_names: ClassVar[Mapping[str, str]]
 
-    def examples(self) -> list[str]:
-        """The models that explorers offer."""
-        return list(dict.fromkeys(self.short_names.values()))[:2]
+    def __init_subclass__(cls) -> None:
+        """Set the class's names and tokens from its file in facts/models/."""
+        data = facts.read_facts(f"models/{cls.key}.json")
+        cls.title, cls.model_types = fixed(data["title"]), tuple(data["model_types"])
+        cls.name_pattern, cls.short_names = data["name_pattern"], data["short_names"]
+        for token in ("marker", "embedding_token", "turn_token", "bos"):
+            setattr(cls, token, data[token])
+        runs = data.get("newline_runs", {"longest": 0})
+        newlines = {"\n" * (run + 1): runs["first_id"] + run for run in range(runs["longest"])}
+        cls.atoms = data["atoms"] | newlines
+        cls.phrases = {
+            "".join(text for text, _ in tokens): tokens for tokens in data.get("phrases", ())
+        }
 
-    def recognises(self, config: Mapping[str, Any]) -> bool:
-        return config.get("model_type") in self.model_types
+    @property
+    def template(self) -> str:
+        return template_source(self.key)
+
+    def examples(self) -> list[str]:
+        """Return the models that explorers offer."""
+        return list(dict.fromkeys(self.short_names.values()))[:2]
 
     def public_name(self) -> str:
         return self.examples()[0]
 
+    def matches_name(self, name: str) -> bool:
+        return bool(re.search(self.name_pattern, name, re.IGNORECASE))
+
+    def matches_config(self, config: Mapping[str, Any]) -> bool:
+        return config.get("model_type") in self.model_types
+
     def regions(self, width: int, height: int) -> list[Region]:
         return [Region("whole image", 0, 0, width, height, *self.cost(width, height)[:2])]
 
-    def for_model(self, name: str, files: Mapping[str, Any]) -> Self:
-        """The family with one model's settings, from its name and its JSON files by file name.
+    def built_in_files(self, name: str) -> dict[str, Any]:
+        data = facts.read_facts(f"models/{self.key}.json")
+        variants = data.get("variants", {"": {}})
+        pattern = next(pattern for pattern in variants if re.search(pattern, name.lower()))
+        changes = variants[pattern]
+        return {
+            file: deepcopy(common | changes.get(file, {})) for file, common in data["files"].items()
+        }
 
-        Where its tokenizer is at hand, `files["count_tokens"]` counts a text's tokens.
-        """
-        own = files.get("preprocessor_config.json") or {}
-        nested = (files.get("processor_config.json") or {}).get("image_processor") or {}
-        return self.configured({**own, **nested})
+    def for_model(self, name: str, files: Files, count_tokens: TokenCounter | None) -> Self:
+        """Return the family with one model's settings. `count_tokens` uses its own tokenizer."""
+        nested = files["processor_config.json"].get("image_processor") or {}
+        return self.configured({**files["preprocessor_config.json"], **nested})
 
 
-@lru_cache(maxsize=64)  # a search for a cure prices the same images many times
-def _price(family: Family, sizes: tuple[tuple[int, int, str], ...]) -> tuple[ImageCost, ...]:
-    widths, heights = np.array([size[:2] for size in sizes]).T
-    columns = (each.tolist() for each in family.costs(widths, heights))
-    costs = []
-    for (width, height, name), *grid, embeddings, length in zip(sizes, *columns, strict=True):
-        error = None if length else family.refusal(width, height)
-        costs.append(ImageCost(width, height, (grid[0], grid[1]), embeddings, length, error, name))
-    return tuple(costs)
+def overflows_in_float16(model_type: str) -> str | None:
+    """Return "always", "with images" or "sometimes", or None if no overflow is known."""
+    table: dict[str, str] = facts.read_facts("models/float16.toml")
+    return table.get(max(filter(model_type.startswith, table), key=len, default=""))
+
+
+@cache
+def _read_template(name: str) -> str:
+    return (facts.FOLDER / "models" / f"{name}.jinja").read_text("utf-8")
+
+
+def template_source(name: str, **constants: Any) -> str:
+    """Return a built-in chat template. It defines the constants itself, so vLLM can run it too."""
+    lines = [f"{{%- set {key} = {json.dumps(value)} %}}\n" for key, value in constants.items()]
+    return "".join(lines) + _read_template(name)
+
+
+@lru_cache(maxsize=64)  # a trace, or a search for a fix, asks for the same sizes many times
+def _costs_of(
+    family: Family, sizes: tuple[tuple[int, int], ...]
+) -> list[tuple[int, int, int, int]]:
+    widths, heights = np.array(sizes).T
+    return list(zip(*(array.tolist() for array in family.costs(widths, heights)), strict=True))
 
 
 def price(family: Family, images: Sequence[Image]) -> tuple[ImageCost, ...]:
-    sizes = tuple((image.width, image.height, image.name) for image in images)
-    return _price(family, sizes) if sizes else ()
+    """Return the cost of each image, with the processor's error if it rejects one."""
+    sizes = tuple((image.width, image.height) for image in images)
+    return _price(family, sizes, tuple(image.name for image in images)) if sizes else ()
 
 
-def content_template(placeholder: str, text_filter: str = "", video: str = "") -> str:
-    """Jinja that writes `message`'s content, be it one text or a list of parts."""
-    return (
-        f"{{% if message['content'] is string %}}{{{{ message['content']{text_filter} }}}}"
-        "{% else %}{% for part in message['content'] %}"
-        f"{{% if part['type'] == 'image' %}}{placeholder}"
-        f"{{% elif part['type'] == 'video' %}}{video}"
-        f"{{% else %}}{{{{ part['text']{text_filter} }}}}{{% endif %}}"
-        "{% endfor %}{% endif %}"
-    )
+@lru_cache(maxsize=64)
+def _price(
+    family: Family, sizes: tuple[tuple[int, int], ...], names: tuple[str, ...]
+) -> tuple[ImageCost, ...]:
+    costs = []
+    for size, name, counts in zip(sizes, names, _costs_of(family, sizes), strict=True):
+        rows, columns, embeddings, length = counts
+        error = None if length else family.refusal(*size)
+        costs.append(ImageCost(*size, (rows, columns), embeddings, length, error, name))
+    return tuple(costs)
 
 
-REQUIRE_ALTERNATION = (
-    "{% if (message['role'] == 'user') == loop.index is even %}{{ raise_exception("
-    "'Conversation roles must alternate user/assistant/user/assistant/...') }}{% endif %}"
-)
+def uniform_costs(rows: Ints, columns: Ints, extra_tokens: Any, accepted: Any) -> CostGrid:
+    """Return the costs of one embedding per cell plus extra tokens, or 0 where not accepted."""
+    rows, columns = (np.where(accepted, side, 0).astype(np.int64) for side in (rows, columns))
+    embeddings = rows * columns
+    length = np.where(accepted, embeddings + extra_tokens, 0).astype(np.int64)
+    return CostGrid(rows, columns, embeddings, length)
 
 
-def checked_setting(name: str, value: Any, current: Any) -> Any:
+def checked_settings(given: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the given values of the current settings, each checked and in its setting's type."""
     # Not pydantic: importing it would add a quarter to the time of a cold `mmlab diagnose`.
-    if isinstance(current, bool):
-        valid, wanted = isinstance(value, bool), "true or false"
-    elif isinstance(current, int):
-        valid, wanted = type(value) is int and 0 < value < 2**40, "a whole number above 0"
-    else:
-        valid, wanted = type(value) in (int, float) and 0 < value < 2**40, "a number above 0"
-    if not valid:
-        raise MmlabError(f"The processor setting {name} must be {wanted}, not {clip(value)}.")
-    return type(current)(value)
+    checked = {}
+    for name, value in given.items():
+        if name not in current or value is None:
+            continue
+        setting_type = type(current[name])
+        if setting_type is bool:
+            valid, wanted = isinstance(value, bool), "true or false"
+        elif setting_type is int:
+            valid, wanted = type(value) is int and 0 < value < 2**40, "a whole number above 0"
+        else:
+            valid, wanted = type(value) in (int, float) and 0 < value < 2**40, "a number above 0"
+        if not valid:
+            raise MmlabError(f"The processor setting {name} must be {wanted}, not {clip(value)}.")
+        checked[name] = setting_type(value)
+    return checked
 
 
-def at_most(name: str, value: int, limit: int) -> None:
+def check_at_most(name: str, value: int, limit: int) -> None:
     if value > limit:
-        raise MmlabError(f"{name} is {value:,}; mmlab calculates it up to {limit:,}.")
-
-
-def uniform_costs(rows: Ints, columns: Ints, extra: Any, accepted: Any) -> CostGrid:
-    """One embedding a cell and `extra` other tokens; nothing for a size that is not accepted."""
-    rows, columns = (np.where(accepted, each, 0).astype(np.int64) for each in (rows, columns))
-    return CostGrid(
-        rows,
-        columns,
-        rows * columns,
-        np.where(accepted, rows * columns + extra, 0).astype(np.int64),
-    )
-
-
-def named(tokens: Mapping[str, str]) -> dict[str, Any]:
-    """Special tokens for a tokenizer config, as every transformers release reads them."""
-    return {**tokens, "extra_special_tokens": dict(tokens)}
+        raise MmlabError(f"{name} is {value:,}, but mmlab only calculates it up to {limit:,}.")

@@ -1,8 +1,10 @@
 """A model's small files (configs, tokenizer, template), from a folder or the hub."""
 
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +18,28 @@ SETTINGS_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
-SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
-_GATED_OWNERS = ("google", "meta-llama")
+_SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
+_RETRY_SECONDS = 10
+Download = Callable[[str, bool], Path | str]
 
 
 def small_files(folder: Path, with_code: bool = False) -> list[Path]:
-    patterns = (*SMALL_FILES, "*.py") if with_code else SMALL_FILES
+    """Return a model's files other than its weights."""
+    patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 
 def signature(folder: Path) -> str:
+    """Return a cache key that changes when one of the small files does."""
     times = [(path.name, path.stat().st_mtime_ns) for path in small_files(folder, with_code=True)]
     return f"{folder.absolute()} {times}"
 
 
 def cached_folder(name: str) -> Path | None:
-    """The hub cache's copy of a model."""
+    """Return a model's folder in the Hugging Face cache, if it has one."""
     from huggingface_hub import constants
 
-    # The client takes 0.2 s to import, which is wasted unless the cache names the model.
+    # The client takes 0.2 s to import, which is wasted if the model is not in the cache.
     if not any(Path(constants.HF_HUB_CACHE).glob(f"*{name.rpartition('/')[2]}")):
         return None
     from huggingface_hub import try_to_load_from_cache
@@ -56,18 +61,35 @@ def no_progress_bars() -> Iterator[None]:
             utils.enable_progress_bars()  # type: ignore[attr-defined]
 
 
-@lru_cache(maxsize=64)
+def _remembered(download: Download) -> Download:
+    """Cache downloads. A failure is kept only briefly, and only until the token changes."""
+    answers: dict[tuple[str, bool, int], tuple[Path | str, float]] = {}
+
+    @wraps(download)
+    def remembering(name: str, with_code: bool) -> Path | str:
+        from huggingface_hub import get_token
+
+        key, start = (name, with_code, hash(get_token())), time.monotonic()
+        if key not in answers or answers[key][1] <= start:
+            answer = download(name, with_code)
+            # The slower the failure, the longer it is kept, so that retries never stall a slider.
+            retry_at = start + _RETRY_SECONDS + 30 * min(time.monotonic() - start, 5)
+            answers[key] = answer, math.inf if isinstance(answer, Path) else retry_at
+        return answers[key][0]
+
+    return remembering
+
+
+@_remembered
 def download_folder(name: str, with_code: bool) -> Path | str:
-    """The small files from the hub, or else why they cannot be had."""
+    """Download a model's small files. Return their folder, or why they are not available."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
-    if name.split("/")[0] in _GATED_OWNERS and not hub.get_token():
-        return say("models.gated")
     try:
-        # A quick look first, so that a dead network costs seconds and not the client's retries.
+        # One quick request first, because the download retries for long on a dead network.
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=5)
-        patterns = [*SMALL_FILES, "*.py"] if with_code else list(SMALL_FILES)
+        patterns = [*_SMALL_FILES, "*.py"] if with_code else list(_SMALL_FILES)
         with no_progress_bars():
             return Path(hub.snapshot_download(name, allow_patterns=patterns))
     except errors.GatedRepoError:
@@ -77,28 +99,28 @@ def download_folder(name: str, with_code: bool) -> Path | str:
         if status in (401, 404):
             return say("models.not-on-hub")
         return say("models.hub-refuses", status=status)
-    except Exception:  # each client version has its own classes for a dead network
+    except Exception:  # each version of the client has its own exceptions for network errors
         return say("models.hub-unreachable")
 
 
 def read_json(folder: Path | None, name: str) -> dict[str, Any]:
-    """One of the model's JSON files; empty where it has none."""
+    """Return one of a model's JSON files, or an empty dict if it is missing."""
     if folder is None or not (folder / name).is_file():
         return {}
     value = parse_value(read_text(folder / name), str(folder / name))
     if not isinstance(value, dict):
-        raise MmlabError(f"{folder / name} must hold a JSON object. Download it again.")
+        raise MmlabError(f"{folder / name} must contain a JSON object. Download it again.")
     return value
 
 
 def read_template(folder: Path) -> str | None:
-    """The chat template, from the places where vLLM looks, in its order."""
+    """Return a model's chat template, looking in the same places and order as vLLM."""
     if (folder / "chat_template.jinja").is_file():
         return read_text(folder / "chat_template.jinja")
     for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
         template = read_json(folder, name).get("chat_template")
         if isinstance(template, list):
-            named = {each.get("name"): each.get("template") for each in template}
+            named = {entry.get("name"): entry.get("template") for entry in template}
             template = named.get("default")
         if isinstance(template, str):
             return template

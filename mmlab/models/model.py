@@ -1,19 +1,20 @@
-"""One model: its family, its files, and what its config says."""
+"""One model: its family, its files and what its config says."""
 
-import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mmlab.models import files
-from mmlab.models.family import Family
+from mmlab.models.family import Family, Formula
+from mmlab.models.names import LOCAL_MODEL, built_in_model_named
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _UNSCALED_ROPES = ("su", "longrope", "llama3")
 
 
 def text_config_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the language model's part of a config."""
     nested = config.get("text_config") or config.get("llm_config")
     return nested if isinstance(nested, dict) else config
 
@@ -22,9 +23,9 @@ def text_config_of(config: dict[str, Any]) -> dict[str, Any]:
 class Model:
     name: str
     family: Family
-    folder: Path | None  # where its own files are, if at hand
+    folder: Path | None  # where its own files are, if they are available
     config: dict[str, Any]  # its own, or the built-in one; empty if there is neither
-    known_as: str  # the name that tells its family and size: its own, or else the served one
+    known_as: str  # the name that shows its family and size: its own, or else the served name
     takes_images: bool = True
     uncounted: str | None = None  # why its images cannot be counted
     text_defaults: dict[str, Any] = field(default_factory=dict)  # for keys that the config omits
@@ -34,7 +35,7 @@ class Model:
         return text_config_of(self.config)
 
     def takes(self, modality: str) -> bool | None:
-        """Whether vLLM takes this modality for the model. None: not known."""
+        """Return whether vLLM accepts this modality for the model, or None if unknown."""
         if modality == "image":
             return self.takes_images
         if self.family == Family() and not self.takes_images:  # a text model
@@ -48,25 +49,31 @@ class Model:
         lengths = [text[key] for key in _LENGTH_KEYS if type(text.get(key)) is int]
         if not lengths:
             return None
+        length: int = min(lengths)
         rope = text.get("rope_scaling") or text.get("rope_parameters")
         if not isinstance(rope, dict) or "gemma3" in str(self.config.get("model_type")):
-            return int(min(lengths))
-        kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
-        if kind in _UNSCALED_ROPES or type(factor) not in (int, float):
-            return int(min(lengths))
-        base = rope.get("original_max_position_embeddings") if kind == "yarn" else None
-        return int(max(min(lengths), (base or min(lengths)) * rope["factor"]))
+            return length
+        rope_type = rope.get("rope_type") or rope.get("type")
+        if rope_type in _UNSCALED_ROPES or type(rope.get("factor")) not in (int, float):
+            return length
+        base = rope.get("original_max_position_embeddings") if rope_type == "yarn" else None
+        return int(max(length, (base or length) * rope["factor"]))
 
     @property
     def public_name(self) -> str:
-        """A hub id that behaves like this model, which may be a local folder."""
-        name = self.known_as
-        is_path = name.startswith(("/", ".", "~")) or os.path.isdir(name)
-        if self.family.has_formula and (is_path or name.count("/") != 1):
-            return self.family.public_name()
-        return name
+        """The hub id of a model that behaves like this one, or else LOCAL_MODEL.
+
+        "team/model" may be a folder on the server, so a name counts as a hub id only if it is
+        built in, or if its files came from the hub.
+        """
+        if isinstance(self.family, Formula):
+            known = built_in_model_named(self.known_as)
+            is_same_family = known and self.family.matches_name(known.name)
+            return known.name if known and is_same_family else self.family.public_name()
+        is_from_hub = self.folder is not None and self.folder != Path(self.name)
+        return self.name if is_from_hub or not self.name else LOCAL_MODEL
 
     @cached_property
     def signature(self) -> str:
-        """Changes when the model's files do."""
+        """A cache key that changes when the model's files do."""
         return files.signature(self.folder) if self.folder else self.known_as

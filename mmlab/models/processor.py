@@ -1,8 +1,6 @@
-"""Any model, through its own Hugging Face processor: each size is really processed, once."""
+"""Counts image tokens by running any model's own Hugging Face processor, once per size."""
 
 import json
-import warnings
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -16,30 +14,25 @@ from mmlab.core.media import blank
 from mmlab.core.messages import say
 from mmlab.core.progress import reporting
 from mmlab.models.family import CostGrid, Family, Ints
-from mmlab.models.processor_clips import marker_for, part_for
+from mmlab.models.processor_clips import Expansion, embedding_id, expand, marker_for, part_for
 from mmlab.models.tokenizers import ProcessorTokenizer, Tokenizer
 
 _PROBE_SIZE = (448, 448)
 
 
 @lru_cache(maxsize=8192)
-def _process(family: "ProcessorFamily", width: int, height: int) -> tuple[int, ...] | str:
-    """The ids in place of the marker, or the processor's error."""
-    options = {"add_special_tokens": False, **json.loads(family.kwargs)}
+def _expand_image(family: "ProcessorFamily", width: int, height: int) -> Expansion:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            output = family.processor(
-                text=[family.marker], images=[blank(width, height)], **options
-            )
-    except (ValueError, RuntimeError, ArithmeticError, MmlabError) as error:
-        return str(error) or type(error).__name__
-    except Exception as error:  # no refusal of this size: the processor or its settings are broken
-        raise NotCovered(say("models.processor-fails", reason=repr(error))) from error
-    return tuple(map(int, output["input_ids"][0]))
+        image = blank(width, height)
+    except MmlabError as too_large:
+        return str(too_large)
+    return expand(family.processor, family.marker, family.kwargs, images=[image])
 
 
 @dataclass(frozen=True)
 class ProcessorFamily(Family):
+    """A model without a formula."""
+
     processor: Any = field(default=None, repr=False)
     image_token: str = field(default="", repr=False)
     kwargs: str = field(default="{}", repr=False)  # as JSON, to be hashable
@@ -50,20 +43,15 @@ class ProcessorFamily(Family):
 
     @cached_property
     def embedding_token(self) -> str:
-        """The commonest token of an expansion, which need not be the marker."""
         if not self.marker:
             return ""
-        ids = _process(replace(self, kwargs="{}"), *_PROBE_SIZE)
-        if isinstance(ids, str):
-            raise NotCovered(say("models.processor-rejects-probe", modality="image", reason=ids))
-        return str(
-            self.processor.tokenizer.convert_ids_to_tokens(Counter(ids).most_common(1)[0][0])
-        )
+        probe = _expand_image(replace(self, kwargs="{}"), *_PROBE_SIZE)
+        return str(self.processor.tokenizer.convert_ids_to_tokens(embedding_id(probe, "image")))
 
     def takes(self, modality: str, config: Mapping[str, Any]) -> bool | None:
         if part_for(self.processor, modality) and marker_for(self.processor, modality):
             return True
-        # For a repository's own code, vLLM often brings a processor that takes more.
+        # For a model with remote code, vLLM often has its own processor, which accepts more.
         is_stock = type(self.processor).__module__.startswith("transformers.")
         return False if is_stock and not any(modality in key for key in config) else None
 
@@ -85,15 +73,15 @@ class ProcessorFamily(Family):
         embedding = self.processor.tokenizer.convert_tokens_to_ids(self.embedding_token)
         counts = np.zeros((2, widths.size), np.int64)
         with reporting(widths.size > 8) as report:
-            for at, size in enumerate(zip(widths.flat, heights.flat, strict=True)):
-                report("Running the processor", at / widths.size)
-                if not isinstance(ids := _process(self, int(size[0]), int(size[1])), str):
-                    counts[:, at] = ids.count(embedding), len(ids)
+            for index, size in enumerate(zip(widths.flat, heights.flat, strict=True)):
+                report("Running the processor", index / widths.size)
+                if not isinstance(ids := _expand_image(self, int(size[0]), int(size[1])), str):
+                    counts[:, index] = ids.count(embedding), len(ids)
         embeddings, length = counts.reshape(2, *widths.shape)
         return CostGrid(np.sign(length), np.sign(length), embeddings, length)
 
     def refusal(self, width: int, height: int) -> str:
-        error = _process(self, width, height)
+        error = _expand_image(self, width, height)
         assert isinstance(error, str)
         return error
 
@@ -101,26 +89,25 @@ class ProcessorFamily(Family):
         return self.own_tokenizer().decode(self.expansion_ids(width, height, self.own_tokenizer()))
 
     def expansion_ids(self, width: int, height: int, tokenizer: Tokenizer) -> list[int]:
-        return list(map(int, _process(self, width, height)))
+        return list(map(int, _expand_image(self, width, height)))
 
 
 def _image_token(processor: Any, config: Mapping[str, Any]) -> str:
     if not hasattr(processor, "image_processor") and part_for(processor, "audio"):
-        return ""  # a model that only hears
-    for owner in (processor, processor.tokenizer):
-        if token := getattr(owner, "image_token", None):
-            return str(token)
-    number = config.get("image_token_id") or config.get("image_token_index")
-    if number is None:
-        raise ValueError("it names no image token")
-    return str(processor.tokenizer.convert_ids_to_tokens(number))
+        return ""  # an audio-only model
+    if marker := marker_for(processor, "image"):
+        return marker
+    token = config.get("image_token_id") or config.get("image_token_index")
+    if token is None:
+        raise NotCovered(say("models.no-image-token"))
+    return str(processor.tokenizer.convert_ids_to_tokens(token))
 
 
 @lru_cache(maxsize=8)
 def load_processor(
     folder: Path, signature: str, trust_remote_code: bool
 ) -> tuple[ProcessorFamily, dict[str, Any]]:
-    """The family, and the text config with the values that its class supplies."""
+    """Return the family, and the text config with its class's defaults filled in."""
     try:
         import transformers
     except ImportError as error:
@@ -132,10 +119,11 @@ def load_processor(
         processor = transformers.AutoProcessor.from_pretrained(folder, **options)
         config = transformers.AutoConfig.from_pretrained(folder, **options)
         family = ProcessorFamily(processor, _image_token(processor, config.to_dict()))
+    except NotCovered:
+        raise
     except Exception as error:  # each processor class fails in its own way
-        raise NotCovered(
-            say("models.processor-does-not-load", reason=" ".join(str(error).split())[:200])
-        ) from error
+        reason = " ".join(str(error).split())[:200]
+        raise NotCovered(say("models.processor-does-not-load", reason=reason)) from error
     finally:
         transformers.logging.set_verbosity(verbosity)
     return family, config.get_text_config().to_dict()

@@ -1,4 +1,4 @@
-"""A video or a sound through any model's own processor: each size is really processed, once."""
+"""Counts video and audio tokens by running any model's own processor, once per size."""
 
 import json
 import warnings
@@ -18,18 +18,42 @@ from mmlab.models.tokenizers import Tokenizer
 
 _PROBES: dict[str, Received] = {"video": Frames(448, 448, range(4)), "audio": Audio(4.0)}
 _PARTS = {"video": ("video_processor",), "audio": ("feature_extractor", "audio_processor")}
+Expansion = tuple[int, ...] | str  # the ids that replace a marker, or the processor's error
+
+
+def expand(processor: Any, marker: str, kwargs: str, **media: Any) -> Expansion:
+    """Run a processor on one marker and its media. `kwargs` is JSON."""
+    options = {"add_special_tokens": False, **json.loads(kwargs), **media}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            output = processor(text=[marker], **options)
+    except (ValueError, RuntimeError, ArithmeticError) as error:
+        return str(error) or type(error).__name__
+    except Exception as error:  # not about this input: the processor or its settings are broken
+        raise NotCovered(say("models.processor-fails", reason=repr(error))) from error
+    return tuple(map(int, output["input_ids"][0]))
+
+
+def embedding_id(probe: Expansion, modality: str) -> int:
+    """Return the most common id in an ordinary input's expansion. It may not be the marker's."""
+    if isinstance(probe, str):
+        raise NotCovered(say("models.processor-rejects-probe", modality=modality, reason=probe))
+    return Counter(probe).most_common(1)[0][0]
 
 
 def part_for(processor: Any, modality: str) -> Any:
-    """The processor's part for this modality, or None where it has none."""
+    """Return the part of a processor that handles a modality, or None."""
     parts = (getattr(processor, name, None) for name in _PARTS[modality])
     part = next(filter(None, parts), None)
     return part if modality == "video" or hasattr(part, "sampling_rate") else None
 
 
 def marker_for(processor: Any, modality: str) -> str:
-    owners = (processor, processor.tokenizer)
-    return str(next(filter(None, (getattr(each, f"{modality}_token", "") for each in owners)), ""))
+    """Return the processor's marker for a modality, or "" if it names none."""
+    for owner in (processor, processor.tokenizer):
+        if token := getattr(owner, f"{modality}_token", None):
+            return str(token)
+    return ""
 
 
 def _metadata(clip: Frames) -> Any:
@@ -45,42 +69,31 @@ def _metadata(clip: Frames) -> Any:
 
 
 def _video_inputs(clip: Frames) -> dict[str, Any]:
-    shape = (len(clip.indices), clip.height, clip.width, 3)
-    if shape[0] * clip.height * clip.width > limits.PROCESSED_PIXELS:
+    frames, limit = len(clip.indices), limits.PROCESSED_PIXELS
+    if frames * clip.height * clip.width > limit:
         raise NotCovered(
             say(
                 "models.too-many-pixels",
-                frames=shape[0],
+                frames=frames,
                 width=clip.width,
                 height=clip.height,
-                limit=limits.PROCESSED_PIXELS,
+                limit=limit,
             )
         )
     return {
-        "videos": [np.zeros(shape, np.uint8)],
+        "videos": [np.zeros((frames, clip.height, clip.width, 3), np.uint8)],
         "video_metadata": [_metadata(clip)],
         "do_sample_frames": False,
     }
 
 
 @lru_cache(maxsize=1024)
-def _process(rule: "ProcessorClips", clip: Received) -> tuple[int, ...] | str:
-    """The ids in place of the marker, or the processor's error."""
+def _expand_clip(rule: "ProcessorClips", clip: Received) -> Expansion:
     if isinstance(clip, Frames):
-        inputs = _video_inputs(clip)
-    else:
-        rate = part_for(rule.processor, "audio").sampling_rate
-        samples = np.zeros(max(1, round(clip.seconds * rate)), np.float32)
-        inputs = {"audio": [samples], "sampling_rate": rate}
-    options = {"add_special_tokens": False, **json.loads(rule.kwargs), **inputs}
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            output = rule.processor(text=[rule.marker], **options)
-    except (ValueError, RuntimeError, ArithmeticError) as error:
-        return str(error) or type(error).__name__
-    except Exception as error:  # no refusal of this size: the processor or its settings are broken
-        raise NotCovered(say("models.processor-fails", reason=repr(error))) from error
-    return tuple(map(int, output["input_ids"][0]))
+        return expand(rule.processor, rule.marker, rule.kwargs, **_video_inputs(clip))
+    rate = part_for(rule.processor, "audio").sampling_rate
+    samples = np.zeros(max(1, round(clip.seconds * rate)), np.float32)
+    return expand(rule.processor, rule.marker, rule.kwargs, audio=[samples], sampling_rate=rate)
 
 
 @dataclass(frozen=True)
@@ -88,7 +101,7 @@ class ProcessorClips(ClipRule):
     processor: Any
     modality: str
     kwargs: str = "{}"  # as JSON, to be hashable
-    always_samples: bool = False  # no loader of vLLM's stands before it
+    always_samples: bool = False  # because no vLLM loader samples the frames first
 
     @property
     def marker(self) -> str:
@@ -100,41 +113,37 @@ class ProcessorClips(ClipRule):
 
     @cached_property
     def _embedding_id(self) -> int:
-        """The commonest token of an expansion, which need not be the marker."""
-        ids = _process(replace(self, kwargs="{}"), _PROBES[self.modality])
-        if isinstance(ids, str):
-            raise NotCovered(
-                say("models.processor-rejects-probe", modality=self.modality, reason=ids)
-            )
-        if len(ids) == 1:
+        probe = _expand_clip(replace(self, kwargs="{}"), _PROBES[self.modality])
+        token = embedding_id(probe, self.modality)
+        if len(probe) == 1:
             raise NotCovered(say("models.marker-not-expanded", modality=self.modality))
-        return Counter(ids).most_common(1)[0][0]
+        return token
 
-    def _taken(self, clip: Received) -> Received:
-        """The processor's own choice of frames is asked first, so that only those are made."""
+    def _sampled(self, clip: Received) -> Received:
+        """Return the frames that the processor would pick, so that only those are allocated."""
         if not isinstance(clip, Frames) or not clip.may_resample:
             return clip
         part, kwargs = self.processor.video_processor, json.loads(self.kwargs)
         if not (self.always_samples or kwargs.get("do_sample_frames", part.do_sample_frames)):
             return clip
         given = {name: kwargs[name] for name in ("fps", "num_frames") if name in kwargs}
-        own = {name: getattr(part, name, None) for name in ("fps", "num_frames")}
-        indices = part.sample_frames(metadata=_metadata(clip), **(given or own))
+        defaults = {name: getattr(part, name, None) for name in ("fps", "num_frames")}
+        indices = part.sample_frames(metadata=_metadata(clip), **(given or defaults))
         return replace(clip, indices=tuple(map(int, indices)))
 
     def cost(self, clip: Received) -> VideoCost | AudioCost:
         try:
-            taken = self._taken(clip)
-            ids = _process(self, taken)
-        except ValueError as error:  # it cannot sample so short a video
-            taken, ids = clip, str(error)
+            sampled = self._sampled(clip)
+            ids = _expand_clip(self, sampled)
+        except ValueError as error:  # the video is too short to sample
+            sampled, ids = clip, str(error)
         counts: dict[str, Any] = {"error": ids}
         if not isinstance(ids, str):
             counts = {"embeddings": ids.count(self._embedding_id), "length": len(ids)}
-        if isinstance(clip, Frames) and isinstance(taken, Frames):
-            return clip.cost(len(taken.indices), **counts)
+        if isinstance(clip, Frames) and isinstance(sampled, Frames):
+            return clip.cost(len(sampled.indices), **counts)
         assert isinstance(clip, Audio)
         return AudioCost(clip.seconds, **counts)
 
     def ids(self, clip: Received, tokenizer: Tokenizer) -> list[int]:
-        return list(map(int, _process(self, self._taken(clip))))
+        return list(map(int, _expand_clip(self, self._sampled(clip))))

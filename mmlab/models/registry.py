@@ -1,83 +1,87 @@
-"""From a hub id, a short name or a folder to a model."""
+"""Finds the model that a hub id, a short name or a folder refers to."""
 
+import importlib
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from mmlab.core import facts
 from mmlab.core.errors import NotCovered
 from mmlab.core.messages import say
-from mmlab.models import files, qwen
-from mmlab.models.family import Family, Formula
-from mmlab.models.gemma3 import Gemma3
-from mmlab.models.gemma4 import Gemma4
-from mmlab.models.llama4 import Llama4
+from mmlab.models import files
+from mmlab.models.family import Family, Files, Formula
 from mmlab.models.model import Model, text_config_of
-from mmlab.models.pixtral import Pixtral
-from mmlab.models.smolvlm import SmolVlm
 from mmlab.models.tokenizers import load_tokenizer
 
-FAMILIES: tuple[Formula, ...] = (
-    Gemma3(),
-    Llama4(),
-    Gemma4(),
-    *qwen.FAMILIES,
-    SmolVlm(),
-    Pixtral(),
-)
+
+def _load_families() -> tuple[Formula, ...]:
+    """Return one instance of each family that has a file in facts/models/."""
+    paths = (facts.FOLDER / "models").glob("*.json")
+    entries = [facts.read_facts(f"models/{path.name}") for path in paths]
+    families = []
+    for entry in sorted(entries, key=lambda entry: entry["order"]):
+        module, _, class_name = entry["class"].partition(".")
+        families.append(getattr(importlib.import_module(f"mmlab.models.{module}"), class_name)())
+    return tuple(families)
+
+
+FAMILIES = _load_families()
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _VISION_KEY = re.compile(r"vision|visual|image|img|^mm_|thinker")
 
 
 def full_name(name: str | os.PathLike[str]) -> str:
-    """A short name such as "gemma3-4b" as its hub id. Anything else stays as it is."""
+    """Return the hub id for a short name such as "gemma3-4b", and any other name unchanged."""
     text = os.path.expanduser(name).strip()
     if os.path.isdir(text):
         return text
     key = re.sub(r"[\W_]", "", text.lower())
     for family in FAMILIES:
-        for short, full in family.short_names.items():
-            spellings = (full, full.split("/")[1])
-            if key == short or text.lower() in (each.lower() for each in spellings):
-                return full
+        for short_name, hub_id in family.short_names.items():
+            if key == short_name or text.lower() in (hub_id.lower(), hub_id.lower().split("/")[1]):
+                return hub_id
     return text
 
 
 def _family_by_name(name: str) -> Formula | None:
+    """Return the family that a name suggests. The last part of a path counts first."""
     for text in (name.rstrip("/").rsplit("/", 1)[-1], name):
         for family in FAMILIES:
-            if re.search(family.name_pattern, text, re.IGNORECASE):
+            if family.matches_name(text):
                 return family
     return None
 
 
 def _find_folder(name: str, download: bool, with_code: bool) -> Path | str:
-    """Where the model's files are, or else why they are not at hand."""
+    """Return the folder with the model's files, or why they are not available."""
     if os.path.isdir(name):
         return Path(name)
     if not _HUB_ID.fullmatch(name):
         return say("models.not-a-model-name")
     cached = files.cached_folder(name)
-    is_whole = cached is not None and (cached / "tokenizer.json").is_file() and not with_code
-    if is_whole or not download:
+    is_complete = cached is not None and (cached / "tokenizer.json").is_file() and not with_code
+    if is_complete or not download:
         return cached or say("models.not-cached")
-    fetched = files.download_folder(name, with_code)
-    return fetched if isinstance(fetched, Path) else cached or fetched
+    downloaded = files.download_folder(name, with_code)
+    return downloaded if isinstance(downloaded, Path) else cached or downloaded
 
 
-def _by_formula(
-    name: str, known_as: str, family: Formula, folder: Path | None, own: dict[str, Any]
+def _with_formula(
+    name: str, known_as: str, family: Formula, folder: Path | None, own: Files
 ) -> Model:
     config, built_in = own["config.json"], family.built_in_files(known_as)["config.json"]
     if not config.get("architectures") or not config.get("model_type"):
         config = built_in | config
-    at_hand = own | {"config.json": config}
+    count_tokens = None
     if folder and (path := folder / "tokenizer.json").is_file():
-        at_hand["count_tokens"] = lambda text: len(load_tokenizer(path).encode(text))
+
+        def count_tokens(text: str) -> int:  # few families ask, and loading takes up to a second
+            return len(load_tokenizer(path).encode(text))
+
     return Model(
         name,
-        family.for_model(known_as, at_hand),
+        family.for_model(known_as, {**own, "config.json": config}, count_tokens),
         folder,
         config,
         known_as,
@@ -86,7 +90,7 @@ def _by_formula(
     )
 
 
-def _by_processor(name: str, folder: Path, own: dict[str, Any], trust_remote_code: bool) -> Model:
+def _with_processor(name: str, folder: Path, own: Files, trust_remote_code: bool) -> Model:
     from mmlab.models.processor import load_processor
 
     model = Model(name, Family(), folder, own["config.json"], name)
@@ -97,9 +101,9 @@ def _by_processor(name: str, folder: Path, own: dict[str, Any], trust_remote_cod
     try:
         family, defaults = load_processor(folder, model.signature, trust_remote_code)
         if family.marker:
-            family.cost(64, 64)  # a broken processor shows here, not in the middle of a diagnosis
+            family.cost(64, 64)  # so that a broken processor fails here, not during a diagnosis
     except NotCovered as reason:
-        if trust_remote_code or not any("auto_map" in each for each in own.values()):
+        if trust_remote_code or not any("auto_map" in settings for settings in own.values()):
             return replace(model, uncounted=reason.args[0])
         return replace(model, uncounted=say("models.needs-remote-code"))
     return replace(model, family=family, text_defaults=defaults, takes_images=bool(family.marker))
@@ -111,23 +115,27 @@ def find_model(
     served_as: str = "",
     trust_remote_code: bool = False,
 ) -> Model:
-    """The hub is asked only with `download`, or when the name alone does not tell the family."""
+    """Return the model that a name refers to, with its files if they are available.
+
+    The hub is contacted only with `download`, or if the name alone does not show the family.
+    """
     name = known_as = full_name(name)
     family = _family_by_name(name)
-    found = _find_folder(name, download or family is None, trust_remote_code)
-    folder = found if isinstance(found, Path) else None
+    folder_or_reason = _find_folder(name, download or family is None, trust_remote_code)
+    folder = folder_or_reason if isinstance(folder_or_reason, Path) else None
     own = {file: files.read_json(folder, file) for file in files.SETTINGS_FILES}
-    if own["config.json"].get("model_type"):
-        family = next((each for each in FAMILIES if each.recognises(own["config.json"])), None)
+    config = own["config.json"]
+    if config.get("model_type"):
+        family = next((family for family in FAMILIES if family.matches_config(config)), None)
     elif family is None and served_as:  # a path on the server, such as /mnt/model
         known_as = full_name(served_as)
         family = _family_by_name(known_as)
     if family:
-        return _by_formula(name, known_as, family, folder, own)
-    if folder and own["config.json"]:
-        return _by_processor(name, folder, own, trust_remote_code)
-    why = say("models.no-config") if folder else found
-    uncounted = (
-        say("models.no-files", model=name[:80], reason=why) if name else say("models.no-model")
+        return _with_formula(name, known_as, family, folder, own)
+    if folder and config:
+        return _with_processor(name, folder, own, trust_remote_code)
+    reason = say("models.no-config") if folder else folder_or_reason
+    missing = say("models.no-files", model=name[:80], reason=reason)
+    return Model(
+        name, Family(), None, {}, name, uncounted=missing if name else say("models.no-model")
     )
-    return Model(name, Family(), None, {}, name, uncounted=uncounted)

@@ -1,17 +1,17 @@
 """Tokenizers with one interface: the model's own, and an outline that needs no files."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
 from mmlab.core.errors import MmlabError
-from mmlab.models.family import Family
+from mmlab.core.storage import remember_input
 
 
 def estimate_tokens(text: str) -> int:
-    # English runs to about 4.5 letters a token, other scripts to about 2.5, digits to 1.
+    """Estimate a text's tokens: one per 4.5 ASCII letters, 2.5 other letters or 1 digit."""
     latin = len(text.encode("ascii", "ignore"))
     digits = len(re.findall(r"[0-9]", text))
     return max(1, round((latin - digits) / 4.5 + digits + (len(text) - latin) / 2.5))
@@ -22,23 +22,60 @@ class Tokenizer(Protocol):
     saved_truncation: int | None = None
 
     def encode(self, text: str) -> list[int]:
-        """Ids without an added BOS. A negative id is a stretch of text left unsplit."""
+        """Return the ids, without a BOS. A negative id stands for text that was not split."""
 
     def encode_words(self, words: Sequence[str]) -> list[int]:
-        """The ids of a text that the model's own tokenizer is known to cut into these words."""
+        """Return the ids of a text that the model's own tokenizer splits into these words."""
         return self.encode("".join(words))
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def knows(self, token: int) -> bool:
-        """Whether `decode` can spell this id."""
+        """Return whether `decode` has a text for this id."""
 
     def weight(self, token: int) -> int:
-        """How many real tokens an id stands for."""
+        """Return how many real tokens an id stands for."""
         return 1
 
     def prefix(self) -> list[int]:
-        """What the tokenizer puts before a raw prompt."""
+        """Return the ids that the tokenizer puts before a raw prompt."""
+
+
+class Vocabulary(Hashable, Protocol):
+    """The tokens of a model that are known without its files."""
+
+    @property
+    def atoms(self) -> Mapping[str, int]:
+        """Texts that are one token wherever they stand."""
+
+    @property
+    def phrases(self) -> Mapping[str, Sequence[tuple[str, int]]]:
+        """Texts whose tokens are known when they stand between atoms."""
+
+    @property
+    def bos(self) -> str | None: ...
+
+    @property
+    def embedding_token(self) -> str: ...
+
+
+@lru_cache(maxsize=16)
+def _outline_tables(vocabulary: Vocabulary) -> tuple[dict[int, str], re.Pattern[str]]:
+    """Return the text of each known id, and the pattern that finds the known texts."""
+    texts = {token: text for text, token in vocabulary.atoms.items()}
+    for tokens in vocabulary.phrases.values():
+        texts |= {token: text for text, token in tokens}
+    # The sentences that a processor writes are also found inside other text.
+    sentences = [text for text, tokens in vocabulary.phrases.items() if len(tokens) > 1]
+    patterns = []
+    for text in sorted([*vocabulary.atoms, *sentences], key=len, reverse=True):
+        pattern = re.escape(text)
+        if text == vocabulary.embedding_token:  # these come in thousands, so match a run at once
+            pattern += f"(?:{pattern}){{0,4096}}"
+        elif text.startswith(" "):  # the space joins the first word, unless it ends a longer run
+            pattern = f" (?<!  ){re.escape(text[1:])}"
+        patterns.append(pattern)
+    return texts, re.compile(f"({'|'.join(patterns) or '(?!)'})")
 
 
 class OutlineTokenizer(Tokenizer):
@@ -46,29 +83,24 @@ class OutlineTokenizer(Tokenizer):
 
     exact = False
 
-    def __init__(self, family: Family) -> None:
-        self._atoms, self._phrases, self._bos = family.atoms, family.phrases, family.bos or ""
-        self._texts = {token: text for text, token in family.atoms.items()}
-        for tokens in family.phrases.values():
-            self._texts |= {token: text for text, token in tokens}
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        texts, self._splitter = _outline_tables(vocabulary)
+        self._texts = dict(texts)
         self._unsplit: dict[str, int] = {}
-        self._words: set[int] = set()  # unsplit, but known to be one token
-        # The processor's own sentences are found inside other text too. A space before one
-        # joins its first word, unless it is part of a longer run of spaces.
-        sentences = [text for text, tokens in family.phrases.items() if len(tokens) > 1]
-        patterns = [
-            f"(?<! ){re.escape(text)}" if text.startswith(" ") else re.escape(text)
-            for text in sorted([*family.atoms, *sentences], key=len, reverse=True)
-        ]
-        self._splitter = re.compile(f"({'|'.join(patterns) or '(?!)'})")
+        self._words: set[int] = set()  # not split, but known to be one token
 
     def encode(self, text: str) -> list[int]:
+        atoms, phrases = self._vocabulary.atoms, self._vocabulary.phrases
+        embedding = self._vocabulary.embedding_token
         ids = []
         for piece in filter(None, self._splitter.split(text)):
-            if piece in self._atoms:
-                ids.append(self._atoms[piece])
-            elif piece in self._phrases:
-                ids += [token for _, token in self._phrases[piece]]
+            if piece in atoms:
+                ids.append(atoms[piece])
+            elif piece in phrases:
+                ids += [token for _, token in phrases[piece]]
+            elif embedding in atoms and piece.startswith(embedding):
+                ids += [atoms[embedding]] * (len(piece) // len(embedding))
             else:
                 token = self._unsplit.setdefault(piece, -1 - len(self._unsplit))
                 self._texts[token] = piece
@@ -81,7 +113,7 @@ class OutlineTokenizer(Tokenizer):
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return "".join(self._texts.get(token, f"⟨{token}⟩") for token in ids)
+        return "".join([self._texts.get(token) or f"⟨{token}⟩" for token in ids])
 
     def knows(self, token: int) -> bool:
         return token in self._texts
@@ -90,7 +122,7 @@ class OutlineTokenizer(Tokenizer):
         return 1 if token >= 0 or token in self._words else estimate_tokens(self._texts[token])
 
     def prefix(self) -> list[int]:
-        return self.encode(self._bos)
+        return self.encode(self._vocabulary.bos or "")
 
 
 class ModelTokenizer(Tokenizer):
@@ -100,18 +132,18 @@ class ModelTokenizer(Tokenizer):
         import tokenizers
 
         try:
-            read: Any = tokenizers.Tokenizer.from_file(str(path))
-            if hasattr(read, "compile"):  # tokenizers 1.0
-                self.saved_truncation = getattr(read.truncation, "max_length", None)
-                read.truncation = read.padding = None
-                read = read.compile()
+            loaded: Any = tokenizers.Tokenizer.from_file(str(path))
+            if hasattr(loaded, "compile"):  # tokenizers 1.0
+                self.saved_truncation = getattr(loaded.truncation, "max_length", None)
+                loaded.truncation = loaded.padding = None
+                loaded = loaded.compile()
             else:
-                self.saved_truncation = (read.truncation or {}).get("max_length")
-                read.no_truncation()
-                read.no_padding()
+                self.saved_truncation = (loaded.truncation or {}).get("max_length")
+                loaded.no_truncation()
+                loaded.no_padding()
         except Exception as error:  # the library raises a bare Exception
             raise MmlabError(f"Cannot read {path.name}: {error}. Download it again.") from error
-        self._tokenizer = read
+        self._tokenizer = loaded
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
@@ -151,4 +183,6 @@ def _load(path: Path, modified: int) -> ModelTokenizer:
 
 
 def load_tokenizer(path: Path) -> ModelTokenizer:
+    """Return the tokenizer in a file, which is read again only if it has changed."""
+    remember_input(path)
     return _load(path, path.stat().st_mtime_ns)

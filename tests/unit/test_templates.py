@@ -13,13 +13,13 @@ def turn(role, *content):
 
 
 def errors(messages, model, flags=""):
-    found = mmlab.diagnose(
+    diagnosis = mmlab.diagnose(
         messages,
         serve=f"vllm serve {model} --max-model-len 20000 {flags}",
         vllm="0.35.0",
         gpu="H100",
     )
-    return [each for each in found.findings if each.severity == "error"]
+    return list(diagnosis.errors)
 
 
 def prompt(messages, **kwargs):
@@ -41,7 +41,7 @@ def test_guards_prompt_has_the_real_structure():
 
 
 @pytest.mark.parametrize(
-    ("content", "flags", "cure"),
+    ("content", "flags", "fix"),
     [
         (["a"], STRING, "content-format openai"),
         (["Look", PHOTO], STRING, "content-format openai"),
@@ -49,9 +49,9 @@ def test_guards_prompt_has_the_real_structure():
         ([PHOTO], STRING, "content-format openai"),
     ],
 )
-def test_content_that_does_not_reach_guard_is_the_first_finding(content, flags, cure):
+def test_content_that_does_not_reach_guard_is_the_first_finding(content, flags, fix):
     first = errors([turn("user", *content)], "meta-llama/Llama-Guard-4-12B", flags)[0]
-    assert (first.code, cure in first.fix, first.passing is not None) == (
+    assert (first.code, fix in first.fix, first.passing is not None) == (
         "content-dropped",
         True,
         True,
@@ -73,10 +73,10 @@ def test_content_that_does_not_reach_guard_is_the_first_finding(content, flags, 
     ],
 )
 def test_roles(model, roles, refused):
-    found = errors([turn(role, "Hello") for role in roles.split()], model)
-    assert [each.code for each in found] == (["template-refused"] if refused else [])
+    findings = errors([turn(role, "Hello") for role in roles.split()], model)
+    assert [finding.code for finding in findings] == (["template-refused"] if refused else [])
 
 
 def test_qwen35_refuses_an_image_in_a_system_message():
-    (found,) = errors([turn("system", "Judge", PHOTO), turn("user", "Well?")], "Qwen/Qwen3.5-9B")
-    assert found.code == "template-refused"
+    (finding,) = errors([turn("system", "Judge", PHOTO), turn("user", "Well?")], "Qwen/Qwen3.5-9B")
+    assert finding.code == "template-refused"

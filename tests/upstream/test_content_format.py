@@ -19,10 +19,10 @@ from tests.support import assets
 LOOP = "{% for part in PARTS %}{{ part.text }}{% endfor %}"
 OVER_CONTENT = "{% for m in MESSAGES %}" + LOOP.replace("PARTS", "m.content") + "{% endfor %}"
 MACRO = "{% macro show(NAME) %}" + LOOP.replace("PARTS", "NAME") + "{% endmacro %}"
-EACH = "{{% for m in messages %}}{}{{% endfor %}}"
+OVER_MESSAGES = "{{% for m in messages %}}{}{{% endfor %}}"
 TEMPLATES = [
     *(
-        EACH.format(LOOP.replace("PARTS", parts))
+        OVER_MESSAGES.format(LOOP.replace("PARTS", parts))
         for parts in (
             "m.content",
             "m['content']",
@@ -33,15 +33,15 @@ TEMPLATES = [
             "m.reasoning.content",
         )
     ),
-    EACH.format("{{ m.content }}"),
-    EACH.format("{% set content = m.content %}" + LOOP.replace("PARTS", "content")),
-    EACH.format("{% set parts = m.content %}" + LOOP.replace("PARTS", "parts")),
-    EACH.format("{% for kind, text in m.content %}{% endfor %}"),
+    OVER_MESSAGES.format("{{ m.content }}"),
+    OVER_MESSAGES.format("{% set content = m.content %}" + LOOP.replace("PARTS", "content")),
+    OVER_MESSAGES.format("{% set parts = m.content %}" + LOOP.replace("PARTS", "parts")),
+    OVER_MESSAGES.format("{% for kind, text in m.content %}{% endfor %}"),
     "{% for i in range(messages | length) %}"
     + LOOP.replace("PARTS", "messages[i].content")
     + "{% endfor %}",
     *(
-        MACRO.replace("NAME", name) + EACH.format("{{ show(" + argument + ") }}")
+        MACRO.replace("NAME", name) + OVER_MESSAGES.format("{{ show(" + argument + ") }}")
         for name in ("content", "parts")
         for argument in ("m.content", f"{name}=m['content']", "m.other")
     ),
@@ -86,7 +86,7 @@ def own_detection(version):
 )
 def test_auto_chooses_as_the_release_does(version):
     theirs = list(map(own_detection(version), TEMPLATES))
-    ours = [ChatTemplate(each, {}).content_format(Version(version)) for each in TEMPLATES]
+    ours = [ChatTemplate(source, {}).content_format(Version(version)) for source in TEMPLATES]
     assert dict(zip(TEMPLATES, ours, strict=True)) == dict(zip(TEMPLATES, theirs, strict=True))
     assert set(theirs) == {"string", "openai"}
 
@@ -101,5 +101,5 @@ def test_a_template_that_vllm_cannot_trace_brings_the_newline_fault(gemma_folder
         "{{ part.text or '<start_of_image>' }}{% endfor %}{% endif %}<end_of_turn>\n{% endfor %}"
     )
     request = [{"role": "user", "content": [(64, 64), "What is it?"]}]
-    found = mmlab.diagnose(request, model=tmp_path, vllm="0.35.0", gpu="L4")
-    assert (found.trace.content_format, found.codes[0]) == ("string", "newline-merge")
+    diagnosis = mmlab.diagnose(request, model=tmp_path, vllm="0.35.0", gpu="L4")
+    assert (diagnosis.trace.content_format, diagnosis.codes[0]) == ("string", "newline-merge")

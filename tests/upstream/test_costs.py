@@ -114,6 +114,6 @@ def test_the_maps_lengths_are_the_processors_and_its_hangs_the_16_tile_images(pr
         image = PIL.Image.new("RGB", (sizes.widths[column], sizes.heights[row]))
         real = processors["llama4"](text="<|image|>", images=[image], add_special_tokens=False)
         assert sizes.lengths[row, column] == len(real["input_ids"][0])
-        tiles = sum(each.numel() for each in real["pixel_values"]) // (3 * 336 * 336)
+        tiles = sum(tile.numel() for tile in real["pixel_values"]) // (3 * 336 * 336)
         hangs = tiles == 17  # with the global tile; see data/matrix.json
         assert sizes.causes[sizes.faults[row, column]] == ("encoder-hang" if hangs else None)

@@ -8,13 +8,18 @@ import transformers
 
 import mmlab
 from mmlab.models.registry import find_model
+from mmlab.models.stand_in import write_folder
 from tests.support import assets, families, generators
 
 SMALL_QWEN = {"min_pixels": 200_704, "max_pixels": 401_408}
 
 
-def real_processor(model):
-    """transformers' own classes, with their defaults or the model's published settings."""
+def real_processor(model, folder):
+    """transformers' own classes, with their defaults or the model's published settings.
+
+    A family that is not named here gets the processor that transformers loads from its built-in
+    files, so it needs only a row in the test below.
+    """
     t = transformers
     if model == assets.SMOL_VLM:
         return t.AutoProcessor.from_pretrained(assets.hub_model(model))
@@ -33,6 +38,9 @@ def real_processor(model):
         tokenizer, _ = families.tokenizer_with("[IMG]", "[IMG_BREAK]", "[IMG_END]")
         images = t.PixtralImageProcessor(size={"longest_edge": edge})
         return t.PixtralProcessor(images, tokenizer, patch_size=patch, spatial_merge_size=merge)
+    if not model.startswith("qwen"):
+        write_folder(find_model(model), [], folder)
+        return t.AutoProcessor.from_pretrained(folder)
     tokenizer, _ = families.tokenizer_with(
         "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"
     )
@@ -71,13 +79,14 @@ def counts(processor, marker, size, kwargs):
         ("qwen3.5", {"size": {"shortest_edge": 4096, "longest_edge": 99_999}}, 16, 60, True),
         ("mistral-small-3", {}, 28, 200, True),
         ("pixtral", {}, 16, 100, True),
+        ("HuggingFaceM4/Idefics3-8B-Llama3", {}, 364, 20, False),
         (assets.SMOL_VLM, {}, 512, 200, False),
         (assets.SMOL_VLM, {"do_image_splitting": False}, 512, 20, False),
         (assets.SMOL_VLM, {"size": {"longest_edge": 1300}}, 512, 60, False),
     ],
 )
-def test_counts_equal_the_processors(model, kwargs, unit, count, refuses):
-    processor, family = real_processor(model), find_model(model).family
+def test_counts_equal_the_processors(model, kwargs, unit, count, refuses, tmp_path):
+    processor, family = real_processor(model, tmp_path / "model"), find_model(model).family
     sizes = [
         *generators.sizes(count, count, unit, largest=2400),
         (5000, 4000),
