@@ -86,7 +86,7 @@ def test_the_published_figures(command):
         (["guard4", "5x5", "--mm-processor-kwargs", "{"], "neither JSON"),
         (["guard4", "5x5", "--mm-processor-kwargs", "[1]"], "JSON object"),
         (["guard4", "5x5", "--mm-processor-kwargs", '{"max_patches": 0}'], "max_patches"),
-        (["guard4", "5x5", "--vllm", "0.8.1"], "does not know Llama 4"),
+        (["guard4", "5x5", "--vllm", "0.8.1"], "does not support Llama 4"),
         (["guard4"], "required"),
     ],
 )
