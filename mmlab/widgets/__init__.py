@@ -1,1 +1,1 @@
-"""Controls that choose arguments and show the same views."""
+"""Explorers: notebook controls that choose a call's arguments and show its result."""

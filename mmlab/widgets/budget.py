@@ -1,107 +1,78 @@
-"""The explorer of a fit."""
+"""The explorers of a fit: one for images, and one for a video or audio."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import ipywidgets as w
 
-from mmlab.analysis.budget import Fit
+from mmlab.analysis.budget import Fit, fit_of
 from mmlab.analysis.budget_map import BudgetMap
 from mmlab.analysis.memory import Memory
-from mmlab.api.calculate import budget
-from mmlab.core.case import Case
-from mmlab.core.deployment import Deployment
+from mmlab.core.case import Case, spread
 from mmlab.core.errors import MmlabError
-from mmlab.core.gpus import GPUS, memory_sizes
-from mmlab.core.media import Image
-from mmlab.core.messages import counted
-from mmlab.read.serve import read_deployment
+from mmlab.core.finding import Finding, not_checked
+from mmlab.core.media import Image, Medium
+from mmlab.core.messages import counted, join, say
+from mmlab.core.request import Request, user_turn
 from mmlab.simulate.simulate import require_counts, simulate
-from mmlab.widgets.call import Call, api, stated
-from mmlab.widgets.controls import (
-    as_text,
-    button,
-    choice,
-    choose,
-    field,
-    number_in,
-    reveal,
-    row,
-    text_in,
-    tick,
-)
+from mmlab.widgets.call import Call, api
+from mmlab.widgets.controls import button, field, number_in, reveal, row
 from mmlab.widgets.drag import DragMap
 from mmlab.widgets.explorer import Explorer
-from mmlab.widgets.inputs import Inputs
-from mmlab.widgets.model_controls import ModelControls
-from mmlab.widgets.pasted import pasted_case
+from mmlab.widgets.inputs import Inputs, findings_of, pasted_case
 from mmlab.widgets.photo_sizes import PhotoSizes
+from mmlab.widgets.server_controls import ServerControls
 
-_COUNTS = ("max_num_batched_tokens", "max_model_len")
-
-
-def _gpu_names() -> Iterator[str]:
-    for gpu in GPUS:
-        yield gpu.name
-        if len(sizes := memory_sizes(gpu.name)) > 1:
-            yield from (f"{gpu.name} {size}GB" for size in sizes)
+_LIMITS = ("gpu", "max_num_batched_tokens", "max_model_len")
 
 
-def _flags_text(deployment: Deployment) -> str:
-    """The variables and flags that have no control of their own."""
-    own = (*_COUNTS, "mm_processor_kwargs")
-    flags = {name: value for name, value in deployment.flags().items() if name not in own}
-    variables = [f"{name}={value}" for name, value in deployment.variables().items()]
-    return " ".join([*variables, deployment.spell(flags)]).strip()
+def _without_control(request: Request, clips: Sequence[Medium] = ()) -> list[Finding]:
+    """Return a finding for the parts of a request that change its cost and have no control."""
+    pieces = [name for name in ("mm_processor_kwargs", "media_io_kwargs") if request.option(name)]
+    pieces += dict.fromkeys(clip.modality for clip in clips)
+    if not pieces:
+        return []
+    what = say("explorer.no-control", pieces=join(pieces, ", "))
+    return [not_checked(what, fix=say("explorer.use-diagnose"))]
 
 
-def _read_flags(text: str) -> Deployment:
-    variables, dashes, flags = f" {text}".partition(" -")
-    if not all("=" in word for word in variables.split()):
-        raise MmlabError(f"Write the other flags as in a command: --dtype float16, not {text!r}.")
-    return read_deployment(f"{variables} vllm serve model{dashes}{flags}")
-
-
-class BudgetExplorer(Explorer):
-    def __init__(self, fit: Fit, plot: str = "map") -> None:
+class _FitExplorer(Explorer):
+    def __init__(self, fit: Fit, *shown: str) -> None:
         super().__init__(fit)
+        self._server = ServerControls(self, fit.deployment, *_LIMITS, *shown)
+        self._text_tokens = self.add("text_tokens", field("text tokens", sum(fit.gaps), 170))
+        self._settings_row = row(*self._server.settings, self._text_tokens)
+        self.keep_findings([*fit.findings, *_without_control(fit.request)])
+
+    def _api(self, function: str, *positional: Any, **named: Any) -> Call:
+        named |= self._server.arguments() | {"text_tokens": number_in(self._text_tokens) or 0}
+        return api(function, *positional, self._server.model.value, **named)
+
+
+class BudgetExplorer(_FitExplorer):
+    def __init__(self, fit: Fit, plot: str = "map") -> None:
+        super().__init__(fit, "flags", "transformers", "offline")
         self._photos = PhotoSizes(self, fit.images, fit.focus)
-        self._model = ModelControls(self, fit.deployment)
         inputs = Inputs(self, self._take)
-        gpus = {"not given": None} | {name: name for name in _gpu_names()}
-        settings = {
-            "gpu": choice("GPU", gpus, None, 170),
-            **{name: field(name, None, 135 + 7 * len(name), "default") for name in _COUNTS},
-            "text_tokens": field("text tokens", sum(fit.gaps), 170),
-            "flags": field("other flags", "", 400, "-tp 2, --quantization fp8, --dtype, ..."),
-            "transformers": field("transformers", None, 190, "default"),
-            "offline": tick("the LLM class, not the server", False),
-        }
-        settings_row = row(*(self.add(name, control) for name, control in settings.items()))
-        self._set_server(fit.deployment)
-        self._cures = {
-            "take_size": button("Take that size", lambda: self.act(self._take_size)),
-            "take_flags": button("Take that flag", lambda: self.act(self._take_flags)),
-        }
-        self.controls |= self._cures
+        self._resize = self.controls["take_size"] = button("", lambda: self.act(self._use_size))
+        self._set = self.controls["take_flags"] = button("", lambda: self.act(self._use_flags))
         self._map: DragMap | None = None
         self._live = w.VBox()
         self.page.when_loaded(self._go_live)
-        self._view = self.view(plot)
-        self.quick(self._call, self._view)
-        self.memory = self.view("memory", lead=0)
+        view, self.memory = self.view(plot), self.view("memory", lead=0)
+        self.quick(lambda: self._api("budget", self._photos.argument()), view)
         self.quick(self._memory_call, self.memory)
         self.lay_out(
             inputs.widget,
             inputs.paste_row(),
             self._photos.widget,
-            self._model.widget,
-            settings_row,
+            self._server.model_row,
+            self._settings_row,
             self.note,
             self._live,
-            row(*self._cures.values()),
-            self._view.widget,
+            row(self._resize, self._set),
+            view.widget,
             self.memory.widget,
         )
 
@@ -110,117 +81,102 @@ class BudgetExplorer(Explorer):
         self.refresh()
         self._live.children = [self._map]
 
-    def _set_server(self, deployment: Deployment) -> None:
-        choose(self.controls["gpu"], deployment.gpu)
-        for name in (*_COUNTS, "transformers"):
-            self.controls[name].value = as_text(getattr(deployment, name))
-        self.controls["flags"].value = _flags_text(deployment)
-        self.controls["offline"].value = deployment.offline
-
-    def deployment(self) -> Deployment:
-        controls = self.controls
-        own = Deployment(
-            self._model.model.value,
-            vllm=self._model.vllm.value,
-            transformers=text_in(controls["transformers"]),
-            gpu=controls["gpu"].value,
-            offline=controls["offline"].value,
-            max_num_batched_tokens=number_in(controls["max_num_batched_tokens"]),
-            max_model_len=number_in(controls["max_model_len"]),
-            mm_processor_kwargs=self._model.mm_processor_kwargs(),
-        )
-        others = _read_flags(controls["flags"].value)
-        if twice := (stated(own).keys() & stated(others).keys()) - {"vllm"}:
-            raise MmlabError(
-                f"{min(twice)} is set in its own box and in the other flags. Clear one."
-            )
-        return own.over(others)
-
-    def _call(self) -> Call:
-        deployment, text = self.deployment(), number_in(self.controls["text_tokens"]) or 0
-        images = self._photos.argument()
-        return api("budget", images, deployment.model, **stated(deployment), text_tokens=text)
-
     def _memory_call(self) -> Call:
-        deployment, text = self.deployment(), number_in(self.controls["text_tokens"]) or 0
-        request = {"images": self._photos.argument(), "text_tokens": text}
-        return api("memory", deployment.model, **stated(deployment), **request)
+        return self._api("memory", images=self._photos.argument())
 
     def _refreshed(self) -> None:
         fit = None if self.is_stale else self.result
-        reveal(self.memory.widget, fit and fit.deployment.gpu)
-        if fit:
-            self._photos.follow(fit.images)
-        reveal(self._live, fit)
-        if fit and self._map:
-            self._map.show(fit, self._photos.chosen, self._photos.photo)
         sizes = fit and (fit.scaled_sizes or fit.nearest_sizes)
-        reveal(self._cures["take_size"], sizes)
-        reveal(self._cures["take_flags"], fit and fit.flags)
-        if fit and sizes:
-            self._cures["take_size"].description = "Resize to {}×{}".format(*sizes[fit.focus])
-        if fit and fit.flags:
-            self._cures["take_flags"].description = f"Set {fit.deployment.spell(fit.flags)}"
+        reveal(self.memory.widget, fit and fit.deployment.gpu)
+        reveal(self._live, fit)
+        reveal(self._resize, sizes)
+        reveal(self._set, fit and fit.flags)
+        if fit is None:
+            return
+        self._photos.follow(fit.images)
+        if sizes:
+            self._resize.description = "Resize to {}×{}".format(*sizes[fit.focus])
+        if fit.flags:
+            self._set.description = f"Set {fit.deployment.spell(fit.flags)}"
+        if self._map:
+            self._map.show(fit, self._photos.chosen, self._photos.photo, self._server.arguments())
 
-    def _take_size(self) -> None:
+    def _use_size(self) -> None:
         for index, size in enumerate(self.result.scaled_sizes or self.result.nearest_sizes or ()):
             self._photos.resize(size, index)
 
-    def _take_flags(self) -> None:
-        deployment = self.deployment()
-        cured = deployment.changed(**self.result.flags or {})
-        self._model.adopt(cured)
-        self._set_server(cured)
+    def _use_flags(self) -> None:
+        self._server.load(self._server.deployment().changed(**self.result.flags or {}))
 
     def _take(self, photos: Sequence[Image], texts: Sequence[str]) -> str:
         if not texts:
-            if self._photos.has_addresses:
-                self._photos.fill(photos)
-            else:
-                self._photos.load(photos)
-            names = ", ".join(f"{photo.name} ({photo})" for photo in photos)
-            return f"Taken: {names}. The request has {counted(len(self._photos), 'image')}."
+            return self._take_photos(photos)
         case, notes = pasted_case(texts)
-        machine = Deployment(
-            self._model.model.value, self._model.vllm.value, gpu=self.controls["gpu"].value
-        )
-        deployment = case.deployment.over(machine)
+        case = replace(case, deployment=self._server.complete(case.deployment))
+        findings = list(findings_of(case))
         if case.request:
-            said = self._take_request(replace(case, deployment=deployment), photos)
+            note = self._take_request(case, case.request, photos)
+            findings += _without_control(case.request, case.request.clips)
         else:
-            said = self._take(photos, []) if photos else "The images stay."
-        self._model.adopt(deployment)
-        self._set_server(deployment)
-        return (
-            f"{said} Shown on {deployment.model}, vLLM {deployment.vllm}, GPU "
-            f"{deployment.gpu or 'not given'}. Flags that the paste does not name are at their "
-            f"defaults. {notes}"
-        )
+            note = self._take_photos(photos) if photos else "The images stay."
+        self._server.load(case.deployment)
+        self.keep_findings(findings)
+        return f"{note} {self._server.describe()} {notes}"
 
-    def _take_request(self, case: Case, photos: Sequence[Image]) -> str:
-        request = case.request
-        assert request
+    def _take_photos(self, photos: Sequence[Image]) -> str:
+        if self._photos.has_urls:
+            self._photos.fill(photos)
+        else:
+            self._photos.load(photos)
+        names = ", ".join(f"{photo.name} ({photo})" for photo in photos)
+        return f"Loaded {names}. The request has {counted(len(self._photos), 'image')}."
+
+    def _take_request(self, case: Case, request: Request, photos: Sequence[Image]) -> str:
         if not request.images and not photos:
-            raise MmlabError("That request has no image. mmlab.diagnose checks one without.")
-        text = sum(require_counts(simulate(case)).gaps)
-        self.controls["text_tokens"].value = str(text)
+            raise MmlabError("That request has no image. Use mmlab.diagnose to check it.")
+        text_tokens = sum(require_counts(simulate(case)).gaps)
+        self._text_tokens.value = str(text_tokens)
         self._photos.load(request.images or [Image()])
         self._photos.fill(photos)
         images = counted(len(request.images), "image")
-        said = f"The pasted request has {images} and {text} tokens of text."
-        if left := [*request.options, *request.unjudged]:
-            said += f" Not used here: {', '.join(left)}; mmlab.diagnose checks the whole request."
-        return said
+        note = f"The pasted request has {images} and {text_tokens} tokens of text."
+        if unused := [*request.options, *request.unjudged]:
+            note += f" Not used here: {', '.join(unused)}; mmlab.diagnose checks the whole request."
+        return note
 
 
-def _explore_deployment(deployment: Deployment, text_tokens: int, **options: Any) -> BudgetExplorer:
-    fit = budget((1024, 1024), deployment.model, text_tokens=text_tokens, **stated(deployment))
-    return BudgetExplorer(fit, **options)
+def _as_argument(medium: Medium) -> str:
+    size = f"{medium.width}x{medium.height}" if isinstance(medium, Image) else medium.spelled
+    return medium.path or size or ""
 
 
-def explore_map(sizes: BudgetMap, **options: Any) -> BudgetExplorer:
-    return _explore_deployment(sizes.deployment, sizes.text_tokens, **options)
+class VideoExplorer(_FitExplorer):
+    def __init__(self, fit: Fit, plot: str = "frames") -> None:
+        super().__init__(fit, "media_io_kwargs")
+        self._media = [_as_argument(medium) for medium in fit.media]
+        self._index = fit.costs.index(fit.video_cost) if fit.video_cost else fit.focus
+        hint = "a path, or 1280x720x900@30"
+        self._video = self.add("video", field("video", self._media[self._index], 420, hint))
+        view = self.view(plot)
+        self.quick(self._call, view)
+        rows = row(self._video), self._server.model_row, self._settings_row
+        self.lay_out(*rows, self.note, view.widget)
+
+    def _call(self) -> Call:
+        media = list(self._media)
+        media[self._index] = self._video.value.strip().strip("\"'")
+        return self._api("budget", media[0] if len(media) == 1 else media)
 
 
-def explore_memory(memory: Memory, **options: Any) -> BudgetExplorer:
-    return _explore_deployment(memory.deployment, 100, **options)
+def explore_fit(fit: Fit, **options: Any) -> Explorer:
+    return (VideoExplorer if fit.clips else BudgetExplorer)(fit, **options)
+
+
+def explore_server(result: BudgetMap | Memory, **options: Any) -> Explorer:
+    """Explore one image on the server of a map or of a memory layout."""
+    text_tokens, findings = 100, result.findings
+    if isinstance(result, BudgetMap):  # what fails only at other sizes shows on the explorer's map
+        text_tokens = result.text_tokens
+        findings = tuple(finding for finding in findings if finding.code not in result.causes)
+    case = Case(user_turn(Image(1024, 1024)), result.deployment, gaps=spread(text_tokens, 1))
+    return BudgetExplorer(fit_of(require_counts(simulate(case)), findings), **options)

@@ -1,27 +1,23 @@
 """One call of the public API. It is both run and shown as code, so the two cannot differ."""
 
 import inspect
-import pprint
-import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
 import mmlab
-from mmlab.core.deployment import FOR_PRINTING, Deployment
 from mmlab.core.progress import Report, silent
 from mmlab.core.secrets import Secrets, without_home
-
-_WIDTH = 96
+from mmlab.show.python_source import WIDTH, literal
 
 
 @dataclass(frozen=True, repr=False)
 class Named:
-    """A value that has no literal, such as an engine, and the Python that stands for it."""
+    """A value that has no literal, such as an engine, with the Python code that stands for it."""
 
     source: str
     value: Any
     imports: str = ""
-    version: object = None  # tells a changed file from its earlier self
+    version: object = None  # changes when the file changes
 
     def __repr__(self) -> str:
         return self.source
@@ -30,7 +26,7 @@ class Named:
         return self.value
 
     def call(self, function: str, *positional: Any, **named: Any) -> "Call":
-        """Named arguments that are None are left out."""
+        """Return a call of one of this value's methods, without the keywords that are None."""
         given = {name: value for name, value in named.items() if value is not None}
         return Call(self, function, positional, given)
 
@@ -46,26 +42,27 @@ class Call:
 
     def run(self, progress: Report = silent) -> Any:
         function = getattr(self.owner.value, self.function)
-        named = {name: value_of(each) for name, each in self.named.items()}
+        named = value_of(self.named)
         if "progress" in inspect.signature(function).parameters:
             named["progress"] = progress
         return function(*map(value_of, self.positional), **named)
 
     def imports(self) -> list[str]:
-        given = [*self.positional, *self.named.values()]
-        listed = [item for each in given for item in (each if isinstance(each, list) else [each])]
-        return sorted({each.imports for each in listed if isinstance(each, Named)} - {""})
+        statements = set()
+        for argument in (*self.positional, *self.named.values()):
+            items = argument if isinstance(argument, list) else [argument]
+            statements |= {item.imports for item in items if isinstance(item, Named)}
+        return sorted(statements - {""})
 
     def __repr__(self) -> str:
-        """Keys are removed before the lines are wrapped, which could part one from its flag."""
+        """Return the call as Python code, without keys and tokens."""
         secrets = Secrets(repr((self.positional, self.named)))
-        arguments = [_spell(value, secrets) for value in self.positional]
-        for name, value in self.named.items():
-            arguments.append(f"{name}={_spell(value, secrets)}")
+        arguments = [_source(value, secrets) for value in self.positional]
+        arguments += [f"{name}={_source(value, secrets)}" for name, value in self.named.items()]
         line = f"{self.owner}.{self.function}({', '.join(arguments)})"
-        if len(line) <= _WIDTH:
+        if len(line) <= WIDTH:
             return line
-        lines = "".join(textwrap.indent(f"{each},\n", "    ") for each in arguments)
+        lines = "".join(f"    {argument},\n" for argument in arguments)
         return f"{self.owner}.{self.function}(\n{lines})"
 
 
@@ -77,29 +74,23 @@ def _hidden(value: Any, secrets: Secrets) -> Any:
     return secrets.hide(value) if isinstance(value, str) else value
 
 
-def _spell(value: Any, secrets: Secrets) -> str:
-    code = pprint.pformat(_hidden(value, secrets), width=_WIDTH - 5, sort_dicts=False)
-    # A key may also be an item of its own, after its flag.
+def _source(value: Any, secrets: Secrets) -> str:
+    code = literal(_hidden(value, secrets), indent=4)
+    # A key may also be a list item of its own, after its flag.
     return without_home(code if isinstance(value, str) else secrets.hide(code))
 
 
 def value_of(argument: Any) -> Any:
+    """Return an argument's value, running any call in it."""
     if isinstance(argument, (Call, Named)):
         return argument.run()
     if isinstance(argument, list):
-        return [value_of(each) for each in argument]
+        return [value_of(item) for item in argument]
     if isinstance(argument, dict):
-        return {key: value_of(each) for key, each in argument.items()}
+        return {key: value_of(item) for key, item in argument.items()}
     return argument
 
 
 def api(function: str, *positional: Any, **named: Any) -> Call:
-    """`api("budget", size, model)` stands for `mmlab.budget(size, model)`."""
+    """Return a call of the API: `api("budget", size, model)` is `mmlab.budget(size, model)`."""
     return Named("mmlab", mmlab).call(function, *positional, **named)
-
-
-def stated(deployment: Deployment) -> dict[str, Any]:
-    """A deployment's settings that are not at their defaults, as arguments."""
-    default = vars(Deployment(deployment.model))
-    settings = {name: value for name, value in vars(deployment).items() if value != default[name]}
-    return {name: value for name, value in settings.items() if name not in FOR_PRINTING}

@@ -3,28 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from mmlab.analysis.budget import Fit
 from mmlab.core.errors import MmlabError
 from mmlab.generate.engines.base import Engine
-from mmlab.widgets.budget import BudgetExplorer, explore_map, explore_memory
+from mmlab.widgets.budget import explore_fit, explore_server
 from mmlab.widgets.conversation import ConversationExplorer
 from mmlab.widgets.diagnosis import DiagnosisExplorer
 from mmlab.widgets.explorer import Explorer
+from mmlab.widgets.matrix import MatrixExplorer
 from mmlab.widgets.sweep import SweepExplorer
 from mmlab.widgets.tokens import TokensExplorer
-from mmlab.widgets.verify import MatrixExplorer
-from mmlab.widgets.video import VideoExplorer
-
-
-def _explore_fit(fit: Fit, **options: Any) -> Explorer:
-    return (VideoExplorer if fit.clips else BudgetExplorer)(fit, **options)
-
 
 _EXPLORERS: dict[str, Callable[..., Explorer]] = {
     "Trace": TokensExplorer,
-    "Fit": _explore_fit,
-    "BudgetMap": explore_map,
-    "Memory": explore_memory,
+    "Fit": explore_fit,
+    "BudgetMap": explore_server,
+    "Memory": explore_server,
     "Sweep": SweepExplorer,
     "Diagnosis": DiagnosisExplorer,
     "Matrix": MatrixExplorer,
@@ -33,7 +26,7 @@ _EXPLORERS: dict[str, Callable[..., Explorer]] = {
 
 
 def explore(result: object, **options: Any) -> Explorer:
-    """The result's view with controls, for a notebook. Its `.result` is what it shows now.
+    """Return the result's view with controls, for a notebook. Its `.result` is what it shows.
 
     An engine gets a conversation, which starts from `request=` if that is given.
 

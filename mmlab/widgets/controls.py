@@ -1,11 +1,15 @@
-"""Plain controls, alike under ipywidgets 7 and 8."""
+"""Plain controls that work the same under ipywidgets 7 and 8."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import ipywidgets as w
 
 from mmlab.core.errors import MmlabError
+from mmlab.read.text import parse_value
+from mmlab.show import blocks as b
+from mmlab.show.to_html import to_html
 
 
 def row(*controls: Any) -> Any:
@@ -25,27 +29,43 @@ def styled(label: str, width: int) -> dict[str, Any]:
 
 
 def choice(label: str, options: Iterable[Any] | Mapping[str, Any], value: Any, width: int) -> Any:
-    pairs = dict(options) if isinstance(options, Mapping) else {str(o): o for o in options}
-    made = w.Dropdown(options=list(pairs.items()), **styled(label, width))
-    choose(made, value)
-    return made
+    pairs = dict(options) if isinstance(options, Mapping) else {str(item): item for item in options}
+    dropdown = w.Dropdown(options=list(pairs.items()), **styled(label, width))
+    choose(dropdown, value)
+    return dropdown
 
 
 def choose(dropdown: Any, value: Any) -> None:
-    """Select a value, and offer it first if the drop-down does not."""
-    if value not in [each for _, each in dropdown.options]:
+    """Select a value, and add it to the drop-down if it is not there."""
+    if value not in [option for _, option in dropdown.options]:
         dropdown.options = [(str(value), value), *dropdown.options]
-    # By its index: a value of None would select nothing.
-    dropdown.index = [each for _, each in dropdown.options].index(value)
+    # By index, since a value of None would select nothing.
+    dropdown.index = [option for _, option in dropdown.options].index(value)
 
 
 def field(label: str, value: object, width: int, hint: str = "") -> Any:
-    """A text box that applies on Enter or when it loses the focus."""
-    return w.Text(as_text(value), placeholder=hint, continuous_update=False, **styled(label, width))
+    """Return a text box that applies on Enter or on losing focus."""
+    return w.Text(
+        _as_text(value), placeholder=hint, continuous_update=False, **styled(label, width)
+    )
 
 
-def as_text(value: object) -> str:
+def _as_text(value: object) -> str:
+    if isinstance(value, dict):
+        return json.dumps(value) if value else ""
     return "" if value is None else str(value)
+
+
+def set_value(control: Any, value: Any) -> None:
+    if isinstance(control, w.Dropdown):
+        choose(control, value)
+    else:
+        control.value = value if isinstance(control, w.Checkbox) else _as_text(value)
+
+
+def remark(text: str | None) -> str:
+    """Return a remark as the value of an HTML widget."""
+    return to_html([b.Small(text)]) if text else ""
 
 
 def tick(label: str, value: bool) -> Any:
@@ -63,7 +83,14 @@ def number_in(control: Any) -> int | None:
     return int(text) if text else None
 
 
+def object_in(control: Any) -> dict[str, Any]:
+    value = parse_value(text_in(control) or "{}", control.description)
+    if not isinstance(value, dict):
+        raise MmlabError(f"Write {control.description} as JSON, such as {control.placeholder}.")
+    return value
+
+
 def button(label: str, action: Callable[[], object], tooltip: str = "", **options: Any) -> Any:
-    made = w.Button(description=label, tooltip=tooltip, layout={"width": "auto"}, **options)
-    made.on_click(lambda _: action())
-    return made
+    widget = w.Button(description=label, tooltip=tooltip, layout={"width": "auto"}, **options)
+    widget.on_click(lambda _: action())
+    return widget

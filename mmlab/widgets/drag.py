@@ -13,18 +13,18 @@ from mmlab.core import limits
 from mmlab.core.case import Case
 from mmlab.core.media import Image
 from mmlab.models.family import Family
-from mmlab.show.verdict import cause_status
+from mmlab.show.verdict import cause_status, caveat, earned
 from mmlab.simulate.server import resolve
-from mmlab.widgets.call import Call, api, stated
-from mmlab.widgets.files import thumbnail
-from mmlab.widgets.page import SCRIPTS
+from mmlab.widgets.call import Call, api
+from mmlab.widgets.inputs import thumbnail
+from mmlab.widgets.view import SCRIPTS
 
-_POINTS = 241  # 40 to each doubling from 128 to 8192, so that the powers of two are among them
+_POINTS = 241  # 40 per doubling from 128 to 8192, so that the powers of two are among them
 _PHOTO_SIDE = 700
 
 
-def _verdict(cause: str | None) -> dict[str, str]:
-    status = cause_status(cause)
+def _verdict(cause: str | None, fit: Fit) -> dict[str, str]:
+    status = earned(cause_status(cause), fit)
     return {"tone": status.tone, "text": str(status)}
 
 
@@ -40,6 +40,18 @@ def _arrays(family: Family, sizes: BudgetMap) -> dict[str, bytes]:
     }
 
 
+def _plane(family: Family, sizes: BudgetMap) -> dict[str, Any]:
+    return {
+        "sides": sizes.widths.tolist(),
+        "arrays": _arrays(family, sizes),
+        "tones": [cause_status(cause).tone for cause in sizes.causes],
+        "common": [vars(size) for size in sizes.common],
+        "unit": sizes.unit,
+        "budget": None if sizes.limits.runs_v0 else sizes.limits.ceiling,
+        "profiled": sizes.limits.profiled,
+    }
+
+
 class DragMap(anywidget.AnyWidget):  # type: ignore[misc]
     _esm = SCRIPTS / "drag.js"
     plane = traitlets.Dict().tag(sync=True)
@@ -50,16 +62,20 @@ class DragMap(anywidget.AnyWidget):  # type: ignore[misc]
         super().__init__()
         self._call: Call | None = None
         self._image: Image | None = None
+        self._causes: tuple[str | None, ...] = ()
         self.on_msg(lambda _widget, size, _buffers: resize((size["width"], size["height"])))
 
-    def show(self, fit: Fit, index: int, image: Image) -> None:
-        """The plane for one of the fit's images. The others count as text."""
+    def show(self, fit: Fit, index: int, image: Image, server: dict[str, Any]) -> None:
+        """Show the map for one of the fit's images, and count the others as text.
+
+        `server` holds the keyword arguments with which the fit was calculated.
+        """
         cost, deployment = fit.costs[index], fit.deployment
         longest = 1 << (max(8192, cost.width, cost.height) - 1).bit_length()
         call = api(
             "budget_map",
             deployment.model,
-            **stated(deployment),
+            **server,
             text_tokens=fit.total - cost.length,
             max_side=min(longest, limits.IMAGE_SIDE),
             points=_POINTS,
@@ -68,7 +84,8 @@ class DragMap(anywidget.AnyWidget):  # type: ignore[misc]
         across, down = family.grid_reach(np.array([cost.width]), np.array([cost.height]))
         with self.hold_sync():
             if call != self._call:
-                self.plane, self._call = self._plane(family, call.run()), call
+                sizes = call.run()
+                self.plane, self._call, self._causes = _plane(family, sizes), call, sizes.causes
             if image != self._image:
                 self.photo = thumbnail(image, _PHOTO_SIDE) if image.has_pixels else b""
                 self._image = image
@@ -80,20 +97,8 @@ class DragMap(anywidget.AnyWidget):  # type: ignore[misc]
                 "charge": fit.limits.charge(cost),
                 "across": np.asarray(across).item(),
                 "down": np.asarray(down).item(),
-                "verdict": _verdict(fit.verdict.cause),
+                "verdict": _verdict(fit.verdict.cause, fit),
+                "verdicts": [_verdict(cause, fit) for cause in self._causes],
+                "caveat": str(caveat(fit) or ""),
                 "others": len(fit.costs) - 1,
             }
-
-    @staticmethod
-    def _plane(family: Family, sizes: BudgetMap) -> dict[str, Any]:
-        return {
-            "sides": sizes.widths.tolist(),
-            "arrays": _arrays(family, sizes),
-            "verdicts": [_verdict(cause) for cause in sizes.causes],
-            "common": [
-                {"name": s.name, "width": s.width, "height": s.height} for s in sizes.common
-            ],
-            "unit": sizes.unit,
-            "budget": None if sizes.limits.runs_v0 else sizes.limits.ceiling,
-            "profiled": sizes.limits.profiled,
-        }

@@ -1,26 +1,118 @@
-"""The ways in for the reader's own material: files from the browser, a path, and a paste."""
+"""How the reader's own material gets in: files from the browser, a path, or a paste."""
 
+import io
+import os
+import re
+import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import anywidget
 import ipywidgets as w
+import PIL.Image
 import traitlets
 
+from mmlab.analysis.diagnose import diagnose_case
+from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError
-from mmlab.core.media import Image
+from mmlab.core.finding import Finding
+from mmlab.core.media import DAMAGED, Image, open_picture
+from mmlab.read.case import read_case
+from mmlab.read.images import read_image
+from mmlab.read.text import read_text
 from mmlab.widgets.controls import button, field, row
-from mmlab.widgets.explorer import Explorer
-from mmlab.widgets.files import FOLDER, read_path, read_upload
-from mmlab.widgets.page import SCRIPTS
+from mmlab.widgets.explorer import Explorer, identity
+from mmlab.widgets.spelling import FOLDER, keep
+from mmlab.widgets.view import SCRIPTS
 
 UPLOAD_BYTES = 100 * 2**20
 Upload = tuple[str, bytes]
+_IMAGE_ENDINGS = (".heic", ".heif", *PIL.Image.registered_extensions())
+_INLINE_PHOTO = re.compile(r"""data:image/\w+;base64,[\w+/=]{100000,}+(?=["'])""", re.ASCII)
+
+
+def to_jpeg(picture: PIL.Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=85)
+    return buffer.getvalue()
+
+
+def thumbnail(image: Image, within: int) -> bytes:
+    return to_jpeg(image.pixels(within))
+
+
+def _is_image(path: str) -> bool:
+    if path.lower().endswith(_IMAGE_ENDINGS):
+        return True
+    try:
+        with open_picture(path):
+            return True
+    except DAMAGED:
+        return False
+
+
+def _read_path(path: str) -> Image | str:
+    """Return the photo at this path, or else the file's text."""
+    path = os.path.expanduser(path.strip().strip("\"'"))
+    if not os.path.isfile(path):
+        raise MmlabError(f"There is no file {path!r} on the kernel's machine. Check the path.")
+    if _is_image(path):
+        image = read_image(path)
+        image.pixels(within=64)  # a truncated file fails here, and not in a later figure
+        return image
+    text = read_text(path, errors="replace")
+    if not text.strip() or "\0" in text.strip("\0")[:1000]:
+        raise MmlabError(f"{os.path.basename(path)} holds neither an image nor text.")
+    return text
+
+
+def _read_upload(name: str, data: bytes) -> Image | str:
+    """Read an uploaded file. A photo is saved, but text may hold keys and stays in memory."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, re.sub(r"[/\\\0]", "_", name)[-100:])
+        path.write_bytes(data)
+        content = _read_path(str(path))
+    return read_image(keep(name, data)) if isinstance(content, Image) else content
+
+
+def _read_paste(texts: Sequence[str]) -> Case:
+    """Read a paste, with large inline photos set aside: parsing takes a second per megabyte."""
+    photos: dict[str, Image] = {}
+
+    def set_aside(match: re.Match[str]) -> str:
+        url = f"https://inline.invalid/{len(photos)}"
+        photos[url] = read_image(match[0])
+        return url
+
+    case = read_case([_INLINE_PHOTO.sub(set_aside, text) for text in texts], forgiving=True)
+    request = case.request and case.request.map_images(lambda image: photos.get(image.url, image))
+    return replace(case, request=request)
+
+
+def pasted_case(texts: Sequence[str]) -> tuple[Case, str]:
+    """Return the paste's first case, and a note on what it assumes or leaves out."""
+    case = _read_paste(texts)
+    if case.request is None and not case.deployment.model:
+        raise MmlabError("That holds no request. Paste a JSON body, a curl command or Python.")
+    notes = [*(f"Not read: {piece}" for piece in case.reading.unread), *case.reading.assumed]
+    if case.others:
+        notes.append("The paste holds several requests or commands. This is the first.")
+    return case, " ".join(notes)
+
+
+def findings_of(case: Case) -> tuple[Finding, ...]:
+    """Return the findings on a paste, except those on its deployment, which controls can hold."""
+    whole = diagnose_case(replace(case, knows_flags=True, others=()), with_fit=False)
+    server = diagnose_case(Case(None, case.deployment), with_fit=False)
+    held = {identity(finding) for finding in server.findings if not finding.hypothetical}
+    return tuple(finding for finding in whole.findings if identity(finding) not in held)
 
 
 class _Uploader(anywidget.AnyWidget):  # type: ignore[misc]
     _esm = SCRIPTS / "upload.js"
-    most_bytes = traitlets.Int(UPLOAD_BYTES).tag(sync=True)
+    max_bytes = traitlets.Int(UPLOAD_BYTES).tag(sync=True)
 
     def __init__(self, deliver: Callable[[list[Upload], str | None], None]) -> None:
         super().__init__()
@@ -56,7 +148,7 @@ def paste_box(hint: str, rows: int) -> Any:
 
 
 class Inputs:
-    """Hands photos and texts to `take`, which changes the controls and says what it did."""
+    """Passes photos and texts to `take`, which changes the controls and returns a note."""
 
     def __init__(
         self, explorer: Explorer, take: Callable[[Sequence[Image], Sequence[str]], str]
@@ -73,7 +165,7 @@ class Inputs:
         explorer.page.when_loaded(self._take_large_files)
 
     def paste_row(self) -> Any:
-        """A box for a request, which is emptied once the controls hold what it said."""
+        """Return a box for a paste, which is emptied once the controls hold its contents."""
         box = paste_box("Paste a request: JSON, curl or Python. It replaces the one here.", 1)
 
         def use() -> str:
@@ -87,22 +179,22 @@ class Inputs:
 
         box.observe(on_paste, "value")
         self._explorer.controls["paste"] = box
-        return row(box, button("Use", lambda: None))  # the click takes the focus, which applies it
+        return row(box, button("Use", lambda: None))  # the box applies on losing focus
 
     def _take_large_files(self) -> None:
         self.widget.children = [_Uploader(self._on_upload), self._path]
 
-    def _hand_over(self, read: Sequence[Image | str]) -> str:
-        photos = [each for each in read if isinstance(each, Image)]
-        return self._take(photos, [each for each in read if isinstance(each, str)])
+    def _hand_over(self, contents: Sequence[Image | str]) -> str:
+        photos = [content for content in contents if isinstance(content, Image)]
+        return self._take(photos, [content for content in contents if isinstance(content, str)])
 
     def _on_upload(self, uploads: list[Upload], problem: str | None = None) -> None:
         def use() -> str:
             if problem:
                 raise MmlabError(problem)
-            read = [read_upload(name, data) for name, data in uploads]
-            note = self._hand_over(read)
-            if any(isinstance(each, Image) for each in read):
+            contents = [_read_upload(name, data) for name, data in uploads]
+            note = self._hand_over(contents)
+            if any(isinstance(content, Image) for content in contents):
                 note += f" Uploaded photos are kept in {FOLDER}/, for the copied code."
             return note
 
@@ -110,7 +202,7 @@ class Inputs:
 
     def _on_plain_upload(self, _change: object) -> None:
         files = self._upload.value
-        # Emptied each time, or the same file again would be no change.
+        # The control is emptied each time, or uploading the same file again would do nothing.
         if isinstance(files, dict):  # ipywidgets 7
             uploads = [(name, bytes(file["content"])) for name, file in files.items()]
             files.clear()
@@ -122,7 +214,7 @@ class Inputs:
 
     def _on_path(self, _change: object) -> None:
         def use() -> str:
-            note = self._hand_over([read_path(self._path.value)])
+            note = self._hand_over([_read_path(self._path.value)])
             self._path.value = ""
             return note
 

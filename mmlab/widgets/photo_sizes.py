@@ -15,23 +15,22 @@ from mmlab.read.images import read_image
 from mmlab.widgets.call import Named, api
 from mmlab.widgets.controls import button, reveal, row, styled
 from mmlab.widgets.explorer import Explorer
-from mmlab.widgets.files import is_sample, on_disk, version_of
-from mmlab.widgets.spelling import image_literal
+from mmlab.widgets.spelling import image_literal, is_sample, on_disk, version_of
 
 Size = tuple[int, int]
 _SLIDER_END = 8192
-_RESIZED_PIXELS = 50_000_000  # a larger copy takes many seconds, so its size stands for it
+_MAX_RESIZED_PIXELS = 50_000_000  # a larger copy takes many seconds, so only its size is used
 
 
 @lru_cache(maxsize=4)
-def _resized(path: str, version: object, turn: bool, size: Size) -> Named:
+def _resized(path: str, version: object, rotate: bool, size: Size) -> Named:
     name = api("sample", os.path.basename(path)) if is_sample(Image(path=path)) else path
     source = f"PIL.Image.open({name!r})"
     with open_picture(path) as picture:
-        if turn:
+        if rotate:
             picture, source = PIL.ImageOps.exif_transpose(picture), f"exif_transpose({source})"
         image = read_image(picture.resize(size))
-    imports = "import PIL.Image" + ("\nfrom PIL.ImageOps import exif_transpose" if turn else "")
+    imports = "import PIL.Image" + ("\nfrom PIL.ImageOps import exif_transpose" if rotate else "")
     return Named(f"{source}.resize({size})", image, imports, version)
 
 
@@ -39,17 +38,17 @@ def _resized(path: str, version: object, turn: bool, size: Size) -> Named:
 class _Photo:
     image: Image
     received: Size  # its own size as the release reads it, which may follow an EXIF rotation
-    size: Size | None = None  # what the controls made of it
+    size: Size | None = None  # as set by the controls
 
     def argument(self) -> Any:
         if self.size is None:
             if not self.image.known:
-                raise MmlabError("An image is only an address. Set its size, or give the file.")
+                raise MmlabError("An image is only a URL. Set its size, or give the file.")
             if self.image.rotated and not self.image.has_pixels:
                 return self.received
             return image_literal(self.image)
         width, height = read_image(self.size).size
-        if not self.image.has_pixels or width * height > _RESIZED_PIXELS:
+        if not self.image.has_pixels or width * height > _MAX_RESIZED_PIXELS:
             return self.size
         path = on_disk(self.image).path
         return _resized(path, version_of(path), self.received != self.image.size, self.size)
@@ -66,7 +65,7 @@ class PhotoSizes:
         ]
         self._restore = button("Its own size", lambda: explorer.act(lambda: self.resize(None)))
         self._drop = button("Drop it", lambda: explorer.act(self._drop_chosen))
-        self._is_showing = False
+        self._is_updating = False
         self.load(images, chosen)
         for side, slider in zip(self._sides, self._sliders, strict=True):
             explorer.controls[side.description] = side
@@ -77,35 +76,32 @@ class PhotoSizes:
         self.widget = row(self._which, width, height, self._restore, self._drop)
 
     @property
-    def chosen(self) -> int:
-        return self._chosen
-
-    @property
     def photo(self) -> Image:
-        """The chosen image before any resizing, turned as the release turns it."""
-        photo = self._photos[self._chosen]
+        """The chosen image before any resizing, rotated as the release rotates it."""
+        photo = self._photos[self.chosen]
         return replace(photo.image, width=photo.received[0], height=photo.received[1])
 
     @property
-    def has_addresses(self) -> bool:
-        return any(not each.image.known and not each.size for each in self._photos)
+    def has_urls(self) -> bool:
+        return any(not photo.image.known and not photo.size for photo in self._photos)
 
     def __len__(self) -> int:
         return len(self._photos)
 
     def load(self, images: Sequence[Image], chosen: int = 0) -> None:
         self._photos = [_Photo(image, image.size) for image in images]
-        self._chosen = chosen
+        self.chosen = chosen
         self._show()
 
     def fill(self, photos: Sequence[Image]) -> None:
-        """Give files for the images that are only addresses, and add the rest."""
+        """Use the photos for the images that are only URLs, and add the rest."""
         given = iter(photos)
-        images = [p.image if p.image.known else next(given, p.image) for p in self._photos]
+        images = [photo.image for photo in self._photos]
+        images = [image if image.known else next(given, image) for image in images]
         self.load([*images, *given])
 
     def resize(self, size: Size | None, index: int | None = None) -> None:
-        index = self._chosen if index is None else index
+        index = self.chosen if index is None else index
         photo = self._photos[index]
         self._photos[index] = replace(photo, size=None if size == photo.received else size)
         self._show()
@@ -123,12 +119,12 @@ class PhotoSizes:
         return arguments[0] if len(arguments) == 1 else arguments
 
     def _show(self) -> None:
-        self._is_showing = True
-        photo, several = self._photos[self._chosen], len(self._photos) > 1
+        self._is_updating = True
+        photo, several = self._photos[self.chosen], len(self._photos) > 1
         self._which.options = [
-            f"{number}. {each.image.name or 'image'}" for number, each in enumerate(self._photos, 1)
+            f"{number}. {item.image.name or 'image'}" for number, item in enumerate(self._photos, 1)
         ]
-        self._which.index = self._chosen
+        self._which.index = self.chosen
         sides = photo.size or photo.received
         for box, slider, side in zip(self._sides, self._sliders, sides, strict=True):
             slider.max = max(_SLIDER_END, side)
@@ -136,22 +132,22 @@ class PhotoSizes:
         reveal(self._which, several)
         reveal(self._drop, several)
         reveal(self._restore, photo.size and photo.image.has_pixels)
-        self._is_showing = False
+        self._is_updating = False
 
     def _on_side(self, _change: object) -> None:
-        if not self._is_showing:
+        if not self._is_updating:
             self._explorer.act(lambda: self.resize((self._sides[0].value, self._sides[1].value)))
 
     def _on_slider(self, side: Any, value: int) -> None:
-        if not self._is_showing:
+        if not self._is_updating:
             side.value = value
 
     def _on_choice(self, _change: object) -> None:
-        if not self._is_showing:
-            self._chosen = self._which.index
+        if not self._is_updating:
+            self.chosen = self._which.index
             self._explorer.act(self._show)
 
     def _drop_chosen(self) -> None:
-        del self._photos[self._chosen]
-        self._chosen = 0
+        del self._photos[self.chosen]
+        self.chosen = 0
         self._show()

@@ -1,4 +1,4 @@
-"""Edit a request: its texts, its photos, and which parts it has in which order."""
+"""An editor for a request's texts and photos, and for the order of its parts."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -7,21 +7,17 @@ from typing import Any
 
 import ipywidgets as w
 
-from mmlab.core.deployment import Deployment
+from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
 from mmlab.core.messages import counted
 from mmlab.core.request import Message, Part, Request
 from mmlab.read.file_names import names_a_photo
 from mmlab.read.images import read_image
-from mmlab.read.text import parse_value
-from mmlab.show import blocks as b
-from mmlab.show.to_html import to_html
-from mmlab.widgets.controls import button, choice, field, reveal, row
+from mmlab.widgets.controls import button, choice, field, object_in, remark, reveal, row
 from mmlab.widgets.explorer import Explorer
-from mmlab.widgets.files import is_sample, thumbnail
-from mmlab.widgets.inputs import Inputs
-from mmlab.widgets.pasted import pasted_case
+from mmlab.widgets.inputs import Inputs, pasted_case, thumbnail
+from mmlab.widgets.spelling import is_sample
 
 _NEW_IMAGE = Part("image", image=Image(640, 480))
 _NO_CONTENT = Part("text")  # the row of a message that has only tool calls
@@ -42,8 +38,8 @@ def _text_area(text: str) -> Any:
 @dataclass(eq=False)
 class _Row:
     original: Part
-    opens: Message | None  # keeps two neighbouring messages of one role apart
-    is_own: bool  # a photo that the reader brought, which a later upload does not replace
+    opens: Message | None  # the message that starts here, even if the role stays the same
+    is_own: bool  # the reader's own photo, which a later upload does not replace
     role: Any
     value: Any
     caption: Any
@@ -57,35 +53,36 @@ class _Row:
         return replace(self.original, image=read_image(self.value.value.strip()))
 
     def describe(self) -> None:
-        """Say what the box alone does not show."""
-        said = ""
+        """Set a caption for what the box does not show, such as a newline at its end."""
+        caption = ""
         if self.original.kind == "text":
             text = self.value.value
             ends = {"starts": text.lstrip("\n"), "ends": text.rstrip("\n")}
-            said = ", ".join(
+            caption = ", ".join(
                 f"{end} with {counted(len(text) - len(rest), 'newline')}"
                 for end, rest in ends.items()
                 if rest != text
             )
             if names_a_photo(text):
-                said = "This goes as text. For the photo, use the path box below."
-        self.caption.value = to_html([b.Small(said)]) if said else ""
+                caption = "This is sent as text. For the photo, use the path box below."
+        self.caption.value = remark(caption)
 
 
 class RequestEditor:
-    """`adopt` is given the model and flags that a paste names, and says which it took."""
+    """`adopt` gets a pasted case, takes its model and flags, and returns a note on them."""
 
     def __init__(
         self,
         explorer: Explorer,
         request: Request,
-        adopt: Callable[[Deployment], str] | None = None,
+        adopt: Callable[[Case], str] | None = None,
     ) -> None:
         self._explorer, self._adopt = explorer, adopt
         self.rows: list[_Row] = []
         self._list = w.VBox()
         self.prompt = explorer.add("prompt", _text_area(""))
-        self._options = explorer.add("options", field("other keys of the body", "", 700))
+        options = field("other fields of the body", "", 700, '{"max_tokens": 100}')
+        self._options = explorer.add("options", options)
         self._add_text = button("+ text", lambda: self.add(Part("text", "More text")))
         inputs = Inputs(explorer, self._take)
         adders = row(self._add_text, button("+ image", lambda: self.add(_NEW_IMAGE)), inputs.widget)
@@ -94,7 +91,7 @@ class RequestEditor:
         self.load(request)
 
     def load(self, request: Request, is_own: bool = False) -> None:
-        """Put another request in the place of this one."""
+        """Replace the request."""
         self._explorer.act(lambda: self._load(request, is_own))
 
     def _load(self, request: Request, is_own: bool) -> None:
@@ -125,34 +122,34 @@ class RequestEditor:
         elif part.kind == "text":
             value = _text_area(part.text)
         else:
-            value = w.HTML(to_html([b.Small(f"{part.text or part.kind}, kept as it is")]))
+            value = w.HTML(remark(f"{part.text or part.kind}, kept as it is"))
         has_photo = bool(part.image and part.image.has_pixels)
-        made = _Row(
+        part_row = _Row(
             part, opens, is_own and has_photo, choice("", _ROLES, role, 100), value, w.HTML()
         )
-        made.describe()
-        value.observe(lambda _: made.describe(), "value")
-        if pictures:  # another path or size is not this photo
+        part_row.describe()
+        value.observe(lambda _: part_row.describe(), "value")
+        if pictures:  # the thumbnail is not that of another path or size
             value.observe(lambda _: reveal(pictures[0], False), "value")
-        for control in (made.role, value):
+        for control in (part_row.role, value):
             control.observe(self._explorer.changed, "value")
-        made.widget = row(
-            *([made.role] if self._request.messages else []),
+        part_row.widget = row(
+            *([part_row.role] if self._request.messages else []),
             value,
             *pictures,
-            made.caption,
-            button("↑", lambda: self.move(made, -1), "Move up"),
-            button("↓", lambda: self.move(made, 1), "Move down"),
-            button("✕", lambda: self.drop(made), "Drop this part"),
+            part_row.caption,
+            button("↑", lambda: self.move(part_row, -1), "Move up"),
+            button("↓", lambda: self.move(part_row, 1), "Move down"),
+            button("✕", lambda: self.drop(part_row), "Drop this part"),
         )
-        return made
+        return part_row
 
     def _rearranged(self) -> None:
-        self._list.children = [each.widget for each in self.rows]
+        self._list.children = [part_row.widget for part_row in self.rows]
         self._explorer.changed()
 
     def add(self, part: Part, role: str | None = None) -> None:
-        """With a `role`, the part opens a new message."""
+        """Add a part at the end. With a `role`, it starts a new message."""
         opens = Message(role, ()) if role else None
         role = role or (self.rows[-1].role.value if self.rows else "user")
         self.rows.append(self._row(part, role, opens, is_own=True))
@@ -174,15 +171,15 @@ class RequestEditor:
             self._rearranged()
 
     def _take(self, photos: Sequence[Image], texts: Sequence[str]) -> str:
-        said = [self._take_paste(texts)] if texts else []
-        said += [self._place(photo) for photo in photos]
+        notes = [self._take_paste(texts)] if texts else []
+        notes += [self._place(photo) for photo in photos]
         self._rearranged()
-        return " ".join(filter(None, said))
+        return " ".join(filter(None, notes))
 
     def _take_paste(self, texts: Sequence[str]) -> str:
         case, notes = pasted_case(texts)
         if self._adopt:
-            settings = self._adopt(case.deployment)
+            settings = self._adopt(case)
         elif case.request is None:
             raise MmlabError("That holds no request. The engine sets the model and its flags.")
         else:
@@ -194,9 +191,9 @@ class RequestEditor:
         return f"The request is now the pasted one, with {images}. {settings} {notes}"
 
     def _place(self, photo: Image) -> str:
-        """A photo takes the place of the first image that is a sample or only a size."""
+        """Put a photo in place of the first image that is a sample or only a size, or add it."""
         part = Part("image", image=photo)
-        images = [each for each in self.rows if each.original.image]
+        images = [part_row for part_row in self.rows if part_row.original.image]
         for number, old in enumerate(images, 1):
             if not old.is_own:
                 self.rows[self.rows.index(old)] = self._row(part, old.role.value, old.opens, True)
@@ -205,26 +202,23 @@ class RequestEditor:
         return f"{photo.name} ({photo}) was added as image {len(images) + 1}."
 
     def _body_options(self) -> dict[str, Any]:
-        text = self._options.value.strip() or "{}"
-        if text == self._options_text:
+        if self._options.value == self._options_text:  # a value may not survive JSON
             return self._request.options
-        options = parse_value(text, "The body's other keys")
-        if not isinstance(options, dict):
-            raise MmlabError('Write the body\'s other keys as {"max_tokens": 100}.')
-        return options
+        return object_in(self._options)
 
     def request(self) -> Request:
         request = replace(self._request, options=self._body_options())
         if not request.messages:
             prompt = None if request.prompt is None else self.prompt.value
-            return replace(request, prompt=prompt, attached=tuple(r.part() for r in self.rows))
+            attached = tuple(part_row.part() for part_row in self.rows)
+            return replace(request, prompt=prompt, attached=attached)
         if not self.rows:
             raise MmlabError("The request has no parts. Add a text or an image.")
         messages: list[Message] = []
-        for each in self.rows:
-            role = each.role.value
-            if each.opens or not messages or messages[-1].role != role:
-                messages.append(replace(each.opens or Message(role, ()), role=role, parts=()))
-            if each.original is not _NO_CONTENT or each.value.value:
-                messages[-1] = replace(messages[-1], parts=(*messages[-1].parts, each.part()))
+        for part_row in self.rows:
+            role = part_row.role.value
+            if part_row.opens or not messages or messages[-1].role != role:
+                messages.append(replace(part_row.opens or Message(role, ()), role=role, parts=()))
+            if part_row.original is not _NO_CONTENT or part_row.value.value:
+                messages[-1] = replace(messages[-1], parts=(*messages[-1].parts, part_row.part()))
         return replace(request, messages=tuple(messages))

@@ -1,11 +1,14 @@
-"""One result on the screen: its text, its figure, the buttons that save it, and its code."""
+"""One result on the page: its text, its figure, the buttons that save it, and its code."""
 
 import base64
 import html
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import anywidget
 import ipywidgets as w
+import traitlets
 
 from mmlab.api.show import plot
 from mmlab.core.errors import MmlabError
@@ -15,20 +18,80 @@ from mmlab.show.canvas import to_png, to_svg
 from mmlab.show.catalogue import blocks_of, plot_kinds
 from mmlab.show.to_html import to_html
 from mmlab.widgets.call import Call, Named
-from mmlab.widgets.controls import button, reveal, row
-from mmlab.widgets.page import Download, Page
+from mmlab.widgets.controls import button, remark, reveal, row
 
-# The clipboard's newer interface is refused in Colab's frame and on a plain http:// address.
+SCRIPTS = Path(__file__).parent / "scripts"
+# navigator.clipboard is blocked in Colab's frame and on a plain http:// URL.
 _COPY = (
     "const code = this.parentNode.querySelector('textarea'); code.hidden = false; code.select(); "
     "this.textContent = document.execCommand('copy') ? 'Copied' : 'Not copied'; "
     "code.hidden = true"
 )
-_CODE_SHOWN = 20_000
+_MAX_CODE_LENGTH = 20_000
+
+
+class _PageScript(anywidget.AnyWidget):  # type: ignore[misc]
+    _esm = SCRIPTS / "page.js"
+    loaded = traitlets.Bool(False).tag(sync=True)
+
+
+class Page:
+    """Knows whether the shipped scripts load in this browser.
+
+    Under ipywidgets 7, one child that cannot load blanks its whole box. So a script outside any
+    box reports first, and only then are the widgets that need scripts shown.
+    """
+
+    def __init__(self) -> None:
+        self.script: Any = None
+        self._waiting: list[Callable[[], None]] = []
+
+    def open(self) -> None:
+        """Ask the browser. Call this on a complete explorer: another thread may get the reply."""
+        if self.script is None:
+            self.script = _PageScript()
+            self.script.observe(self._on_loaded, "loaded")
+
+    def when_loaded(self, action: Callable[[], None]) -> None:
+        self._waiting.append(action)
+
+    def _on_loaded(self, _change: object) -> None:
+        for action in self._waiting:
+            action()
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self.script and self.script.loaded)
+
+
+class Download:
+    """A file for the user, which is withdrawn when it no longer matches the controls."""
+
+    def __init__(self, page: Page) -> None:
+        self._page = page
+        self.widget = w.HTML()
+
+    def offer(self, name: str, data: bytes) -> None:
+        url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+        name = html.escape(name)
+        self.widget.value = (
+            f'<a download="{name}" style="text-decoration:underline;margin:0 8px" '
+            f'href="{url}">Download {name}</a>'
+        )
+
+    def start(self, name: str, data: bytes) -> None:
+        """Start the download if the script has loaded, or else offer a link."""
+        if self._page.is_loaded:
+            self._page.script.send({"download": name}, [data])
+        else:
+            self.offer(name, data)
+
+    def withdraw(self) -> None:
+        self.widget.value = ""
 
 
 class Panel:
-    """What a call gave. It is out of date whenever the controls make another call."""
+    """Shows a call's result. It is stale whenever the controls make a different call."""
 
     def __init__(self, page: Page) -> None:
         self.result: Any = None
@@ -52,17 +115,22 @@ class Panel:
         self._say()
         reveal(self.body, True)
 
-    def fail(self, call: Call | Named | None, label: str, reason: str) -> None:
-        """The earlier result goes, since it answers another question."""
-        self.call, self._failed = None, call
+    def clear(self) -> None:
+        """Hide the result, so that the next call runs even if it is the same."""
+        self.call = None
         self.download.withdraw()
         reveal(self.body, False)
+
+    def fail(self, call: Call | Named | None, label: str, reason: str) -> None:
+        """Show why the call failed, and hide the earlier result, which was for other input."""
+        self.clear()
+        self._failed = call
         if reason.startswith(label):
             reason = reason.removeprefix(label).lstrip(".: ")
         self._say(b.Banner("warn", label, without_home(reason)))
 
     def compare(self, call: Call | Named | None, advice: str) -> None:
-        """Mark it stale or fresh, by the call that the controls make now."""
+        """Mark the panel as stale unless the controls still make its call."""
         if self.call is None:
             if call != self._failed:  # the failure was about other controls
                 self._say()
@@ -82,12 +150,12 @@ class Panel:
             self.body.remove_class("mmlab-stale")
 
     def saved(self) -> str:
-        """As HTML that needs no kernel and no script."""
+        """Return the panel as HTML that needs no kernel and no script."""
         return self._message.value  # type: ignore[no-any-return]
 
 
 class View(Panel):
-    """`lead` is how many of the result's blocks stand above its figure; None is all."""
+    """A result's text and figure. `lead` blocks go above the figure, or all if it is None."""
 
     def __init__(
         self, page: Page, kind: str | None, lead: int | None, redrawn: Callable[[], None]
@@ -98,7 +166,7 @@ class View(Panel):
         self.kinds = w.ToggleButtons(options=[kind or ""], style={"button_width": "auto"})
         self.kinds.observe(self._on_kind, "value")
         self._above, self._below, self._no_figure, self._code = (w.HTML() for _ in range(4))
-        # One image widget whose bytes change: nothing flickers and no figure piles up.
+        # One image widget whose bytes change, so that nothing flickers and no figures pile up.
         self._picture = w.Image(format="png", layout={"max_width": "min(900px, 99%)"})
         self._copy = w.HTML()
         self._savers = [
@@ -125,7 +193,7 @@ class View(Panel):
             self.kinds.observe(self._on_kind, "value")
         reveal(self.kinds, len(kinds) > 1)
         self._draw_figure(self.kinds.value if kinds else None)
-        # The text comes last, so that it never stands beside the old figure.
+        # The text comes last, so that it is never shown beside the old figure.
         blocks = blocks_of(self.result)
         lead = len(blocks) if self._lead is None else self._lead
         self._above.value, self._below.value = to_html(blocks[:lead]), to_html(blocks[lead:])
@@ -137,7 +205,7 @@ class View(Panel):
             if kind:
                 self.png = self._picture.value = to_png(plot(self.result, kind))
         except MmlabError as error:
-            self._no_figure.value = to_html([b.Small(str(error))])
+            self._no_figure.value = remark(str(error))
         reveal(self._picture, self.png)
         imports = self.call.imports() if isinstance(self.call, Call) else []
         last = f"mmlab.plot(result, {kind!r})" if self.png else "result"
@@ -148,7 +216,7 @@ class View(Panel):
             f'onclick="{_COPY}">Copy code</button>'
             f"<textarea hidden readonly>{html.escape(self.code)}</textarea>"
         )
-        listing = b.Code(b.shorten(self.code, _CODE_SHOWN))
+        listing = b.Code(b.shorten(self.code, _MAX_CODE_LENGTH))
         self._code.value = to_html([b.Fold("The code for this view", [listing])])
         for saver in self._savers:
             reveal(saver, self.png)

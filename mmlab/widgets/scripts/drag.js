@@ -18,6 +18,7 @@ const PAGE = `
   <div style="flex:1 1 280px;max-width:430px;min-width:0">
     <div data-part="verdict" role="status" style="font-size:15px;font-weight:bold;padding:4px 10px;
          border-left:5px solid;background:rgba(128,128,128,.12);white-space:nowrap;overflow:hidden"></div>
+    <div data-part="caveat" style="margin:4px 0"></div>
     <div data-part="numbers" style="margin:4px 0;height:2.8em;line-height:1.4"></div>
     <svg viewBox="0 0 400 14" style="display:block;width:100%">
       <rect width="400" y="3" height="8" fill="rgba(128,128,128,.25)"/>
@@ -59,7 +60,7 @@ class Plane {
     this.most = this.arrays.charge.reduce((a, b) => Math.max(a, b), 1);
   }
 
-  // Where a side of so many pixels stands along an axis.
+  // Returns where a side of this many pixels is along an axis.
   place(side) {
     const [low, high] = [this.sides[0], this.sides.at(-1)];
     const share = Math.log(Math.max(side, low) / low) / Math.log(high / low);
@@ -74,10 +75,10 @@ class Plane {
     const [column, row] = [this.index(x), this.index(SIDE - y)];
     const point = { width: this.sides[column], height: this.sides[row] };
     for (const name in this.arrays) point[name] = this.arrays[name][row * this.count + column];
-    return { ...point, verdict: this.verdicts[point.fault] };
+    return point;
   }
 
-  // Blue by charge, hatched where it fails, and a white line where the grid changes.
+  // Draws the cost in blue, hatches where it fails, and a white line where the grid changes.
   picture() {
     const size = 2 * 241;
     const { charge, fault, rows, columns } = this.arrays;
@@ -86,14 +87,14 @@ class Plane {
     const cell = (x, y) =>
       this.index(SIDE * (1 - (y + 0.5) / size)) * this.count +
       this.index((SIDE * (x + 0.5)) / size);
-    const hasFewCells = rows.every((each, at) => each * columns[at] <= 32);
+    const hasFewCells = rows.every((count, at) => count * columns[at] <= 32);
     const differ = (a, b) => rows[a] !== rows[b] || columns[a] !== columns[b];
     for (let y = 0; y < size; y++) {
       for (let x = 0; x < size; x++) {
         const at = cell(x, y);
         const share = charge[at] / this.most;
         let colour = [240 - 160 * share, 246 - 90 * share, 253 - 45 * share];
-        const { tone } = this.verdicts[fault[at]];
+        const tone = this.tones[fault[at]];
         const isHatch = (fault[at] % 2 ? x + y : x - y + size) % 8 < 2;
         if (tone === "bad") colour = isHatch ? [213, 94, 0] : [240, 180, 138];
         if (tone === "info") colour = isHatch ? [150, 150, 150] : [225, 225, 225];
@@ -151,7 +152,7 @@ function drawNumbers(parts, plane, point) {
     ? `a budget of ${plane.profiled ? "" : "at least "}${plane.budget}`
     : "no budget (the V0 engine)";
   const near = plane.common.find(
-    (each) => Math.hypot(Math.log(each.width / width), Math.log(each.height / height)) < 0.05,
+    (size) => Math.hypot(Math.log(size.width / width), Math.log(size.height / height)) < 0.05,
   );
   parts.numbers.textContent =
     `${rows} × ${columns} ${plane.unit}s, charged ${charge} tokens against ${budget}.` +
@@ -193,9 +194,10 @@ function render({ model, el }) {
 
   function onChosen() {
     chosen = model.get("chosen").width ? model.get("chosen") : null;
+    parts.caveat.textContent = chosen?.caveat ? `Your request: ${chosen.caveat}` : "";
     parts.help.textContent =
-      "Point at the map to try a size. Click, or drag the yellow dot, to take it. Darker blue " +
-      "costs more, hatched sizes do not go through, and grey beside the image is padding." +
+      "Point at the map to try a size. Click, or drag the yellow dot, to use it. Darker blue " +
+      "costs more, hatched sizes fail, and grey beside the image is padding." +
       (chosen?.others ? " On the map, the request's other images count as text." : "");
     draw();
   }
@@ -211,6 +213,7 @@ function render({ model, el }) {
     const inMap = parts.map.getScreenCTM().inverse();
     const { x, y } = new DOMPoint(event.clientX, event.clientY).matrixTransform(inMap);
     pointed = plane.at(x, y);
+    pointed.verdict = model.get("chosen").verdicts[pointed.fault];
     draw();
   }
 

@@ -9,7 +9,7 @@ const CHIPS = {
   fault: "border:2px solid #D55E00;background:rgba(213,94,0,.2);font-weight:bold",
   aside: "font-style:italic",
 };
-const HELP = "Point at a token to light its pixels, or at the picture to light its tokens.";
+const HELP = "Point at a token to highlight its pixels, or at the image to highlight its tokens.";
 
 function add(parent, tag, style, text = "") {
   const node = Object.assign(document.createElement(tag), { textContent: text });
@@ -17,7 +17,7 @@ function add(parent, tag, style, text = "") {
   return parent.appendChild(node);
 }
 
-// A mark over its parent, placed in shares of the parent's size.
+// Adds a mark over its parent, placed in fractions of the parent's size.
 function mark(parent, [left, top, right, bottom], style) {
   const place = `left:${100 * left}%;top:${100 * top}%`;
   const size = `width:${100 * (right - left)}%;height:${100 * (bottom - top)}%`;
@@ -39,8 +39,9 @@ class Scene {
     Object.assign(this, sent, { bitmap, runs: [], marks: [] });
     const { buffer, byteOffset, byteLength } = sent.boxes;
     this.boxes = new Float32Array(buffer.slice(byteOffset, byteOffset + byteLength));
-    this.right = Math.max(this.width, ...this.regions.map((each) => each.left + each.width));
-    this.bottom = Math.max(this.height, ...this.regions.map((each) => each.top + each.height));
+    this.right = Math.max(this.width, ...this.regions.map((item) => item.left + item.width));
+    this.bottom = Math.max(this.height, ...this.regions.map((item) => item.top + item.height));
+    add(root, "div", "font-weight:bold;margin-bottom:4px", this.caveat).dataset.part = "caveat";
     this.readout = add(
       root,
       "div",
@@ -67,7 +68,7 @@ class Scene {
     return [left / this.right, top / this.bottom, right / this.right, bottom / this.bottom];
   }
 
-  // A canvas with the image's pixels inside a box. What lies past the image is grey padding.
+  // Adds a canvas with the pixels inside a box. Anything outside the image is grey padding.
   crop(parent, [left, top, right, bottom], width, height) {
     const canvas = add(parent, "canvas", "display:block;width:100%;background:#888");
     Object.assign(canvas, { width: Math.max(1, width), height: Math.max(1, height) });
@@ -110,9 +111,9 @@ class Scene {
     };
   }
 
-  // As large as lets a row of tiles, or two crops, stand side by side.
+  // Returns the largest cell size at which a row of tiles, or two crops, fit side by side.
   cellSize() {
-    const tiles = this.regions.filter((each) => each.kind === "tile" && each.top === 0).length;
+    const tiles = this.regions.filter((item) => item.kind === "tile" && item.top === 0).length;
     const abreast = Math.min(5, Math.max(tiles, Math.min(2, this.regions.length)));
     const [{ rows, columns }] = this.regions;
     const fitting = Math.min((440 / abreast - 18) / columns, 500 / rows);
@@ -125,7 +126,7 @@ class Scene {
     let previous = null;
     for (const piece of this.pieces) {
       if (piece.count) {
-        // A new line where the image's own rows begin one, so that the tokens keep its layout.
+        // Start a new line with each row of tiles, so that the tokens keep the image's layout.
         const startsLine = !previous || this.box(piece.first)[0] <= this.box(previous.first)[0];
         if (startsLine) add(this.strip, "div", "flex-basis:100%");
         this.addMosaic(piece, cell);
@@ -214,7 +215,7 @@ class Scene {
         mark(this.photo, this.onPhoto(this.box(index)), style),
       );
     }
-    for (const each of this.marks) each.dataset.part = "lit";
+    for (const node of this.marks) node.dataset.part = "lit";
     this.readout.textContent = indices.map((index) => this.describe(index)).join("\n") || HELP;
   }
 

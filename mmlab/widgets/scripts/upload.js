@@ -22,7 +22,7 @@ function render({ model, el }) {
     try {
       for (const file of files) {
         await tell({ begin: file.name, size: file.size, first: file === files[0] });
-        if (file.size > model.get("most_bytes")) break; // the kernel says why
+        if (file.size > model.get("max_bytes")) break; // the kernel says why
         for (let at = 0; at < file.size; at += PIECE) {
           status.textContent = `Sending ${file.name}: ${Math.floor((100 * at) / file.size)}%`;
           await tell({}, [await file.slice(at, at + PIECE).arrayBuffer()]);
@@ -46,7 +46,7 @@ function render({ model, el }) {
   button.onclick = () => input.click();
   input.onchange = () => {
     enqueue([...input.files]);
-    input.value = ""; // so that the same file counts again
+    input.value = ""; // so that the same file can be chosen again
   };
 
   const stop = new AbortController();

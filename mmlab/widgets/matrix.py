@@ -1,18 +1,20 @@
-"""A real release behind a button, for a row of the matrix or the reader's own request."""
+"""The explorer of the matrix: runs a real release on one of its rows or on the reader's request."""
 
 from typing import Any
 
 from mmlab.analysis.matrix import Matrix
 from mmlab.analysis.matrix_cases import CASES
+from mmlab.core.case import Case
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.releases import RELEASES
+from mmlab.diagnosis.verdict import input_findings
 from mmlab.read.serve import read_deployment
 from mmlab.widgets.call import Call, api
-from mmlab.widgets.controls import as_text, choice, choose, field, row, text_in
+from mmlab.widgets.controls import choice, choose, field, row, set_value, text_in
 from mmlab.widgets.explorer import Explorer
-from mmlab.widgets.model_controls import release_choice
 from mmlab.widgets.request_editor import RequestEditor
+from mmlab.widgets.server_controls import release_choice
 from mmlab.widgets.spelling import literal
 
 _CODE = {"as released": "released", "with the newline patch": "complete"}
@@ -27,7 +29,7 @@ class MatrixExplorer(Explorer):
         first = CASES[self._case.value].request
         assert first
         self.editor = RequestEditor(self, first, self._adopt)
-        releases = {each.name: each.name for each in RELEASES}
+        releases = {release.name: release.name for release in RELEASES}
         settings = {
             "serve": field("command", "", 760, "vllm serve MODEL ..."),
             "gpu": field("GPU", "", 160),
@@ -56,7 +58,7 @@ class MatrixExplorer(Explorer):
     def _set_server(self, deployment: Deployment) -> None:
         self.controls["serve"].value = deployment.command()
         for name in ("gpu", "transformers"):
-            self.controls[name].value = as_text(getattr(deployment, name))
+            set_value(self.controls[name], getattr(deployment, name))
 
     def _load_case(self) -> None:
         if case := CASES.get(self._case.value):
@@ -64,6 +66,7 @@ class MatrixExplorer(Explorer):
             self.editor.load(case.request)
             self._set_server(case.deployment)
             self._loaded = self._inputs()
+            self.keep_findings(())
 
     def _inputs(self) -> object:
         try:
@@ -75,7 +78,9 @@ class MatrixExplorer(Explorer):
         if self._inputs() != self._loaded:
             self._case.value = _OWN
 
-    def _adopt(self, pasted: Deployment) -> str:
+    def _adopt(self, case: Case) -> str:
+        pasted = case.deployment
+        self.keep_findings(input_findings(case))
         model = pasted.model or read_deployment(self.controls["serve"].value).model
         self._set_server(pasted.over(Deployment(model)))
         if pasted.vllm:
