@@ -51,7 +51,7 @@ class _FitExplorer(Explorer):
 
 
 class BudgetExplorer(_FitExplorer):
-    def __init__(self, fit: Fit, plot: str = "map") -> None:
+    def __init__(self, fit: Fit, plot: str | None = "map") -> None:
         super().__init__(fit, "flags", "transformers", "offline")
         self._photos = PhotoSizes(self, fit.images, fit.focus)
         inputs = Inputs(self, self._take)
@@ -60,7 +60,7 @@ class BudgetExplorer(_FitExplorer):
         self._map: DragMap | None = None
         self._live = w.VBox()
         self.page.when_loaded(self._go_live)
-        view, self.memory = self.view(plot), self.view("memory", lead=0)
+        view, self.memory = self.view(plot), self.view(plot and "memory", lead=0)
         self.quick(lambda: self._api("budget", self._photos.argument()), view)
         self.quick(self._memory_call, self.memory)
         self.lay_out(
@@ -151,7 +151,7 @@ def _as_argument(medium: Medium) -> str:
 
 
 class VideoExplorer(_FitExplorer):
-    def __init__(self, fit: Fit, plot: str = "frames") -> None:
+    def __init__(self, fit: Fit, plot: str | None = "frames") -> None:
         super().__init__(fit, "media_io_kwargs")
         self._media = [_as_argument(medium) for medium in fit.media]
         self._index = fit.costs.index(fit.video_cost) if fit.video_cost else fit.focus

@@ -9,12 +9,15 @@ from mmlab.analysis.diagnose import Diagnosis
 from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
 from mmlab.core.messages import counted
+from mmlab.reports.report import ENDINGS, Report, size_warning
+from mmlab.show import blocks as b
+from mmlab.show.to_html import to_html
 from mmlab.widgets.call import Call, Named, api
-from mmlab.widgets.controls import button, choice, field, remark, reveal, row, text_in
+from mmlab.widgets.controls import button, choice, field, remark, reveal, row, text_in, tick
 from mmlab.widgets.explorer import Explorer
 from mmlab.widgets.inputs import Inputs, paste_box
-from mmlab.widgets.report_panel import ReportPanel
 from mmlab.widgets.spelling import image_literal, literal
+from mmlab.widgets.view import Panel
 
 _HINT = (
     "Paste anything, in any order: a request, a script, a curl or serve command, a manifest, a "
@@ -54,10 +57,56 @@ def _call_for(diagnosis: Diagnosis) -> Call | None:
     return call if _findings(again) == _findings(diagnosis) else None
 
 
+class _ReportPanel(Panel):
+    """A report's download, under all the free text that it would publish."""
+
+    def __init__(self, explorer: Explorer) -> None:
+        super().__init__(explorer.page)
+        explorer.add_panel(self)
+        self._ending = explorer.add("ending", choice("file", ENDINGS, ".zip", 120))
+        self._shrink = explorer.add("shrink", tick("shrink the request", False))
+        self._keep_text = explorer.add("keep_text", tick("keep my text", False))
+        self._keep_images = explorer.add("keep_images", tick("keep my images", False))
+        self.choices = row(self._ending, self._shrink, self._keep_text, self._keep_images)
+        self._preview = w.HTML()
+        self._file = ("", b"")
+        self.body.children = [self._preview, self.download.widget]
+
+    def call_for(self, results: Sequence[Named]) -> Call:
+        """Return the call for a report. Only the diagnosis, which comes first, can be shrunk."""
+        shrink, ending = self._shrink.value, self._ending.value
+        report = api(
+            "report",
+            *(results[:1] if shrink else results),
+            shrink=shrink or None,
+            keep_text=self._keep_text.value or None,
+            keep_images=self._keep_images.value or None,
+        )
+        return Named("panel", self).call("with_file", report, ending)
+
+    def with_file(self, report: Report, ending: str) -> Report:
+        self._file = (f"mmlab-report{ending}", report.to_bytes(ending))
+        return report
+
+    def _draw(self) -> None:
+        blocks = self.result.review_blocks()
+        if warning := size_warning(self._file[1]):
+            blocks.append(b.Banner("warn", "Too large", warning))
+        self._preview.value = to_html(blocks)
+
+    def _set_stale(self, is_stale: bool) -> None:
+        super()._set_stale(is_stale)
+        if not is_stale:
+            self.download.offer(*self._file)
+
+    def saved(self) -> str:
+        return ""
+
+
 class DiagnosisExplorer(Explorer):
     """Shows the diagnosis that it was given until the reader pastes or uploads their own."""
 
-    def __init__(self, diagnosis: Diagnosis) -> None:
+    def __init__(self, diagnosis: Diagnosis, plot: str | None = "fault") -> None:
         super().__init__(diagnosis)
         self._first_call = _call_for(diagnosis)
         self._texts: list[str] = []
@@ -69,8 +118,8 @@ class DiagnosisExplorer(Explorer):
         inputs = Inputs(self, self._take)
         self._source = w.HTML()
         self._forget = self.controls["forget"] = button("Drop the files", self._drop_files)
-        view, self._run = self.view("fault"), self.view("runs", lead=1)
-        self._attachment = ReportPanel(self)
+        view, self._run = self.view(plot), self.view("runs", lead=1)
+        self._attachment = _ReportPanel(self)
         self.quick(self._call, view)
         self.lay_out(
             row(self._box),

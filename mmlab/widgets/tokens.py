@@ -129,7 +129,9 @@ class Pointing:
 
 
 class TokensExplorer(Explorer):
-    def __init__(self, trace: Trace, plot: str = "boundary", engine: Engine | None = None) -> None:
+    def __init__(
+        self, trace: Trace, plot: str | None = "boundary", engine: Engine | None = None
+    ) -> None:
         super().__init__(trace)
         self.editor = RequestEditor(self, trace.request, self._adopt)
         shown = ("content_format", "interleave_mm_strings")

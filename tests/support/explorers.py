@@ -3,6 +3,7 @@
 import html
 import io
 import re
+from functools import cache
 
 import numpy as np
 import PIL.Image
@@ -18,8 +19,8 @@ def visible(widget):
 
 
 def screen(explorer):
-    """The text of everything but the boxes that the reader types in."""
-    values = [each.value for each in visible(explorer.widget) if type(each).__name__ == "HTML"]
+    """Return the text of everything but the boxes that the reader types in."""
+    values = [item.value for item in visible(explorer.widget) if type(item).__name__ == "HTML"]
     return words(" ".join(values))
 
 
@@ -28,25 +29,25 @@ def words(markup):
 
 
 def buttons(explorer):
-    """Of two with one label, the upper."""
-    found = [each for each in visible(explorer.widget) if hasattr(each, "click")]
-    return {each.description: each for each in reversed(found)}
+    """Return the visible buttons by label. Of two with the same label, the upper one wins."""
+    clickable = [item for item in visible(explorer.widget) if hasattr(item, "click")]
+    return {item.description: item for item in reversed(clickable)}
 
 
 def shown_png(explorer):
-    pictures = [each for each in visible(explorer.widget) if getattr(each, "format", "") == "png"]
+    pictures = [item for item in visible(explorer.widget) if getattr(item, "format", "") == "png"]
     return bytes(pictures[0].value) if pictures else None
 
 
 def run_code(code, **names):
-    """The result and the last line's value, as a notebook's cell would give them."""
+    """Return the result and the last line's value, as a notebook's cell would give them."""
     *lines, last = code.splitlines()
     exec("\n".join(lines), names)
     return names["result"], eval(last, names)
 
 
 def photo(width, height, turned=False, noise=0):
-    """A JPEG with a red top left quarter. Noise makes it as large as a phone's."""
+    """Return a JPEG with a red top left quarter. Noise makes it as large as a phone's."""
     pixels = np.full((height, width, 3), (40, 90, 160), np.uint8)
     pixels[: height // 2, : width // 2] = (170, 30, 30)
     pixels += np.random.default_rng(0).integers(0, noise + 1, pixels.shape, np.uint8)
@@ -59,3 +60,8 @@ def photo(width, height, turned=False, noise=0):
 
 def guard_fit(images=(4000, 4000), **settings):
     return mmlab.budget(images, "guard4", **{"vllm": "0.9.2", "gpu": "A100"} | settings)
+
+
+@cache
+def hanging_fit():
+    return guard_fit()

@@ -8,7 +8,7 @@ from matplotlib.text import Text
 
 
 def drawn_words(figure):
-    """(text, box in pixels) for each text that drawing the figure really paints."""
+    """Return (text, box in pixels) for each text that the figure really draws."""
     painted, draw = {}, Text.draw
 
     def record(text, renderer):
@@ -29,13 +29,17 @@ def words_in(figure):
     return " ".join(" ".join(text.get_text() for text in figure.findobj(Text)).split())
 
 
+def title_of(figure):
+    return " ".join(figure.texts[0].get_text().split())
+
+
 def flaws(figure):
     words, frame = drawn_words(figure), figure.bbox.padded(1)
-    found = [
+    clipped = [
         f"clipped: {text!r}"
         for text, box in words
         if not (frame.contains(box.x0, box.y0) and frame.contains(box.x1, box.y1))
     ]
     boxes = [(text, box.padded(-1.2)) for text, box in words]
     pairs = combinations(boxes, 2)
-    return found + [f"overprinted: {a!r} and {b!r}" for (a, x), (b, y) in pairs if x.overlaps(y)]
+    return clipped + [f"overprinted: {a!r} and {b!r}" for (a, x), (b, y) in pairs if x.overlaps(y)]

@@ -11,7 +11,7 @@ import pytest
 
 import mmlab
 from mmlab.show.canvas import to_png
-from tests.support.explorers import buttons, guard_fit, photo, run_code, screen, shown_png, words
+from tests.support.explorers import buttons, hanging_fit, photo, run_code, screen, shown_png, words
 
 GUARD = "meta-llama/Llama-Guard-4-12B"
 HEALTHY = {"model": "google/gemma-3-4b-it", "messages": [{"role": "user", "content": "Hello"}]}
@@ -25,17 +25,17 @@ def beside_a_notebook(tmp_path, monkeypatch):
 @pytest.fixture
 def tokens():
     request = mmlab.sample("gemma3-newline-merge.json")
-    return mmlab.explore(mmlab.tokens(request, content_format="string"))
+    return mmlab.explore(mmlab.tokens(request, content_format="string"), plot=None)
 
 
 @pytest.fixture
 def budget():
-    return mmlab.explore(guard_fit(), plot="releases")  # the quickest to draw
+    return mmlab.explore(hanging_fit(), plot=None)
 
 
 @pytest.fixture
 def diagnosis():
-    return mmlab.explore(mmlab.diagnose(mmlab.sample("guard4-square-image.json")))
+    return mmlab.explore(mmlab.diagnose(mmlab.sample("guard4-square-image.json")), plot=None)
 
 
 def upload(explorer, **files):
@@ -75,7 +75,6 @@ def assert_its_code_draws_it(explorer):
 
 def test_token_controls_change_the_verdict_and_the_call_reproduces_it(tokens):
     assert tokens.result.verdict == "error"
-    assert_its_code_draws_it(tokens)
     for name, value, verdict in [
         ("vllm", "0.8.0", "differs"),
         ("vllm", "0.9.2", "error"),
@@ -102,19 +101,16 @@ def test_parts_are_edited_added_moved_and_dropped(tokens):
     for row in list(editor.rows):
         editor.drop(row)
     assert "has no parts" in screen(tokens)
-    assert shown_png(tokens) is None
+    assert tokens.is_stale
 
 
 def test_photos_take_the_samples_place_and_are_then_added(tokens):
     upload(tokens, a=photo(300, 200), b=photo(100, 400))
     Path("c.jpg").write_bytes(photo(64, 32))
     tokens.controls["path"].value = '"c.jpg"'
-    assert [each.size for each in tokens.result.request.images] == [
-        (300, 200),
-        (100, 400),
-        (64, 32),
-    ]
-    assert_its_code_draws_it(tokens)
+    sizes = [image.size for image in tokens.result.request.images]
+    assert sizes == [(300, 200), (100, 400), (64, 32)]
+    assert run_code(tokens.code)[0] == tokens.result
 
 
 def test_a_pasted_request_leaves_nothing_of_the_sample(tokens):
@@ -124,7 +120,7 @@ def test_a_pasted_request_leaves_nothing_of_the_sample(tokens):
     assert tokens.result.ids == mmlab.tokens(body).ids
     assert tokens.result.request.options == {"max_tokens": 5}
     assert tokens.controls["content_format"].value == "auto"
-    assert_its_code_draws_it(tokens)
+    assert run_code(tokens.code)[0].ids == tokens.result.ids
 
 
 def test_budget_controls_change_the_verdict_and_the_call_reproduces_it(budget):
@@ -143,7 +139,7 @@ def test_budget_controls_change_the_verdict_and_the_call_reproduces_it(budget):
 
 
 def test_nothing_is_clamped():
-    explorer = mmlab.explore(mmlab.budget((640, 480), "gemma3"), plot="releases")
+    explorer = mmlab.explore(mmlab.budget((640, 480), "gemma3"), plot=None)
     explorer.controls["width"].value = 20_000
     assert explorer.result.cost.width == 20_000
     explorer.controls["max_model_len"].value = "200000"
@@ -153,18 +149,18 @@ def test_nothing_is_clamped():
 
 
 def test_a_wrong_value_takes_the_view_away_and_the_explorer_lives_on(budget):
+    assert "encoder-hang" in screen(budget)
     budget.controls["max_model_len"].value = "lots"
     assert "must be a whole number" in screen(budget)
-    assert "Hangs" not in screen(budget)
-    assert "Save PNG" not in buttons(budget)
-    assert "Hangs" not in budget._repr_mimebundle_()["text/html"]
+    assert "encoder-hang" not in screen(budget)
+    assert "encoder-hang" not in budget._repr_mimebundle_()["text/html"]
     budget.controls["max_model_len"].value = "100"
     assert "must be a whole number" not in screen(budget)
     assert budget.result.outcome == "rejected"
 
 
 def test_a_choice_of_nothing_shows_its_name():
-    explorer = mmlab.explore(mmlab.budget((640, 480), "guard4"), plot="releases")
+    explorer = mmlab.explore(mmlab.budget((640, 480), "guard4"), plot=None)
     assert explorer.controls["gpu"].label == "not given"
 
 
@@ -173,11 +169,10 @@ def test_a_resized_photo_stays_and_counts_when_it_is_uploaded_again(budget):
     upload(budget, mine=square)
     assert budget.result.outcome == "hang"
     budget.controls["take_size"].click()
-    budget.controls["plot"].value = "image"
     (image,) = budget.result.images
     assert (budget.result.outcome, image.pixels().size) == ("ok", image.size)
     assert image.pixels().getpixel((9, 9))[0] > 150
-    assert_its_code_draws_it(budget)
+    assert run_code(budget.code)[0] == budget.result
     upload(budget, mine=square)
     assert (budget.result.outcome, budget.result.cost.width) == ("hang", 1100)
     assert [path.name for path in Path("mmlab-inputs").glob("*.jpg")] == ["mine.jpg"]
@@ -204,7 +199,7 @@ def test_two_photos_of_one_name_are_both_kept(budget):
     upload(budget, same=photo(500, 200), other=photo(100, 100))
     budget.controls["image"].index = 1
     budget.controls["height"].value = 150
-    assert [each.size for each in budget.result.images] == [(500, 200), (100, 150)]
+    assert [image.size for image in budget.result.images] == [(500, 200), (100, 150)]
     assert run_code(first)[0].cost.width == 300
 
 
@@ -224,12 +219,16 @@ def test_a_bad_upload_is_named_and_changes_nothing(budget, data, reason):
 def test_a_pasted_request_says_what_the_budget_leaves_out(budget):
     budget.controls["paste"].value = curl(with_image("https://example.com/a.jpg", max_tokens=9))
     assert "Not used here: max_tokens" in screen(budget)
-    assert "only an address" in screen(budget)
+    assert "only a URL" in screen(budget)
     upload(budget, a=photo(700, 300))
     assert budget.result.cost.grid == (1, 3)
 
 
-def test_a_figure_is_saved_as_it_is_shown(budget):
+def test_a_figure_is_saved_and_coded_as_it_is_shown():
+    budget = mmlab.explore(mmlab.budget((640, 480), "guard4"), plot="scheduler")
+    budget.controls["plot"].value = "releases"
+    assert_its_code_draws_it(budget)
+
     def offered():
         link = budget._main.download.widget.value
         return link and base64.b64decode(link.split("base64,")[1].split('"')[0])
@@ -238,8 +237,85 @@ def test_a_figure_is_saved_as_it_is_shown(budget):
     assert offered() == shown_png(budget)
     buttons(budget)["Save SVG"].click()
     assert b"<svg" in offered()
-    budget.controls["gpu"].value = "H100"
+    budget.controls["width"].value = 0
     assert not offered()
+    assert "Save PNG" not in buttons(budget)
+    assert shown_png(budget) is None
+
+
+SERVE = "vllm serve google/gemma-3-4b-it"
+GEMMA_REQUEST = with_image("64x64", "google/gemma-3-4b-it")
+
+
+def assert_is_failed(explorer, code):
+    assert code in [error.code for error in explorer.result.errors]
+    assert f"✕ {code}" in screen(explorer)
+    assert "✓" not in screen(explorer)
+
+
+@pytest.mark.parametrize("name", ["tokens", "budget"])
+def test_a_pasted_serve_command_reaches_the_call(name, request):
+    explorer = request.getfixturevalue(name)
+    explorer.controls["paste"].value = f"{SERVE} --dtype float16\n{curl(GEMMA_REQUEST)}"
+    assert_is_failed(explorer, "dtype-refused")
+    assert "--dtype float16" in explorer.call
+    explorer.controls["flags"].value = ""
+    assert "dtype-refused" not in screen(explorer)
+
+
+@pytest.mark.parametrize("name", ["tokens", "budget"])
+def test_a_fault_that_no_control_holds_stays_until_it_is_left_out(name, request):
+    explorer = request.getfixturevalue(name)
+    log = "ERROR 07-22 09:14:02 [core.py:588] torch.OutOfMemoryError: CUDA out of memory."
+    paste = f"{SERVE}\n{curl(GEMMA_REQUEST)}\n\n{log}\n"
+    (error,) = mmlab.diagnose(paste).errors
+    explorer.controls["paste"].value = paste
+    explorer.controls["vllm"].value = "0.35.0"
+    assert_is_failed(explorer, error.code)
+    buttons(explorer)["Leave that part out"].click()
+    assert not explorer.result.errors
+    assert "Leave that part out" not in buttons(explorer)
+
+
+@pytest.mark.parametrize("flag", ["--max-modl-len 100", "--quux"])
+def test_an_unknown_flag_is_in_the_headline(flag):
+    explorer = mmlab.explore(mmlab.budget((640, 480), "gemma3"), plot=None)
+    assert "✓" in screen(explorer)
+    explorer.controls["flags"].value = flag
+    assert flag.split()[0] in screen(explorer)
+    assert "✓" not in screen(explorer)
+
+
+def test_an_explorer_keeps_every_setting_of_its_result():
+    serve = (
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 vllm serve qwen2.5-vl -tp 2 --max-model-len 9000 "
+        """--chat-template-content-format string --limit-mm-per-prompt '{"image": 3}' """
+        """--mm-processor-kwargs '{"max_pixels": 200704}' --api-key sk-0123456789abcdefgh"""
+    )
+    server = {"serve": serve, "vllm": "0.10.1", "gpu": "L4", "transformers": "4.55.2"}
+    for result in (
+        mmlab.tokens(with_image("64x64", None), **server),
+        mmlab.budget((64, 64), **server),
+        mmlab.budget("64x64x4", **server),
+        mmlab.budget_map(points=2, **server),
+        mmlab.memory(**server),
+    ):
+        explorer = mmlab.explore(result, plot=None)
+        assert explorer.result.deployment == result.deployment, type(result)
+        assert explorer.result.deployment.command() == result.deployment.command()
+        assert "sk-0123" not in explorer.code
+
+
+def test_a_fit_keeps_the_fault_of_the_request_that_it_came_from():
+    diagnosis = mmlab.diagnose(mmlab.sample("gemma3-newline-merge.json"))
+    assert_is_failed(mmlab.explore(diagnosis.fit, plot=None), "newline-merge")
+
+
+def test_a_requests_own_processor_settings_withhold_the_tick(budget):
+    body = GEMMA_REQUEST | {"mm_processor_kwargs": {"do_pan_and_scan": True}}
+    budget.controls["paste"].value = curl(body)
+    assert budget.result.status == "not checked"
+    assert "mm_processor_kwargs" in budget.result.summary
 
 
 def report_of(explorer):
@@ -248,9 +324,14 @@ def report_of(explorer):
     return data and zipfile.ZipFile(io.BytesIO(data)).read("report.md").decode()
 
 
+def test_the_code_of_a_diagnosis_draws_its_figure():
+    diagnosis = mmlab.diagnose(mmlab.sample("gemma3-newline-merge.json"))
+    assert_its_code_draws_it(mmlab.explore(diagnosis))
+
+
 def test_only_what_the_reader_gave_counts(diagnosis):
     assert diagnosis.result.codes[0] == "encoder-hang"
-    assert_its_code_draws_it(diagnosis)
+    assert run_code(diagnosis.code)[0].codes == diagnosis.result.codes
     diagnosis.controls["gpu"].value = "H100"
     assert not diagnosis.result.errors
     diagnosis.controls["gpu"].value = ""
@@ -260,10 +341,10 @@ def test_only_what_the_reader_gave_counts(diagnosis):
 
 
 def test_a_second_log_leaves_nothing_of_the_first(diagnosis):
-    start = "INFO non-default args: {'model': 'google/gemma-3-4b-it'"
-    diagnosis.controls["log"].value = start + ", 'dtype': 'half'}"
+    start = "INFO 07-22 09:14:02 [cli_args.py:325] non-default args: {'model': 'google/gemma-3-4b-it'"
+    diagnosis.controls["paste"].value = start + ", 'dtype': 'half'}"
     assert "dtype-refused" in diagnosis.result.codes
-    diagnosis.controls["log"].value = start + "}"
+    diagnosis.controls["paste"].value = start + "}"
     assert diagnosis.result.deployment.dtype == "auto"
 
 
@@ -279,6 +360,17 @@ def test_a_report_is_withdrawn_when_its_inputs_change(diagnosis):
     diagnosis.controls["report"].click()
     assert not report_of(diagnosis)
     assert "encoder-hang" not in screen(diagnosis)
+
+
+def test_after_a_paste_the_result_and_the_report_are_never_the_examples(diagnosis):
+    diagnosis.controls["paste"].value = "vllm serve google/gemma-3-4b-it --dtype float16"
+    diagnosis.controls["report"].click()
+    for text in (report_of(diagnosis), mmlab.report(diagnosis.result).to_bytes(".md").decode()):
+        assert "dtype-refused" in text
+        assert "Guard" not in text
+    diagnosis.controls["vllm"].value = "not a version"
+    with pytest.raises(mmlab.MmlabError, match="no diagnosis"):
+        mmlab.report(diagnosis.result)
 
 
 def test_a_key_is_in_neither_the_code_nor_the_saved_view(diagnosis):

@@ -9,9 +9,9 @@ import pytest
 import mmlab
 from mmlab.models.registry import FAMILIES
 from mmlab.widgets import inputs
-from mmlab.widgets.pointing import Pointing
-from mmlab.widgets.task import Runner
-from tests.support.explorers import guard_fit, photo, screen
+from mmlab.widgets.explorer import Runner
+from mmlab.widgets.tokens import Pointing
+from tests.support.explorers import guard_fit, hanging_fit, photo, screen
 
 MODELS = [family.public_name() for family in FAMILIES]
 
@@ -19,7 +19,7 @@ MODELS = [family.public_name() for family in FAMILIES]
 @pytest.fixture
 def budget(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    explorer = mmlab.explore(guard_fit(), plot="releases")
+    explorer = mmlab.explore(hanging_fit(), plot=None)
     explorer.page.open()
     explorer.page.script.loaded = True
     return explorer
@@ -28,7 +28,9 @@ def budget(tmp_path, monkeypatch):
 def find(widget, kind):
     if type(widget).__name__ == kind:
         return widget
-    return next(filter(None, (find(e, kind) for e in getattr(widget, "children", ()))), None)
+    return next(
+        filter(None, (find(child, kind) for child in getattr(widget, "children", ()))), None
+    )
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -55,12 +57,25 @@ def test_the_maps_arrays_are_the_apis_and_are_sent_once(budget):
         fit = guard_fit((sides[column], sides[row]))
         at = {name: array[row, column] for name, array in arrays.items()}
         assert (at["rows"], at["columns"], at["charge"]) == (*fit.cost.grid, fit.charge)
-        assert (plane["verdicts"][int(at["fault"])]["tone"] == "good") == (fit.outcome == "ok")
+        assert (plane["tones"][int(at["fault"])] == "good") == (fit.outcome == "ok")
     live._handle_custom_msg({"width": 700, "height": 300}, [])
     assert (budget.result.cost.grid, live.chosen["columns"]) == ((1, 3), 3)
     assert live.plane is plane
     budget.controls["gpu"].value = "H100"
     assert live.plane["budget"] == 8192
+
+
+def test_the_pointers_read_outs_carry_the_verdict(budget):
+    live = find(budget.widget, "DragMap")
+    budget.controls["gpu"].value = "H100"
+    assert (live.chosen["caveat"], live.chosen["verdict"]["tone"]) == ("", "good")
+    budget.controls["flags"].value = "--quux"
+    assert "--quux" in live.chosen["caveat"]
+    assert "✓" not in str(live.chosen)
+    request = [{"role": "user", "content": [(64, 64)]}]
+    trace, pointing = mmlab.tokens(request, "gemma3", dtype="float16"), Pointing()
+    pointing.show(trace)
+    assert pointing.script.scene["caveat"] == f"✕ {trace.errors[0].message}"
 
 
 def test_an_upload_is_put_together_and_one_too_large_is_refused(budget):
@@ -111,6 +126,6 @@ def test_a_second_click_runs_nothing_and_stop_ends_the_job():
 def test_a_photos_name_as_text_is_warned_of():
     request = [{"role": "user", "content": ["photo.jpg", "What is this?"]}]
     engine = mmlab.replay()
-    assert "This goes as text" in screen(mmlab.explore(engine, request=request))
+    assert "This is sent as text" in screen(mmlab.explore(engine, request=request))
     with pytest.warns(match="goes to the model as text"), pytest.raises(mmlab.MmlabError):
         engine.generate(request)  # which the recording cannot answer

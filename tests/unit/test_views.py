@@ -1,32 +1,43 @@
+"""Text and HTML views, and the one verdict that heads every view of a case."""
+
 import subprocess
 import sys
+from dataclasses import replace
 
 import matplotlib.figure
+import PIL.Image
 import pytest
 
 import mmlab
+from mmlab.analysis.verify import Verification
+from mmlab.core.behaviour import Behaviour
+from mmlab.core.finding import finding, not_checked
+from mmlab.core.result import CaseResult
 from mmlab.show.canvas import to_png
 from mmlab.show.catalogue import plot_kinds
+from tests.support.figures import words_in
 
 MARKER = "<start_of_image>"
 HOSTILE = '<script>alert(1)</script><img src=x onerror="y"> $\\frac{ \x1b[2J'
+NOT_CHECKED = not_checked("--quux.")
+WARNING = finding("token-drift", "Some ids differ.", "warning")
+REJECTED = finding("too-many-images", "One image too many.", outcome="rejected")
+ELSEWHERE = finding("encoder-hang", "It would hang on a T4.", "note", hypothetical=True)
 
 
-def founding():
-    return mmlab.tokens(mmlab.sample("gemma3-newline-merge.json"), content_format="string")
-
-
-def words_in(figure):
-    return " ".join(text.get_text() for text in figure.findobj(matplotlib.text.Text))
-
-
-def test_importing_mmlab_loads_nothing_heavy():
-    code = "import sys, mmlab; print(*{'torch', 'transformers', 'matplotlib'} & {*sys.modules})"
+def test_text_views_load_nothing_heavy():
+    code = """
+import sys, mmlab
+diagnosis = mmlab.diagnose(mmlab.sample("guard4-square-image.json"))
+for result in (diagnosis, diagnosis.fit, diagnosis.trace, mmlab.memory("gemma3", gpu="L4")):
+    mmlab.text(result)
+print(*{"torch", "transformers", "matplotlib", "pandas"} & {*sys.modules})
+"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
 
 def test_the_trace_shows_every_stage_with_runs_folded():
-    page = mmlab.html(founding())
+    page = mmlab.html(mmlab.tokens(mmlab.sample("gemma3-newline-merge.json")))
     for wanted in ("flattening", "chat template", "&lt;image_soft_token&gt; ×256", "109 · merged"):
         assert wanted in page
     assert "107 · wanted 108" in page
@@ -50,37 +61,72 @@ def test_a_huge_prompt_gives_a_small_view_that_keeps_the_fault():
     assert trace.miss.image == 49
 
 
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory):
+    """One result of each kind about a case with nothing wrong."""
+    folder = tmp_path_factory.mktemp("photos")
+    PIL.Image.new("1", (64, 64)).save(folder / "photo.png")
+    request = [{"role": "user", "content": [(64, 64), "Hi"]}]
+    server = {"gpu": "A100 80GB", "vllm": "0.35.0"}
+    trace = mmlab.tokens(request, "gemma3", **server)
+    ran = Behaviour("ok")
+    return [
+        trace,
+        mmlab.diagnose(request, serve="vllm serve gemma3", **server),
+        mmlab.budget((64, 64), "gemma3", **server),
+        mmlab.budget_map("gemma3", points=8, **server),
+        mmlab.scan(folder, "gemma3", progress=False, **server),
+        mmlab.memory("gemma3", **server),
+        mmlab.worst_case("guard4", **server),
+        Verification(trace.basis, trace.request, trace.deployment, ran, ran, True, False),
+    ]
+
+
+def test_every_kind_of_result_about_a_case_can_earn_a_tick(healthy):
+    assert {type(result) for result in healthy} == set(CaseResult.__subclasses__())
+    for result in healthy:
+        assert "✓" in mmlab.text(result)
+        assert mmlab.text(result).count(result.answer) == 1
+
+
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {"model": "guard4", "vllm": "0.9.2"},
-        {"model": "guard4", "gpu": "H100"},
-        {"model": "gemma3"},
-        {"model": "gemma3", "mm_processor_kwargs": {"do_pan_and_scan": True}},
-    ],
+    ("findings", "sign"),
+    [((REJECTED, WARNING, NOT_CHECKED), "✕"), ((WARNING, NOT_CHECKED), "▲"), ((NOT_CHECKED,), "•")],
+    ids=["rejected", "warning", "not checked"],
 )
-def test_every_plot_of_a_fit_draws_with_labelled_axes(settings):
-    fit = mmlab.budget((4000, 2000), **settings)
-    for kind in plot_kinds(fit):
-        figure = mmlab.plot(fit, kind)
-        assert figure.axes[0].get_xlabel()
-        assert "calculated" in words_in(figure)
-        assert to_png(figure).startswith(b"\x89PNG")
+def test_a_view_leads_with_the_worst_finding_and_shows_no_tick(healthy, findings, sign):
+    for result in healthy:
+        result = replace(result, findings=findings)
+        text, page = mmlab.text(result), mmlab.html(result)
+        headline = next(line for line in text.splitlines() if line[0] in "✓▲✕•")
+        assert headline.startswith(sign)
+        assert findings[0].message in headline
+        assert ("--quux" in headline) == (sign != "✕")
+        assert [text.count(one.message) for one in findings] == [1] * len(findings)
+        assert findings[0].fix in text
+        assert "✓" not in text + page
+        assert "0,158,115" not in page, "nothing is green"
 
 
-def test_the_overshoot_can_be_read_from_the_plot():
-    words = words_in(mmlab.plot(mmlab.budget((4000, 4000), "guard4", vllm="0.9.2"), "tiles"))
-    assert "+19" in words
-    assert "19 over" in words
+def test_every_figure_of_a_case_leads_with_its_verdict(healthy):
+    for result in healthy[:1] + healthy[2:]:  # a diagnosis draws its fit's or trace's figure
+        result = replace(result, findings=(NOT_CHECKED,))
+        for kind in plot_kinds(result):
+            ax = matplotlib.figure.Figure().subplots()
+            words = words_in(mmlab.plot(result, kind, ax=ax))
+            assert ax.get_title("left").startswith("• Not checked: --quux."), kind
+            assert "✓" not in words, kind
 
 
-def test_a_plot_goes_into_given_axes():
-    left, right = matplotlib.figure.Figure().subplots(1, 2)
-    mmlab.plot(mmlab.budget_map("guard4", vllm="0.9.2", points=50), ax=right)
-    assert "hang" in right.get_title("left")
-    assert not left.has_data()
+def test_a_note_on_another_gpu_is_folded_and_keeps_the_tick(healthy):
+    other = replace(ELSEWHERE, message="It would hang on 0.9.2.")
+    lines = mmlab.text(replace(healthy[2], findings=(ELSEWHERE, other))).splitlines()
+    assert lines[0].startswith("✓ Runs. It fits")
+    assert lines[1] == "With another GPU, release or image: encoder-hang"
+    assert sum(line.startswith("  • encoder-hang") for line in lines) == 2
 
 
-def test_a_wrong_kind_lists_the_right_ones():
-    with pytest.raises(mmlab.MmlabError, match="tiles, map"):
-        mmlab.plot(mmlab.budget((9, 9), "guard4"), "pie")
+def test_a_fit_gives_its_own_fix_in_place_of_general_advice():
+    fit = mmlab.budget((4000, 4000), "guard4", vllm="0.9.2", gpu="A100 80GB")
+    assert "--max-num-batched-tokens 2467" in mmlab.text(fit)
+    assert fit.findings[0].fix not in mmlab.text(fit)
