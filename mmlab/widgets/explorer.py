@@ -118,8 +118,7 @@ class _Carried:
         self._findings: list[Finding] = []
         self._is_compared = True
         self._note = w.HTML()
-        self.dismiss = button("Leave that part out", dismiss)
-        self.widget = row(self._note, self.dismiss)
+        self.widget = row(self._note, button("Leave that part out", dismiss))
         reveal(self.widget, False)
 
     def expect(self, findings: Iterable[Finding]) -> None:
@@ -164,9 +163,7 @@ class Explorer:
         self._paused = True  # until `lay_out`
         self._runner = Runner()
         self._carried = _Carried(lambda: self.act(lambda: self.keep_findings(())))
-        self._message = w.HTML()
-        self.note = w.VBox([self._message, self._carried.widget])
-        self.progress = self._runner.widget
+        self.note, self.progress = w.HTML(), self._runner.widget
 
     @property
     def _main(self) -> View:
@@ -237,7 +234,9 @@ class Explorer:
             f"<style>#{self._copy_id} {{display: none}} .mmlab-stale {{opacity: .45}}</style>",
             layout={"display": "none"},
         )
-        self.widget.children = [style, *widgets]
+        children = [style, *widgets]
+        children.insert(children.index(self.note) + 1, self._carried.widget)
+        self.widget.children = children
         self._paused = False
         self.refresh()
 
@@ -255,7 +254,7 @@ class Explorer:
             self._paused = True
             try:
                 note = action()
-                self._message.value = remark(note and redact(note))
+                self.note.value = remark(note and redact(note))
             except Exception as error:
                 self._complain("Not used", error, " The view below has not changed.")
             finally:
@@ -278,7 +277,7 @@ class Explorer:
                 self._update_copies()
 
     def _complain(self, label: str, error: Exception, advice: str = "") -> None:
-        self._message.value = to_html([b.Banner("warn", label, redact(_reason(error)) + advice)])
+        self.note.value = to_html([b.Banner("warn", label, redact(_reason(error)) + advice)])
         if not isinstance(error, MmlabError):
             raise error
 

@@ -20,6 +20,7 @@ from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding
 from mmlab.core.media import DAMAGED, Image, open_picture
 from mmlab.read.case import read_case
+from mmlab.read.file_names import IMAGE_ENDING, is_file
 from mmlab.read.images import read_image
 from mmlab.read.text import read_text
 from mmlab.widgets.controls import button, field, row
@@ -29,7 +30,6 @@ from mmlab.widgets.view import SCRIPTS
 
 UPLOAD_BYTES = 100 * 2**20
 Upload = tuple[str, bytes]
-_IMAGE_ENDINGS = (".heic", ".heif", *PIL.Image.registered_extensions())
 _INLINE_PHOTO = re.compile(r"""data:image/\w+;base64,[\w+/=]{100000,}+(?=["'])""", re.ASCII)
 
 
@@ -44,7 +44,7 @@ def thumbnail(image: Image, within: int) -> bytes:
 
 
 def _is_image(path: str) -> bool:
-    if path.lower().endswith(_IMAGE_ENDINGS):
+    if re.search(f"{IMAGE_ENDING}$", path):
         return True
     try:
         with open_picture(path):
@@ -56,7 +56,7 @@ def _is_image(path: str) -> bool:
 def _read_path(path: str) -> Image | str:
     """Return the photo at this path, or else the file's text."""
     path = os.path.expanduser(path.strip().strip("\"'"))
-    if not os.path.isfile(path):
+    if not is_file(path):
         raise MmlabError(f"There is no file {path!r} on the kernel's machine. Check the path.")
     if _is_image(path):
         image = read_image(path)

@@ -17,6 +17,7 @@ from mmlab.core.samples import shipped
 from mmlab.core.storage import write_atomically
 from mmlab.read.images import read_image
 from mmlab.read.request import read_request
+from mmlab.show import python_source
 from mmlab.widgets.call import Call, Named, api, value_of
 
 FOLDER = "mmlab-inputs"
@@ -71,7 +72,7 @@ def image_literal(image: Image) -> Any:
         return api("sample", image.name)
     if image.has_pixels:
         path = on_disk(image).path
-        return Named(repr(path), path, version=version_of(path))
+        return Named(python_source.literal(path), path, version=version_of(path))
     return image.size if image.known else image.url or None
 
 

@@ -1,6 +1,6 @@
 """Each notebook in a real JupyterLab: Run All, every control of its explorer, save and reopen.
 
-They share one file so that they share one server. What is on the screen is held against the API.
+They share one file so that they share one server. What is on the screen is compared with the API.
 """
 
 import base64
@@ -143,7 +143,7 @@ def test_image_boundaries(lab, phone_photo, small_photo):
     explorer.press("patches")
     explorer.choose("model", GEMMA)
     explorer.box.get_by_text("The code for this view").click()
-    explorer.shows(re.compile(f"'{GEMMA}',.*mmlab.plot.result, 'patches'", re.DOTALL))
+    explorer.shows(re.compile(f"{GEMMA}.,.*mmlab.plot.result, 'patches'", re.DOTALL))
     saved = lab.reopened_view("google/gemma-3-4b-it · vLLM 0.10.0")
     expect(saved).to_contain_text("mmlab.plot(result, 'patches')")
     lab.look(saved, "1-reopened")
@@ -199,7 +199,7 @@ def test_encoder_budget(lab, phone_photo, small_photo):
     explorer.type("width", "1100")
     explorer.shows("1100×3024")
     explorer.type("height", "1100")
-    explorer.shows("waits for ever")
+    explorer.shows("hangs forever")
     lab.look(explorer.box, "2")
     explorer.press(re.compile("Set --max-num-batched-tokens"))
     expect(explorer.control("max_num_batched_tokens")).to_have_value("2467")
@@ -353,7 +353,7 @@ def test_gpu_session(lab, phone_photo):
     explorer.shows("temperature=0.01", timeout=5 * MINUTE)
     trace = mmlab.tokens(chat((800, 200), "Name the two colours."), assets.SMOL_VLM)
     explorer.shows(f"{trace.total} prompt tokens")
-    assert "{'image': 'strip.jpg'}" in explorer.copied_code()
+    assert '{"image": "strip.jpg"}' in explorer.copied_code()
     lab.look(explorer.box, "4")
     explorer.press("Reply")
     explorer.shows("Stale")
@@ -387,7 +387,7 @@ def test_across_releases(lab, phone_photo):
     explorer.press("Bisect")
     explorer.shows("The outcome is ok", timeout=10 * MINUTE)
     explorer.shows("with mmlab's newline patch")
-    assert "fix='complete'" in explorer.copied_code()
+    assert 'fix="complete"' in explorer.copied_code()
     lab.look(explorer.box, "5")
     lab.reopened_view("The outcome is ok")
 
@@ -409,12 +409,14 @@ def test_bug_report(lab, phone_photo):
     explorer.agrees_with(mmlab.diagnose(paste, **known, symptom="empty"))
 
     link = explorer.box.get_by_role("link", name="Download mmlab-report")
+    explorer.control("keep my text").check()
     explorer.press("Report")
     explorer.shows("My words")
     with zipfile.ZipFile(io.BytesIO(explorer.download(link))) as archive:
         assert "dtype-refused" in archive.read("report.md").decode()
     lab.look(explorer.box, "6")
-    explorer.control("shrink, and drop my text").check()
+    explorer.control("keep my text").uncheck()
+    explorer.control("shrink the request").check()
     explorer.shows("Stale")
     expect(link).to_have_count(0)
     explorer.choose("file", ".md")

@@ -2,14 +2,15 @@
 
 import base64
 import datetime
-import io
 import json
-import zipfile
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import mmlab
+from mmlab.analysis.matrix import Matrix
+from mmlab.core.result import Basis
 from mmlab.show.canvas import to_png
 from tests.support.explorers import buttons, hanging_fit, photo, run_code, screen, shown_png, words
 
@@ -33,9 +34,16 @@ def budget():
     return mmlab.explore(hanging_fit(), plot=None)
 
 
+@cache
+def example_diagnosis():
+    return mmlab.diagnose(mmlab.sample("guard4-square-image.json"))
+
+
 @pytest.fixture
 def diagnosis():
-    return mmlab.explore(mmlab.diagnose(mmlab.sample("guard4-square-image.json")), plot=None)
+    explorer = mmlab.explore(example_diagnosis(), plot=None)
+    explorer.controls["ending"].value = ".md"
+    return explorer
 
 
 def upload(explorer, **files):
@@ -320,8 +328,7 @@ def test_a_requests_own_processor_settings_withhold_the_tick(budget):
 
 def report_of(explorer):
     link = explorer._attachment.download.widget.value
-    data = link and base64.b64decode(link.split("base64,")[1].split('"')[0])
-    return data and zipfile.ZipFile(io.BytesIO(data)).read("report.md").decode()
+    return link and base64.b64decode(link.split("base64,")[1].split('"')[0]).decode()
 
 
 def test_the_code_of_a_diagnosis_draws_its_figure():
@@ -341,7 +348,9 @@ def test_only_what_the_reader_gave_counts(diagnosis):
 
 
 def test_a_second_log_leaves_nothing_of_the_first(diagnosis):
-    start = "INFO 07-22 09:14:02 [cli_args.py:325] non-default args: {'model': 'google/gemma-3-4b-it'"
+    start = (
+        "INFO 07-22 09:14:02 [cli_args.py:325] non-default args: {'model': 'google/gemma-3-4b-it'"
+    )
     diagnosis.controls["paste"].value = start + ", 'dtype': 'half'}"
     assert "dtype-refused" in diagnosis.result.codes
     diagnosis.controls["paste"].value = start + "}"
@@ -381,7 +390,7 @@ def test_a_key_is_in_neither_the_code_nor_the_saved_view(diagnosis):
 
 
 def test_a_failed_run_is_said_once_and_goes_with_its_inputs():
-    explorer = mmlab.explore(mmlab.matrix())
+    explorer = mmlab.explore(Matrix(Basis("recorded", ""), cells=()))
     explorer.controls["serve"].value = ""
     explorer.controls["verify"].click()
     assert screen(explorer).count("Could not run") == 1

@@ -71,10 +71,10 @@ def test_costs_fits_maps_and_comparisons():
 
 
 def test_findings_and_layouts():
-    found = mmlab.diagnose(chat("Hi", (1024, 1024)), serve="vllm serve guard4", **HANGS)
-    assert tuple(flat(found).code) == found.codes
+    diagnosis = mmlab.diagnose(chat("Hi", (1024, 1024)), serve="vllm serve guard4", **HANGS)
+    assert tuple(flat(diagnosis).code) == diagnosis.codes
     healthy = mmlab.diagnose(chat("Hi"), serve="vllm serve gemma3", gpu="A100", vllm="0.35.0")
-    assert list(flat(healthy).columns) == list(flat(found).columns)
+    assert list(flat(healthy).columns) == list(flat(diagnosis).columns)
     grid = flat(mmlab.newline_grid("gemma3", max_newlines=1))
     assert grid.query("fix == 'released' and verdict == 'error'").place.tolist() == ["after"]
 
