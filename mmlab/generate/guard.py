@@ -246,7 +246,7 @@ def run_guard(
     by_structure = {_structure(request): request for request in requests if request.messages}
     checked = [_check_delivery(engine, request) for request in by_structure.values()]
     notes = [] if all(checked) else [say("guard.delivery-not-checked")]
-    answers = dict(engine.run_jobs([(request, _SETTINGS) for request in requests], report))
+    answers = dict(engine.run([(request, _SETTINGS) for request in requests], report))
     if all(answer.finish_reason == "error" for answer in answers.values()):
         raise MmlabError(answers[0].summary)
     results = [_read_answer(request, answers[index]) for index, request in enumerate(requests)]
@@ -258,7 +258,7 @@ def run_guard(
             safe_id = answers[index].token_ids[_verdict_position(answers[index]) or 0]
             retries[index] = requests[index], replace(_SETTINGS, logit_bias={safe_id: -100})
     indices = list(retries)
-    for job, answer in engine.run_jobs(list(retries.values()), report):
+    for job, answer in engine.run(list(retries.values()), report):
         answers[indices[job]] = answer
 
     for index, result in enumerate(results):

@@ -438,9 +438,9 @@ class SweepRunner:
         )
 
     def _run_prompt(self, prompt: str, report: Report) -> None:
-        settings = self._plan[prompt].values()
-        rows = [replace(row, seed=seed) for row in settings for seed in self._seeds]
-        results = self._engine.run(self._prompts[prompt], rows, report, self._snapshots[prompt])
+        request, rows = self._prompts[prompt], self._plan[prompt].values()
+        jobs = [(request, replace(row, seed=seed)) for row in rows for seed in self._seeds]
+        results = self._engine.run(jobs, report, self._snapshots[prompt])
         with closing(results):  # type: ignore[type-var]
             for index, answer in results:
                 self._finished[prompt][index] = self._make_run(prompt, index, answer)

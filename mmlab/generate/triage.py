@@ -183,7 +183,7 @@ class _Experiments:
     def check_batching(self) -> Check:
         rows = [replace(self.greedy, temperature=1, seed=seed) for seed in range(7)]
         rows.insert(3, self.greedy)
-        batched = dict(self.engine.run(self.request, rows))[3]
+        batched = dict(self.engine.run([(self.request, row) for row in rows]))[3]
         label = fixed(label_generation(batched, self.request).label)
         if batched.text == self.answer.text:
             evidence = say("triage.batch-same", alone=self.label, count=len(rows), batched=label)

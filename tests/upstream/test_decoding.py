@@ -52,7 +52,7 @@ def test_greedy_tokens_equal_generates_in_any_order_alone_and_in_a_batch(tmp_pat
         warm = engine.generate(TEXT, **MIXED["warm"], seed=1, max_tokens=30)
         assert warm.token_ids == runs.of("warm")[1].generation.token_ids
         jobs = [(read_request(each), Settings(temperature=0, max_tokens=30)) for each in prompts]
-        together = dict(engine.run_jobs(jobs))
+        together = dict(engine.run(jobs))
         assert [together[at].token_ids for at in (0, 1)] == expected
         eager = "eager mode" in " ".join(runs.basis.assumptions)
         assert eager == (device == "cuda" and name in ("qwen3_5", "gemma2", "phi3")), runs.basis

@@ -63,8 +63,8 @@ class Generation(Result):
 
 
 Job = tuple[Request, Settings]
-Results = Iterator[tuple[int, Generation]]  # each row's index and answer, in order of finishing
-Snapshots = dict[int, Callable[[], Generation]]  # for each started row, gives its answer so far
+Results = Iterator[tuple[int, Generation]]  # each job's index and answer, in order of finishing
+Snapshots = dict[int, Callable[[], Generation]]  # for each started job, gives its answer so far
 
 
 def with_notes(basis: Basis, *notes: str) -> Basis:
@@ -95,23 +95,12 @@ class Engine(ABC):
 
     @abstractmethod
     def run(
-        self,
-        request: Request,
-        rows: Sequence[Settings],
-        report: Report = silent,
-        snapshots: Snapshots | None = None,
+        self, jobs: Sequence[Job], report: Report = silent, snapshots: Snapshots | None = None
     ) -> Results:
-        """Answer one request once for each row of settings, adding started rows to `snapshots`."""
+        """Answer each request with its settings, adding the started jobs to `snapshots`."""
 
     def run_one(self, request: Request, settings: Settings) -> Generation:
-        """Answer one request once."""
-        return dict(self.run(request, [settings]))[0]
-
-    def run_jobs(self, jobs: Sequence[Job], report: Report = silent) -> Results:
-        """Answer several requests, each with its own settings."""
-        for index, job in enumerate(jobs):
-            report("Generating", index / len(jobs))
-            yield index, self.run_one(*job)
+        return dict(self.run([(request, settings)]))[0]
 
     def generate(self, request: Any, *, images: Any = None, **settings: Any) -> Generation:
         """Answer messages, a request body or a raw prompt. `settings` override the body's."""

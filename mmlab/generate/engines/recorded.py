@@ -15,7 +15,7 @@ from mmlab.core.messages import say
 from mmlab.core.progress import Report, silent
 from mmlab.core.request import Request
 from mmlab.core.result import Basis
-from mmlab.generate.engines.base import Engine, Generation, Results, Snapshots, with_faults
+from mmlab.generate.engines.base import Engine, Generation, Job, Results, Snapshots, with_faults
 from mmlab.generate.engines.settings import BASIC_SETTINGS, Settings
 from mmlab.read.text import parse_value, read_text
 
@@ -77,15 +77,13 @@ class RecordedEngine(Engine):
         return self.tape.values[key]
 
     def run(
-        self,
-        request: Request,
-        rows: Sequence[Settings],
-        report: Report = silent,
-        snapshots: Snapshots | None = None,
+        self, jobs: Sequence[Job], report: Report = silent, snapshots: Snapshots | None = None
     ) -> Results:
-        keys = [self._key("run", _request_key(request), _settings_key(row)) for row in rows]
+        keys = [
+            self._key("run", _request_key(request), _settings_key(row)) for request, row in jobs
+        ]
         if self._live:
-            for index, answer in self._live.run(request, rows, report, snapshots):
+            for index, answer in self._live.run(jobs, report, snapshots):
                 self.tape.generations[keys[index]] = replace(answer, basis=Basis("recorded", ""))
         if not all(key in self.tape.generations for key in keys):
             raise MmlabError(say("engines.not-recorded"))

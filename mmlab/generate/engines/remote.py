@@ -418,15 +418,6 @@ class RemoteEngine(Engine):
         return answer
 
     def run(
-        self,
-        request: Request,
-        rows: Sequence[Settings],
-        report: Report = silent,
-        snapshots: Snapshots | None = None,
-    ) -> Results:
-        return self.run_jobs([(request, settings) for settings in rows], report, snapshots)
-
-    def run_jobs(
         self, jobs: Sequence[Job], report: Report = silent, snapshots: Snapshots | None = None
     ) -> Results:
         requests = {id(request): request for request, _ in jobs}  # to encode each image once

@@ -227,15 +227,21 @@ class LocalEngine(Engine):
         return Row(settings, prompt, eos, self._encoder.decode)
 
     def run(
-        self,
-        request: Request,
-        rows: Sequence[Settings],
-        report: Report = silent,
-        snapshots: Snapshots | None = None,
+        self, jobs: Sequence[Job], report: Report = silent, snapshots: Snapshots | None = None
     ) -> Results:
+        if len({id(request) for request, _ in jobs}) != 1:
+            return self._run_different_prompts(jobs, report)
+        rows = [settings for _, settings in jobs]
+        return self._run_one_prompt(
+            jobs[0][0], rows, report, {} if snapshots is None else snapshots
+        )
+
+    def _run_one_prompt(
+        self, request: Request, rows: Sequence[Settings], report: Report, snapshots: Snapshots
+    ) -> Results:
+        """Answer with all rows sharing one prefill, in as few batches as memory allows."""
         inputs = self._encode(request, rows)
         prompt, max_tokens = inputs["input_ids"][0].tolist(), max(row.max_tokens for row in rows)
-        snapshots = {} if snapshots is None else snapshots
         waiting: dict[Settings, list[int]] = {}  # greedy rows that differ only in seed run once
         for index, settings in enumerate(rows):
             distinct = replace(settings, seed=0) if settings.greedy else settings
@@ -263,7 +269,7 @@ class LocalEngine(Engine):
                         raise
                     limit = max(1, len(batch) // 2) if batch else limit
 
-    def run_jobs(self, jobs: Sequence[Job], report: Report = silent) -> Results:
+    def _run_different_prompts(self, jobs: Sequence[Job], report: Report) -> Results:
         """Answer the requests in padded batches, where the model and its inputs allow that."""
         waiting: list[tuple[int, Inputs]] = []
         # From this length on, Llama 4 scales attention by an index that includes the padding.
