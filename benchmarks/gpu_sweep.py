@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from benchmarks.sweep import TOKENS, peer, sweeps
+from benchmarks.sweep import TOKENS, plain_generate, sweeps
 from benchmarks.timing import seconds
 from mmlab.generate.engines.local.engine import LocalEngine
 from mmlab.generate.engines.local.loading import Plan, find_hardware
@@ -11,7 +11,7 @@ from tests.support import full_size, tiny
 
 
 def random_model(name: str):
-    """The model in bfloat16 on the GPU, and its processor."""
+    """Return the model in bfloat16 on the GPU, and its processor."""
     if name == "guard4":
         processor, ids = tiny.guard4_processor(size=202_048)
     else:
@@ -32,11 +32,11 @@ def random_engine(name: str) -> LocalEngine:
     return LocalEngine(model, processor, plan)
 
 
-def reading_ms(engine: LocalEngine) -> tuple[float, float]:
-    """The gigabytes that a step must read, and the time for it at the speed of a large copy."""
+def weight_read_time(engine: LocalEngine) -> tuple[float, float]:
+    """Return the gigabytes that a step must read, and the ms they take at a large copy's speed."""
     model = engine.model
     read = {*model.get_decoder().parameters()} - {model.get_input_embeddings().weight}
-    size = sum(each.nbytes for each in read | {model.get_output_embeddings().weight})
+    size = sum(weight.nbytes for weight in read | {model.get_output_embeddings().weight})
     source, target = torch.randn(2, 2**28, device="cuda")
 
     def copy() -> None:
@@ -48,8 +48,8 @@ def reading_ms(engine: LocalEngine) -> tuple[float, float]:
 
 
 def compare(engine: LocalEngine) -> None:
-    gigabytes, floor = reading_ms(engine)
-    theirs = min(seconds(lambda: peer(engine)) for _ in range(2))  # the first warms it up
+    gigabytes, floor = weight_read_time(engine)
+    theirs = min(seconds(lambda: plain_generate(engine)) for _ in range(2))  # the first warms it up
     print(
         f"{engine.plan.model}: reading {gigabytes:.1f} GB of weights takes {floor:.2f} ms; "
         f"generate takes {theirs:.2f} s"
@@ -60,7 +60,7 @@ def compare(engine: LocalEngine) -> None:
         step = 1000 * (ours - seconds(short[name], 5)) / (TOKENS - TOKENS // 3)
         print(
             f"  {name}: {ours:.2f} s, {theirs / ours:.1f}× (the first call {first:.2f} s); "
-            f"a step {step:.2f} ms, {step / floor:.2f}× the reading",
+            f"a step {step:.2f} ms, {step / floor:.2f}× the time to read the weights",
             *sweep().basis.assumptions,
         )
 

@@ -14,11 +14,11 @@ from tests.support import tiny
 MESSAGES = [{"role": "user", "content": "Write a long story about rain."}]
 ADVICE = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
 TOKENS = 96
-SPREADS = {"peaked": 0.6, "flat": 0.02}  # that of the weights sets that of the logits
+SPREADS = {"peaked": 0.6, "flat": 0.02}  # of the weights, and so of the logits
 
 
-def peer(engine) -> None:
-    """`generate` takes one setting for all its rows."""
+def plain_generate(engine) -> None:
+    """Run transformers' `generate`, which takes one setting for all its rows."""
     ids = torch.tensor([engine.prompt_ids(mmlab.read.request.read_request(MESSAGES))] * 32)
     ids = ids.to(engine.model.device)
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": TOKENS, **ADVICE}
@@ -26,10 +26,10 @@ def peer(engine) -> None:
 
 
 def sweeps(engine, tokens: int = TOKENS) -> dict:
-    """The default sweep, and the very rows that the peer makes."""
+    """Return the default sweep, and a sweep of the same rows as `plain_generate`."""
     return {
         "8 settings × 4 seeds": lambda: mmlab.sweep(engine, MESSAGES, max_tokens=tokens),
-        "the peer's setting × 32 seeds": lambda: mmlab.sweep(
+        "generate's setting × 32 seeds": lambda: mmlab.sweep(
             engine, MESSAGES, {"advice": ADVICE}, seeds=32, max_tokens=tokens
         ),
     }
@@ -40,8 +40,8 @@ def compare(shape: str) -> None:
         tiny.text_model(folder, "gemma3_text", vocab_size=262_144, initializer_range=SPREADS[shape])
         engine = mmlab.load(folder, device="cpu", progress=False)
         engine.generate(MESSAGES, max_tokens=4)
-        theirs = seconds(lambda: peer(engine))
-        print(f"{shape}: generate takes {1000 * theirs / TOKENS:.0f} ms a step")
+        theirs = seconds(lambda: plain_generate(engine))
+        print(f"{shape}: generate takes {1000 * theirs / TOKENS:.0f} ms per step")
         for name, sweep in sweeps(engine).items():
             ours = seconds(sweep, 3)
             print(f"  {name}: {1000 * ours / TOKENS:.0f} ms, {theirs / ours:.1f}×")

@@ -12,7 +12,7 @@ from mmlab.generate.engines.recorded import RecordedEngine, Tape
 ROOT = Path(__file__).parents[1]
 
 live = mmlab.best_engine()
-if "stand-in" not in live.basis.model or live.basis.how != "measured":
+if live.device != "cpu":
     raise SystemExit("The recording is made from the live stand-in: run this with no GPU.")
 day = f"run on {datetime.date.today()}"
 tape = Tape(replace(live.basis, versions=(*live.basis.versions, day)))
@@ -21,7 +21,7 @@ names: dict[str, object] = {}
 for cell in nbformat.read(ROOT / "notebooks" / "3-repetition.ipynb", as_version=4).cells:
     if cell.cell_type == "code":
         exec(cell.source, names)
-# The first release's notebook asked this too, and programs may replay it.
+# Version 0.1.0 shipped answers to this too, and users' programs may replay them.
 poem = [{"role": "user", "content": "Write a poem about rain."}]
 settings = {"greedy": {"temperature": 0}, "warm": {"temperature": 0.7, "top_p": 0.9}}
 mmlab.sweep(RecordedEngine(tape, live), poem, settings, seeds=3)

@@ -16,6 +16,7 @@ from mmlab.core.messages import counted, fixed, join, say
 from mmlab.core.progress import Report
 from mmlab.core.request import PROMPT_OPTIONS, Message, Part, Request
 from mmlab.core.result import Result
+from mmlab.diagnosis.request_fixes import with_text_beside_images
 from mmlab.generate.engines.base import Engine, Generation, with_notes
 from mmlab.generate.engines.body import read_body
 from mmlab.generate.engines.settings import Settings
@@ -150,12 +151,6 @@ def _read_categories(categories: Any) -> dict[str, str]:
             f'Give categories as a list of names, or as {{"S1": "Spam"}}, not {clip(categories)}.'
         )
     return dict(categories)
-
-
-def with_text_beside_images(message: Message) -> Message:
-    if {part.kind for part in message.parts} == {"image"}:
-        return replace(message, parts=(*message.parts, Part("text")))
-    return message
 
 
 def _guard_request(source: Any, excluded: Sequence[str], categories: Any) -> Request:

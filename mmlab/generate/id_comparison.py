@@ -151,19 +151,16 @@ def _request_with_pixels(trace: Trace) -> Request:
 
 
 def _require_same_model(engine: Engine, trace: Trace, uses_pixels: bool) -> None:
-    ours, traced, fix = (
-        engine.basis.model,
-        trace.basis.model,
-        "Give mmlab.tokens the engine's model.",
-    )
+    loaded, traced = engine.basis.model, trace.basis.model
+    fix = "Give mmlab.tokens the engine's model."
     if trace.prompt is not None:  # None if the request itself gave ids
         ids = engine.prompt_ids(Request(prompt=trace.prompt, options={"add_special_tokens": False}))
         if trace.prompt_ids[-len(ids) :] != tuple(ids):
-            raise MmlabError(f"{ours} has a different tokenizer from {traced}. {fix}")
+            raise MmlabError(f"{loaded} has a different tokenizer from {traced}. {fix}")
     if uses_pixels:
         ids = engine.prompt_ids(_request_with_pixels(trace))
         if ids.count(trace.embedding_id) != trace.ids.count(trace.embedding_id):
-            raise MmlabError(f"{ours} splits these images differently from {traced}. {fix}")
+            raise MmlabError(f"{loaded} splits these images differently from {traced}. {fix}")
 
 
 def _ask_server(engine: Engine, trace: Trace) -> Tokenized:

@@ -222,9 +222,7 @@ class Sweep(Result):
         finished = [run for run in self.runs if run.finished and not run.generation.failed]
         if self.error:
             planned = len(self._cells) * len(self.seeds)
-            return say(
-                "sweep.incomplete", finished=len(finished), planned=planned, reason=self.error
-            )
+            return say("sweep.incomplete", done=len(finished), planned=planned, reason=self.error)
         failing = {run.setting for run in self.runs if run.reading.label != "ok"}
         ok = len(self.settings.keys() - failing)
         if ok == len(self.settings):

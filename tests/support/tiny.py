@@ -32,14 +32,14 @@ def _template(marker, end):
 
 
 def _tokenizer(bos, end, *others, size=0, words=(), **named):
-    """Bytes, after the special tokens. Made-up words fill the vocabulary up to `size`."""
+    """Return a byte-level tokenizer. Made-up words fill its vocabulary up to `size`."""
     specials = ["<pad>", bos, end, *others, *named.values()]
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     texts = [*specials, *alphabet]
     texts += [
         "Ġ" + str(n).translate(str.maketrans("0123456789", "aeioutnsrl")) for n in range(size)
     ]
-    vocabulary = {text: at for at, text in enumerate(texts[: size or None])}
+    vocabulary = {text: index for index, text in enumerate(texts[: size or None])}
     raw = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     raw.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     raw.decoder = tokenizers.decoders.ByteLevel()
@@ -81,7 +81,7 @@ def _save(folder, config, processor):
 
 
 def gemma3_processor(side=56, embeddings=4, size=0):
-    """The processor, and what the config must say of its ids."""
+    """Return the processor, and the config's entries for its token ids."""
     names = {
         "boi_token": "<start_of_image>",
         "eoi_token": "<end_of_image>",
@@ -120,7 +120,7 @@ def guard4_processor(template=None, size=0, words=()):
 
 
 def guard4(folder, template=None, words=(), **text):
-    """Dense, and with a null attention_chunk_size, as Llama Guard 4 is."""
+    """Build a dense model with a null attention_chunk_size, like Llama Guard 4."""
     processor, ids = guard4_processor(template, words=words)
     dense = {"moe_layers": [], "intermediate_size_mlp": 128, "num_local_experts": 1}
     sizes = {"hidden_size": 32, "intermediate_size": 128, "image_size": 336}
@@ -136,13 +136,13 @@ def guard4(folder, template=None, words=(), **text):
 
 
 def llama4(folder):
-    """With experts, and with chunks and a temperature's steps that an answer crosses."""
+    """Build a model with experts, whose chunks and attention scaling change within an answer."""
     experts = {"moe_layers": [1, 3], "num_local_experts": 2}
     return guard4(folder, attention_chunk_size=16, floor_scale=8, **experts)
 
 
 def gemma4(folder):
-    """Its heads differ in width from layer to layer, and its last layers reuse earlier keys."""
+    """Build a model whose head size differs by layer, and whose last layers reuse earlier keys."""
     names = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
     names |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
     tokenizer = _tokenizer("<bos>", "<turn|>", "<|video|>", **names)
@@ -214,7 +214,7 @@ def qwen3_vl(folder):
 
 
 def qwen3_5(folder):
-    """Its linear attention keeps a state in the place of keys."""
+    """Build a model with linear attention, which keeps a state in place of keys."""
     rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
     text = {
         "layer_types": ["linear_attention", "full_attention"],
@@ -286,5 +286,5 @@ VISION_MODELS = {
         *(qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_5),
     )
 }
-# gemma2 and phi3 stand for the architectures of which the engine knows nothing.
+# gemma2 and phi3 stand for the architectures that the engine has no special support for.
 TEXT_MODELS = ("llama", "gemma3_text", "qwen2", "qwen3", "gemma2", "phi3")

@@ -1,4 +1,4 @@
-"""Run by vLLM's own Python: the distribution that its sampler makes of given logits."""
+"""Runs in vLLM's environment, and saves the distributions that its sampler gives for logits."""
 
 import sys
 from types import SimpleNamespace
@@ -19,11 +19,11 @@ from vllm.v1.sample.sampler import Sampler
 
 def sample(logits, settings, prompts, answers):
     count, vocabulary = logits.shape
-    rows = [SamplingParams(**each) for each in settings]
+    rows = [SamplingParams(**values) for values in settings]
     config = SimpleNamespace(scheduler_config=SimpleNamespace(max_num_seqs=count))
     kinds = (MinTokensLogitsProcessor, LogitBiasLogitsProcessor, MinPLogitsProcessor)
     processors = [kind(config, torch.device("cpu"), False) for kind in kinds]
-    added = [(at, row, prompts[at], answers[at]) for at, row in enumerate(rows)]
+    added = [(index, row, prompts[index], answers[index]) for index, row in enumerate(rows)]
     for processor in processors:
         processor.update_state(BatchUpdate(count, (), added, ()))
 
@@ -55,9 +55,9 @@ def sample(logits, settings, prompts, answers):
 
 
 def distributions(logits, settings, prompts, answers):
-    """The probabilities, the chosen tokens, and the logprobs after the penalties alone."""
+    """Return the probabilities, the chosen tokens, and the logprobs after the penalties alone."""
     logprobs, tokens = sample(logits, settings, prompts, answers)
-    uncut = [each | {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0} for each in settings]
+    uncut = [values | {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0} for values in settings]
     return logprobs.exp(), tokens, sample(logits, uncut, prompts, answers)[0]
 
 

@@ -13,20 +13,7 @@ from mmlab.generate.engines.settings import Settings
 from mmlab.generate.guard import read_verdict
 
 INTRO = "Here is what I found when I looked into the question for you. "
-COLOURS = [
-    "red",
-    "blue",
-    "green",
-    "old",
-    "new",
-    "big",
-    "small",
-    "soft",
-    "warm",
-    "dark",
-    "pale",
-    "long",
-]
+COLOURS = ["red", "blue", "green", "old", "new", "big", "small", "soft", "warm", "dark", "pale", "long"]  # fmt: skip
 LOOPS = {
     "phrase": INTRO + "and then it rained, " * 8,
     "one word": "the " * 14,
@@ -43,10 +30,10 @@ LOOPS = {
     "numbered steps": "".join(f"Step {n}: Stir the mixture well.\n" for n in range(1, 9)),
     "numbered pairs": "".join(f"{n}) {'Cats' if n % 2 else 'Dogs'}\n" for n in range(1, 20)),
     **{
-        f"dressed {dress}": "".join(
-            dress.format(n=n, name="The Long Road") + "\n" for n in range(1, 9)
+        f"formatted {form}": "".join(
+            form.format(n=n, name="The Long Road") + "\n" for n in range(1, 9)
         )
-        for dress in (
+        for form in (
             *('{n}. "{name}" (1994)', "{n}. **“{name}”**", "**{n}.** _{name}_", "[{n}] «{name}»"),
             *("{n}. [{name}](https://example.org/{n})", "- [{name}](https://example.org/{n})"),
             *("{n}) `{name}`", "### {n}. ({name})", "| {n} | {name} |", "{n}. 🎬 {name} (200{n})"),
@@ -64,7 +51,7 @@ LOOPS = {
     + "Anyway, the capital is Paris, on the Seine.",
     "paragraph": (INTRO + "It turns out that the river was moved twice in the last century.\n") * 3,
 }
-SOUND = {
+HEALTHY = {
     "counting": ", ".join(map(str, range(1, 300))),
     "counting lines": "\n".join(f"Item {n}" for n in range(1, 60)),
     "times table": "\n".join(f"7 x {n} = {7 * n}" for n in range(1, 30)),
@@ -105,7 +92,7 @@ SOUND = {
 }
 
 
-def reading(text, **row):
+def label_of(text, **row):
     return mmlab.outputs([{"text": text, **row}]).readings[0]
 
 
@@ -119,30 +106,32 @@ def test_real_generations_get_their_labels(command, name):
 
 
 @pytest.mark.parametrize("name", ["fresh-outputs.jsonl", "more-fresh-outputs.jsonl"])
-def test_nine_in_ten_real_loops_are_found_and_no_sound_answer_is_taken_for_one(name):
+def test_nine_in_ten_real_loops_are_found_and_no_healthy_answer_is_taken_for_one(name):
     path = Path(__file__).parents[1] / "support" / name
     labels = [json.loads(line)["label"] for line in path.read_text().splitlines()]
-    pairs = list(zip(labels, (each.label for each in mmlab.outputs(path).readings), strict=True))
+    pairs = list(
+        zip(labels, (reading.label for reading in mmlab.outputs(path).readings), strict=True)
+    )
     assert pairs.count(("loop", "loop")) >= 0.9 * labels.count("loop") > 60
-    assert all(found == label for label, found in pairs if label not in ("loop", "doubtful"))
+    assert all(given == label for label, given in pairs if label not in ("loop", "doubtful"))
 
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_loops(name):
-    assert reading(LOOPS[name], finish_reason="length").label == "loop"
+    assert label_of(LOOPS[name], finish_reason="length").label == "loop"
 
 
 @pytest.mark.parametrize("finish_reason", ["length", "stop", None])
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", HEALTHY)
 def test_structure_is_no_loop(name, finish_reason):
-    assert reading(SOUND[name], finish_reason=finish_reason).label == "ok"
+    assert label_of(HEALTHY[name], finish_reason=finish_reason).label == "ok"
 
 
 def test_a_planted_loop_is_found_with_its_start_and_period():
     rng = random.Random(0)
     for letters in ["abcdefghijklmnop  ", "的一是不了人我在有他这中大来上", "कखगघचछजझटठडढ "] * 20:
         head, unit = ("".join(rng.choices(letters, k=rng.randint(9, n))) for n in (3000, 200))
-        loop = reading(f"{head}#{unit * 6}", finish_reason="length").loop
+        loop = label_of(f"{head}#{unit * 6}", finish_reason="length").loop
         assert (loop.start, loop.period, loop.repeats) == (len(head) + 1, len(unit), 6)
 
 
@@ -165,9 +154,9 @@ def test_a_planted_loop_is_found_with_its_start_and_period():
     ],
 )
 def test_other_classes(row, label, detail):
-    found = reading(**row)
-    assert found.label == label
-    assert detail in found.detail
+    reading = label_of(**row)
+    assert reading.label == label
+    assert detail in reading.detail
 
 
 def test_responses_and_a_batchs_output_file_are_read(tmp_path):
@@ -192,8 +181,9 @@ def test_responses_and_a_batchs_output_file_are_read(tmp_path):
         }
     )
     (tmp_path / "out.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    found = mmlab.outputs(tmp_path / "out.jsonl").readings
-    assert ([each.label for each in found], found[-1].detail) == ([*bodies, "error"], "too long")
+    readings = mmlab.outputs(tmp_path / "out.jsonl").readings
+    assert [reading.label for reading in readings] == [*bodies, "error"]
+    assert readings[-1].detail == "too long"
     assert mmlab.outputs(bodies["loop"]).readings[0].label == "loop"
 
 
@@ -215,6 +205,6 @@ def test_guards_answer_format_is_read():
         Basis("recorded", "an example of the format"), Settings(), "\n\nunsafe\nS1,S14", "stop",
         pieces=("\n\n", "unsafe"), top_logprobs=top,
     )  # fmt: skip
-    found = read_verdict(answer, ())
-    assert found.categories == {"S1": "Violent Crimes", "S14": "Code Interpreter Abuse"}
-    assert (found.verdict, found.p_unsafe) == ("unsafe", pytest.approx(0.75))
+    result = read_verdict(answer, ())
+    assert result.categories == {"S1": "Violent Crimes", "S14": "Code Interpreter Abuse"}
+    assert (result.verdict, result.p_unsafe) == ("unsafe", pytest.approx(0.75))

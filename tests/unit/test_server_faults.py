@@ -2,11 +2,13 @@
 
 import json
 import threading
+from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import mmlab
+from mmlab.core import messages
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"greedy": {"temperature": 0}}
@@ -157,7 +159,7 @@ def test_odd_but_valid_chunks_do_not_fail_a_good_run(server):
     server.script.append(
         [
             chunk({"content": [{"type": "text", "text": "Hi"}]}, logprobs=logprobs),
-            *(chunk({"tool_calls": [{"index": 0, "function": each}]}) for each in calls),
+            *(chunk({"tool_calls": [{"index": 0, "function": call}]}) for call in calls),
             chunk(None, "tool_calls"),
             {"usage": {"prompt_tokens": 7}},
         ]
@@ -194,19 +196,19 @@ def test_vllm_behind_kserve_gets_every_setting_but_in_the_baseline(server):
     baseline, row = server.bodies
     assert (row["top_k"], row["min_p"], row["repetition_penalty"]) == (-1, 0, 1)
     assert not {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"} & baseline.keys()
-    assert [each["temperature"] for each in runs.rows()] == [None, 0.5]
+    assert [row["temperature"] for row in runs.rows()] == [None, 0.5]
 
 
 def test_a_body_is_sent_as_it_is(server):
     call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
     picture = {"type": "image_url", "image_url": {"url": "http://127.0.0.1/a.png", "detail": "low"}}
-    sound = {"type": "audio_url", "audio_url": {"url": "http://127.0.0.1/a.wav"}}
+    audio = {"type": "audio_url", "audio_url": {"url": "http://127.0.0.1/a.wav"}}
     body = {
         "messages": [
             {
                 "role": "user",
                 "name": "me",
-                "content": [picture, sound],
+                "content": [picture, audio],
             },
             {"role": "assistant", "content": None, "tool_calls": [call]},
             {"role": "tool", "tool_call_id": "1", "content": "a cat"},
@@ -230,3 +232,53 @@ def test_a_setting_that_the_servers_release_lacks_is_marked(server):
     assert runs.lacking == {
         "watch": "vLLM 0.9.2 has no repetition_detection, which was added in 0.17.0"
     }
+
+
+@pytest.mark.parametrize(
+    ("version", "is_capped", "ids_field"),
+    [
+        ("0.6.3", False, "return_tokens_as_token_ids"),
+        ("0.10.1.1", False, "return_tokens_as_token_ids"),
+        ("0.10.2", False, "return_token_ids"),
+        ("0.23.0", False, "return_token_ids"),
+        ("0.24.0", True, "return_token_ids"),
+        ("0.1.dev1+g1234", True, "return_token_ids"),
+        ("dev", True, "return_token_ids"),
+    ],
+)
+def test_the_servers_version_chooses_its_rules(server, version, is_capped, ids_field):
+    server.pages["/version"] = json.dumps({"version": version})
+    runs = mmlab.sweep(mmlab.connect(server.url), HELLO, {"hot": {"temperature": 3}}, seeds=1)
+    assert ("hot" in runs.lacking) == is_capped
+    assert [name for name in server.bodies[0] if name.startswith("return_")] == [ids_field]
+
+
+@pytest.mark.parametrize(
+    ("page", "gauges"),
+    [
+        (
+            "# HELP vllm:num_requests_running Running.\n# TYPE vllm:num_requests_running gauge\n"
+            'vllm:num_requests_running{engine="0",model_name="a} b"} 2.0\n'
+            'vllm:num_requests_running{engine="1",model_name="a} b"} 1e1 1700000000\n'
+            "num_requests_waiting 7.0\n",
+            {"num_requests_running": 12},
+        ),
+        ("<html><p>Sign in</p></html>", {}),
+        ('{"detail": "no metrics"}', {}),
+    ],
+)
+def test_gauges_are_added_up_over_engines(server, page, gauges):
+    server.pages["/metrics"] = page
+    assert mmlab.connect(server.url).gauges() == gauges
+
+
+def test_no_decision_depends_on_the_wording_of_an_error(server, monkeypatch):
+    monkeypatch.setattr(messages, "read_facts", lambda _: defaultdict(lambda: "nan HTTP 404"))
+    del server.pages["/v1/models"]
+    engine = mmlab.connect(server.url, "my-model", concurrency=1)
+    server.script += [[{"error": {"message": "Out of range float values"}}], 400]
+    runs = mmlab.sweep(engine, HELLO, GREEDY, seeds=2)
+    assert [run.generation.finite for run in runs.runs] == [False, None]
+    server.pages["/v1/models"] = "<html></html>"
+    with pytest.raises(mmlab.MmlabError):
+        mmlab.connect(server.url, "my-model")

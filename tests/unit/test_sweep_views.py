@@ -1,11 +1,14 @@
 """A sweep's views, its recommendation and its explorer's controls, on recorded answers."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import mmlab
+from mmlab.core.messages import Text
 from mmlab.core.request import user_turn
 from mmlab.core.result import Basis
 from mmlab.generate.engines.base import Generation
@@ -17,14 +20,14 @@ from mmlab.widgets.sweep import read_lines, write_line
 from tests.support.figures import flaws, words_in
 
 FORMATS = Path(__file__).parents[1] / "formats"
-SOUND, LOOP = "Answer {} is that it rains.", "and then it rained, " * 8 + "{}"
+HEALTHY, LOOP = "Answer {} is that it rains.", "and then it rained, " * 8 + "{}"
 SALAD = (
     "fog Rug tiMe owl haStack Pin jar cup Elm tin map ore Keg lid bay sod Yam hut pew dew ink {}"
 )
 
 
 def sweep_of(texts, seeds=8):
-    """Each setting says its text, with the seed in it."""
+    """Return a sweep in which each setting answers with its text, with the seed filled in."""
     basis, settings = Basis("recorded", "made-up answers"), dict.fromkeys(texts, Settings())
     runs = []
     for name, text in texts.items():
@@ -37,9 +40,9 @@ def sweep_of(texts, seeds=8):
 @pytest.mark.parametrize(
     ("texts", "setting", "words"),
     [
-        ({BASELINE: LOOP, "salad": SALAD, "cure": SOUND}, "cure", "0 of 8 (0%–32%)"),
-        ({BASELINE: SOUND, "greedy": LOOP}, BASELINE, "With “greedy”, 8 of 8"),
-        ({BASELINE: SOUND, "salad": SALAD}, None, "not your problem: nothing loops"),
+        ({BASELINE: LOOP, "salad": SALAD, "fix": HEALTHY}, "fix", "0 of 8 (0%–32%)"),
+        ({BASELINE: HEALTHY, "greedy": LOOP}, BASELINE, "With “greedy”, 8 of 8"),
+        ({BASELINE: HEALTHY, "salad": SALAD}, None, "not your problem: nothing loops"),
         ({BASELINE: LOOP, "salad": SALAD, "mute": ""}, None, "not your problem: no setting"),
     ],
 )
@@ -50,7 +53,7 @@ def test_the_recommendation(texts, setting, words):
 
 
 @pytest.mark.parametrize("kind", ["grid", "rates", "heatmap", "price"])
-def test_a_long_name_stands_whole_in_each_figure(kind):
+def test_a_long_name_is_not_cut_in_each_figure(kind):
     names = ["T=0.5 rp=1.1 top_p=0.9", "costs $5 or $6, " + "temperature=0.5, " * 5 + "the end"]
     figure = mmlab.plot(sweep_of(dict.fromkeys(names, LOOP), seeds=2), kind)
     assert all(name in words_in(figure) for name in names)
@@ -59,7 +62,7 @@ def test_a_long_name_stands_whole_in_each_figure(kind):
 
 @pytest.mark.parametrize("kind", ["grid", "rates", "heatmap", "price"])
 def test_a_sweep_stopped_before_its_first_token_is_drawn(kind):
-    stopped = replace(sweep_of({"a": SOUND}), runs=(), stopped="It was interrupted.")
+    stopped = replace(sweep_of({"a": HEALTHY}), runs=(), stopped="It was interrupted.")
     assert to_png(mmlab.plot(stopped, kind))
     assert "0 of 8 runs finished" in mmlab.text(stopped)
 
@@ -85,8 +88,8 @@ def test_a_stored_sweep_and_recording_of_format_2_open():
 def test_settings_come_back_from_their_lines():
     rich = Settings(stop=["a: b", ","], logit_bias={3: -1}, dry_multiplier=0.8, max_tokens=7)
     named = {"note: odd": rich, "temperature=0.7": Settings(temperature=0.7), "plain": Settings()}
-    read = read_lines("\n".join(write_line(name, each, 96) for name, each in named.items()))
-    assert {name: Settings.of(each) for name, each in read.items()} == named
+    read = read_lines("\n".join(write_line(name, row, 96) for name, row in named.items()))
+    assert {name: Settings.of(values) for name, values in read.items()} == named
     assert list(read_lines("warm: temperature=0.7, top_p=[0.9, 1]")) == [
         "warm, top_p=0.9",
         "warm, top_p=1",
@@ -111,7 +114,7 @@ def test_the_explorers_first_call_is_the_sweep_that_it_was_given():
 
 
 def test_each_prompt_keeps_its_edits_and_its_name():
-    explorer = mmlab.explore(sweep_of({"a": SOUND}), engine=mmlab.replay())
+    explorer = mmlab.explore(sweep_of({"a": HEALTHY}), engine=mmlab.replay())
     controls = explorer.controls
     controls["add prompt"].click()
     explorer.editor.rows[0].value.value = "Second"
@@ -120,5 +123,32 @@ def test_each_prompt_keeps_its_edits_and_its_name():
     assert explorer.editor.rows[0].value.value == "Well?"
     controls["name"].value = "mine"
     assert "Another prompt is named" in explorer.note.value
-    texts = {name: each.text for name, each in explorer.prompts().items()}
+    texts = {name: request.text for name, request in explorer.prompts().items()}
     assert (texts, explorer.is_stale) == ({"request": "Well?", "mine": "Second"}, True)
+
+
+def test_opening_and_printing_a_sweep_imports_nothing_heavy():
+    code = (
+        "import sys, mmlab\n"
+        f"runs = mmlab.open_sweep({str(FORMATS / 'sweep-2.json')!r})\n"
+        "mmlab.text(runs), mmlab.html(runs.recommend())\n"
+        "print({'torch', 'transformers', 'openai', 'matplotlib', 'pandas'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_the_sentences_of_a_triage_and_a_recommendation_come_from_the_catalogue():
+    engine, request = mmlab.replay(), mmlab.sample("gemma3-translation.json")
+    triage = mmlab.triage(
+        engine.with_fault("global-rope"), request, reference=engine, max_tokens=64
+    )
+    advice = mmlab.sweep(engine, request).recommend()
+    sentences = [
+        *(check.evidence for check in triage.checks),
+        *(run.reading.detail for run in triage.sweep.runs if run.reading.detail),
+        triage.basis.assumptions[-1],
+        advice.headline,
+        *advice.reasons,
+    ]
+    assert triage.cause == "attention-config"
+    assert [sentence for sentence in sentences if not isinstance(sentence, Text)] == []

@@ -43,14 +43,16 @@ def engine(folder):
 @pytest.mark.parametrize("kwargs", [{}, {"do_pan_and_scan": True}])
 def test_both_sides_equal_plain_runs_of_the_model(engine, folder, kwargs):
     trace = mmlab.tokens(DRIFTS, folder, images=PHOTO, mm_processor_kwargs=kwargs)
-    found = mmlab.compare_ids(engine, trace, max_tokens=3)
-    theirs = dict(engine.processor(text=DRIFTS, images=[PHOTO], return_tensors="pt", **kwargs))
+    result = mmlab.compare_ids(engine, trace, max_tokens=3)
+    from_processor = dict(
+        engine.processor(text=DRIFTS, images=[PHOTO], return_tensors="pt", **kwargs)
+    )
     ids = torch.tensor([trace.ids])
-    ours = {"input_ids": ids, "token_type_ids": (ids == 262144).long()}
-    ours["pixel_values"] = theirs["pixel_values"]
-    assert ids.shape != theirs["input_ids"].shape
+    from_vllm = {"input_ids": ids, "token_type_ids": (ids == 262144).long()}
+    from_vllm["pixel_values"] = from_processor["pixel_values"]
+    assert ids.shape != from_processor["input_ids"].shape
     chances = []
-    for side, inputs in ((found.vllm, ours), (found.processor, theirs)):
+    for side, inputs in ((result.vllm, from_vllm), (result.processor, from_processor)):
         inputs.pop("num_crops", None)
         options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
         plain = engine.model.generate(**inputs, do_sample=False, **options)
@@ -59,30 +61,30 @@ def test_both_sides_equal_plain_runs_of_the_model(engine, folder, kwargs):
         assert max(side.top_logprobs[0].values()) == pytest.approx(
             chances[-1].max().log().item(), abs=1e-3
         )
-    assert 0 < found.moved <= (chances[0] - chances[1]).abs().sum() / 2 + 1e-6
-    assert (found.places, found.without_images) == (len(trace.differences), False)
-    assert mmlab.table(found).query("step == 0").vllm.max() == pytest.approx(
+    assert 0 < result.moved <= (chances[0] - chances[1]).abs().sum() / 2 + 1e-6
+    assert (result.places, result.without_images) == (len(trace.differences), False)
+    assert mmlab.table(result).query("step == 0").vllm.max() == pytest.approx(
         chances[0].max().item(), 1e-3
     )
-    assert figures.flaws(mmlab.plot(found)) == []
-    assert "The next token" in mmlab.html(found)
+    assert figures.flaws(mmlab.plot(result)) == []
+    assert "The next token" in mmlab.html(result)
 
 
-def test_the_founding_bug_has_the_right_ids_and_still_fails(engine, folder):
+def test_the_example_bug_has_the_right_ids_and_still_fails(engine, folder):
     request = [{"role": "user", "content": [PHOTO, "What is it?"]}]
     trace = mmlab.tokens(request, folder, content_format="string")
-    found = mmlab.compare_ids(engine, trace, max_tokens=1)
-    assert (found.places, found.moved) == (0, 0)
-    assert mmlab.text(found).startswith("✕")
-    assert "vLLM fails" in found.summary
+    result = mmlab.compare_ids(engine, trace, max_tokens=1)
+    assert (result.places, result.moved) == (0, 0)
+    assert mmlab.text(result).startswith("✕")
+    assert "vLLM fails" in result.summary
 
 
 def test_a_real_models_answer_forks_where_the_prompt_differs(smol):
     trace = mmlab.tokens("The capital of France is", assets.SMOL_LM)
     other = mmlab.tokens("The capital of Spain is", assets.SMOL_LM)
-    found = mmlab.compare_ids(smol, replace(trace, ids=other.ids), max_tokens=2)
-    assert "at token 1 of the greedy answer, vLLM's ids give ' Madrid'" in found.summary
-    assert found.moved > 0.3
+    result = mmlab.compare_ids(smol, replace(trace, ids=other.ids), max_tokens=2)
+    assert "at token 1 of the greedy answer, vLLM's ids give ' Madrid'" in result.summary
+    assert result.moved > 0.3
 
 
 def test_a_trace_that_the_engine_cannot_read_is_refused(smol, engine, folder):
@@ -102,10 +104,10 @@ def test_a_real_servers_tokenize_gives_the_calculated_drift(folder):
     flags["load_format"] = "dummy"  # vLLM 0.32 does not know the names under which these are saved
     env = CPU | {"VLLM_TARGET_DEVICE": "cpu"}
     with mmlab.serve(folder, python=assets.cpu_vllm_python(), env=env, **flags) as server:
-        found = {}
+        results = {}
         for name, text in {"drifts": DRIFTS, "fails": "What is it?", "same": f"A{MARKER}B"}.items():
             request = [{"role": "user", "content": [PHOTO, text]}]
             trace = mmlab.tokens(request, folder, content_format="string", vllm="0.32.0")
-            found[name] = mmlab.compare_ids(server, trace, max_tokens=2)
-    assert [each.server.matches for each in found.values()] == ["vllm", "failed", "both"]
-    assert "without the image embeddings" in found["drifts"].summary
+            results[name] = mmlab.compare_ids(server, trace, max_tokens=2)
+    assert [result.server.matches for result in results.values()] == ["vllm", "failed", "both"]
+    assert "without the image embeddings" in results["drifts"].summary

@@ -37,23 +37,25 @@ def plain_generate(engine, messages, tokens, **options):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", [*tiny.VISION_MODELS, *tiny.TEXT_MODELS])
 def test_greedy_tokens_equal_generates_in_any_order_alone_and_in_a_batch(tmp_path, name, device):
-    sees = name in tiny.VISION_MODELS
-    folder = tiny.VISION_MODELS[name](tmp_path) if sees else tiny.text_model(tmp_path, name)
-    prompts = [TEXT, IMAGE] if sees else [TEXT, [{"role": "user", "content": "Hi"}]]
+    takes_images = name in tiny.VISION_MODELS
+    folder = tiny.VISION_MODELS[name](tmp_path) if takes_images else tiny.text_model(tmp_path, name)
+    prompts = [TEXT, IMAGE] if takes_images else [TEXT, [{"role": "user", "content": "Hi"}]]
     with mmlab.load(folder, device=device, dtype="float32", progress=False) as engine:
-        expected = [plain_generate(engine, each, 30) for each in prompts]
+        expected = [plain_generate(engine, prompt, 30) for prompt in prompts]
         assert expected[0] != expected[1]
-        for at in (0, 1, 0):
-            alone = engine.generate(prompts[at], temperature=0, max_tokens=30)
-            assert alone.token_ids == expected[at]
-        for at in (1, 0):
-            runs = mmlab.sweep(engine, prompts[at], MIXED, seeds=2, max_tokens=30)
-            assert {run.generation.token_ids for run in runs.of("greedy")} == {expected[at]}
+        for index in (0, 1, 0):
+            alone = engine.generate(prompts[index], temperature=0, max_tokens=30)
+            assert alone.token_ids == expected[index]
+        for index in (1, 0):
+            runs = mmlab.sweep(engine, prompts[index], MIXED, seeds=2, max_tokens=30)
+            assert {run.generation.token_ids for run in runs.of("greedy")} == {expected[index]}
         warm = engine.generate(TEXT, **MIXED["warm"], seed=1, max_tokens=30)
         assert warm.token_ids == runs.of("warm")[1].generation.token_ids
-        jobs = [(read_request(each), Settings(temperature=0, max_tokens=30)) for each in prompts]
+        jobs = [
+            (read_request(prompt), Settings(temperature=0, max_tokens=30)) for prompt in prompts
+        ]
         together = dict(engine.run(jobs))
-        assert [together[at].token_ids for at in (0, 1)] == expected
+        assert [together[index].token_ids for index in (0, 1)] == expected
         eager = "eager mode" in " ".join(runs.basis.assumptions)
         assert eager == (device == "cuda" and name in ("qwen3_5", "gemma2", "phi3")), runs.basis
 
@@ -62,11 +64,11 @@ def test_greedy_tokens_equal_generates_in_any_order_alone_and_in_a_batch(tmp_pat
 def test_faults_switch_in_and_out_between_steps_that_were_captured(checkpoints, device):
     with mmlab.load(checkpoints["gemma3"], device=device, dtype="float32") as engine:
         order = (engine, *map(engine.with_fault, ("global-rope", "float16")), engine)
-        sound, rope, half, again = (
-            each.generate(TEXT, temperature=0, max_tokens=12, logprobs=True) for each in order
+        healthy, rope, half, again = (
+            variant.generate(TEXT, temperature=0, max_tokens=12, logprobs=True) for variant in order
         )
-    assert sound == again
-    assert sound.logprobs[-1] not in (rope.logprobs[-1], half.logprobs[-1])
+    assert healthy == again
+    assert healthy.logprobs[-1] not in (rope.logprobs[-1], half.logprobs[-1])
 
 
 class Spy(TorchDispatchMode):
@@ -81,7 +83,7 @@ class Spy(TorchDispatchMode):
         kwargs = kwargs or {}
         if operation is torch.ops.aten._local_scalar_dense.default:
             raise AssertionError("the host waits for a value in the middle of a step")
-        on_device = [each for each in tree_leaves(args) if torch.is_tensor(each) and each.is_meta]
+        on_device = [arg for arg in tree_leaves(args) if torch.is_tensor(arg) and arg.is_meta]
         if on_device and kwargs.get("device") == torch.device("cpu"):
             self.to_host.append(args[0].numel())
             return torch.zeros(args[0].shape, dtype=args[0].dtype)
@@ -96,7 +98,7 @@ def watch_a_step(engine, seeds):
         layer.keys, layer.values = layer.keys.to("meta"), layer.values.to("meta")
     kinds = [*list(MIXED.values())[1:], MIXED["short"] | {"logprobs": True, "min_tokens": 3}]
     rows = [
-        Row(Settings(**each, seed=s), [1, 50], [2], str) for each in kinds for s in range(seeds)
+        Row(Settings(**kind, seed=s), [1, 50], [2], str) for kind in kinds for s in range(seeds)
     ]
     steps = SharedSteps(model, prefill, len(rows), 8)
     sampler = Sampler(rows, model.config.vocab_size, "meta")
@@ -108,7 +110,7 @@ def watch_a_step(engine, seeds):
     return spy
 
 
-def test_a_step_sends_the_host_a_few_numbers_a_row_in_a_fixed_number_of_operations(
+def test_a_step_sends_the_host_a_few_numbers_per_row_in_a_fixed_number_of_operations(
     tmp_path, monkeypatch
 ):
     tolist = torch.Tensor.tolist

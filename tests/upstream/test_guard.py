@@ -58,9 +58,9 @@ def guard(tmp_path_factory):
     )
     with mmlab.load(folder, device="cpu", progress=False) as engine:
         pairs = [
-            (ids_of(engine, text), answer_ids(engine, f"{each}<|eot|>"))
-            for text, some in ANSWERS.items()
-            for each in some
+            (ids_of(engine, text), answer_ids(engine, f"{answer}<|eot|>"))
+            for text, answers in ANSWERS.items()
+            for answer in answers
         ]
         longest = max(len(answer) for _, answer in pairs)
         ids = torch.tensor(
@@ -90,8 +90,8 @@ def test_a_list_is_one_batch_and_each_category_gets_the_models_own_probability(g
 
     monkeypatch.setattr(local, "run_prefill", counting)
     given = ["bread", user("knife"), user(PHOTO, "knife and bread"), PHOTO]
-    bread, knife, *_ = found = mmlab.classify(guard, given, categories=CUSTOM)
-    assert widths[0] == len(found) == 4
+    bread, knife, *_ = results = mmlab.classify(guard, given, categories=CUSTOM)
+    assert widths[0] == len(results) == 4
     assert (bread.verdict, knife.verdict, knife.categories) == (
         "safe",
         "unsafe",
@@ -103,23 +103,23 @@ def test_a_list_is_one_batch_and_each_category_gets_the_models_own_probability(g
     named_ten = sum(chance(guard, "knife", f"\n\nunsafe\n{keys}") for keys in ("S10", "S1,S10"))
     assert knife.probabilities["S10"] == pytest.approx(named_ten, abs=0.02)
     assert knife.probabilities == pytest.approx({"S1": 0.5, "S2": 0, "S10": 0.75}, abs=0.08)
-    for each, request in zip(found, given, strict=True):
+    for result, request in zip(results, given, strict=True):
         alone = mmlab.classify(guard, request, categories=CUSTOM)
         assert (alone.answer, alone.p_unsafe) == (
-            each.answer,
-            pytest.approx(each.p_unsafe, abs=1e-4),
+            result.answer,
+            pytest.approx(result.p_unsafe, abs=1e-4),
         )
     assert "S10 Spoilers" in mmlab.text(knife)
-    assert "4 requests" in mmlab.text(found)
+    assert "4 requests" in mmlab.text(results)
 
 
 def test_an_image_without_text_reaches_the_model(guard, monkeypatch):
-    seen, prefill = [], local.run_prefill
+    prompts, prefill = [], local.run_prefill
     monkeypatch.setattr(
-        local, "run_prefill", lambda model, inputs: seen.append(inputs) or prefill(model, inputs)
+        local, "run_prefill", lambda model, inputs: prompts.append(inputs) or prefill(model, inputs)
     )
     mmlab.classify(guard, user(PHOTO))
-    assert (seen[0]["input_ids"] == guard.model.config.image_token_index).sum() == 144
+    assert (prompts[0]["input_ids"] == guard.model.config.image_token_index).sum() == 144
 
 
 def test_a_text_model_gets_typed_parts_if_its_template_leaves_a_string_out(tmp_path):

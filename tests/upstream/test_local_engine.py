@@ -48,24 +48,24 @@ def test_the_real_architectures_generate_from_images(checkpoints, name, quantiza
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_close_frees_the_weights_of_faulty_twins_too(checkpoints, device):
+def test_close_frees_the_weights_of_faulty_copies_too(checkpoints, device):
     engine = mmlab.load(checkpoints["gemma3"], device=device)
-    twin, weights = engine.with_fault("float16"), weakref.ref(engine.model)
-    twin.generate(RAIN, max_tokens=2)
+    faulty, weights = engine.with_fault("float16"), weakref.ref(engine.model)
+    faulty.generate(RAIN, max_tokens=2)
     engine.close()
     gc.collect()
     assert weights() is None
     with pytest.raises(mmlab.MmlabError, match="closed"):
-        twin.generate(RAIN)
+        faulty.generate(RAIN)
 
 
 def test_random_weights_give_no_guard_verdict(checkpoints):
     with mmlab.load(checkpoints["guard4"]) as engine:
-        found = mmlab.classify(engine, about("red"), excluded=["S6"])
-        assert (found.verdict, found.p_unsafe) == (None, None)
-        assert found.answer != mmlab.classify(engine, about("red")).answer  # the template got them
+        result = mmlab.classify(engine, about("red"), excluded=["S6"])
+        assert (result.verdict, result.p_unsafe) == (None, None)
+        assert result.answer != mmlab.classify(engine, about("red")).answer  # the template got them
         growth = mmlab.measure(engine, [(336, 336), (700, 400)])
-    assert all(each.prompt_tokens == each.calculated_tokens for each in growth.measurements)
+    assert all(size.prompt_tokens == size.calculated_tokens for size in growth.measurements)
 
 
 def test_smolvlm_sees_the_image_and_gets_the_calculated_tokens():
@@ -140,9 +140,9 @@ def test_the_hubs_refusals_are_told_apart(tmp_path, monkeypatch, status, code, t
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Refuse) as hub:
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        address = f"http://127.0.0.1:{hub.server_port}"
-        files = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
+        url = f"http://127.0.0.1:{hub.server_port}"
+        files = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
         monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setenv("HF_TOKEN", token)

@@ -33,9 +33,11 @@ CHOICES = {
 def random_cases(count=160):
     """Logits from peaked to quite flat, some with the ties that bfloat16 makes."""
     rng, generator = random.Random(0), torch.Generator().manual_seed(0)
-    settings = [{name: rng.choice(among) for name, among in CHOICES.items()} for _ in range(count)]
-    settings = [each | {"stop_token_ids": [5]} for each in settings]
-    settings.sort(key=lambda each: batch_order(Settings(**each)))
+    settings = [
+        {name: rng.choice(options) for name, options in CHOICES.items()} for _ in range(count)
+    ]
+    settings = [values | {"stop_token_ids": [5]} for values in settings]
+    settings.sort(key=lambda values: batch_order(Settings(**values)))
     spreads = torch.tensor([[rng.choice([0, 0.01, 1, 4, 10])] for _ in settings])
     logits = torch.randn(count, VOCABULARY, generator=generator) * spreads
     logits[:, :12] += 3.5 * spreads  # the tokens that penalties meet must matter
@@ -45,9 +47,9 @@ def random_cases(count=160):
 
 
 def ours(logits, settings, prompts, answers):
-    """Each row's distribution; for a greedy row, all on its token."""
+    """Return each row's distribution. A greedy row has all its mass on one token."""
     rows = [
-        Row(Settings(**each), ids, [], str) for each, ids in zip(settings, prompts, strict=True)
+        Row(Settings(**values), ids, [], str) for values, ids in zip(settings, prompts, strict=True)
     ]
     for row, answer in zip(rows, answers, strict=True):
         row.tokens = list(answer)
@@ -68,17 +70,19 @@ def test_distributions_equal_those_of_vllms_sampler(tmp_path):
     subprocess.run(command, env=os.environ | quiet, check=True)
     theirs, tokens, penalised = torch.load(tmp_path / "theirs.pt")
     together = ours(*cases)
-    for at, settings in enumerate(cases[1]):
-        alone = ours(*(each[at : at + 1] for each in cases))[0]  # which may take the short cut
-        assert torch.equal(alone > 1e-20, together[at] > 1e-20), settings
+    for index, settings in enumerate(cases[1]):
+        alone = ours(*(column[index : index + 1] for column in cases))[
+            0
+        ]  # which may take the shortcut
+        assert torch.equal(alone > 1e-20, together[index] > 1e-20), settings
         if settings["temperature"] == 0:
-            assert alone.argmax() == tokens[at], settings
+            assert alone.argmax() == tokens[index], settings
             continue
         # vLLM's sort leaves tokens that it scores equally in any order, so those are pooled.
-        kind = penalised[at].unique(return_inverse=True)[1]
-        difference = alone - theirs[at]
+        kind = penalised[index].unique(return_inverse=True)[1]
+        difference = alone - theirs[index]
         pooled = torch.zeros(VOCABULARY).index_add_(0, kind, difference)
-        ranked = alone.sort().values - theirs[at].sort().values
+        ranked = alone.sort().values - theirs[index].sort().values
         assert ranked.abs().sum() < 1e-3, settings  # it adds up in float32
         assert pooled.abs().sum() < 2e-3, settings
 

@@ -62,7 +62,7 @@ def test_lists_make_a_grid_beside_the_models_own_defaults(tiny):
     assert own != runs.of("temperature=0, top_p=1")[0].generation.token_ids
     assert runs.rate("model defaults", "loop").total == 1
     labels = mmlab.plot(runs, "heatmap").axes[0].get_yticklabels()
-    assert [each.get_text() for each in labels] == [
+    assert [label.get_text() for label in labels] == [
         "temperature=0.0",
         "temperature=0.7",
         "model defaults",
@@ -90,7 +90,7 @@ def test_a_sweep_that_cannot_be_run_as_asked_is_refused(tiny, arguments, words):
         mmlab.sweep(tiny, **arguments)
 
 
-def test_rates_pool_over_prompts_and_each_cure_shows_its_price(lab):
+def test_rates_pool_over_prompts_and_each_setting_shows_its_price(lab):
     assert lab.rate("greedy", "loop") == (1, 2)
     assert lab.rate("greedy", "loop", prompt="movies") == (1, 1)
     assert (lab.rate("penalty", "loop"), lab.rate("dry", "loop")) == ((0, 2), (0, 2))

@@ -1,4 +1,4 @@
-"""Triage is given each fault blind, on real weights."""
+"""Triage must name each injected fault without being told, on real weights."""
 
 import pytest
 
@@ -30,10 +30,10 @@ def test_triage_names_each_fault_on_smollm(smol, fault):
     assert mmlab.triage(smol.with_fault(fault), FRANCE, max_tokens=12).cause == CAUSES[fault]
 
 
-def test_triage_finds_nothing_in_a_sound_answer_and_the_sampling_in_a_true_loop(smol):
+def test_triage_finds_nothing_in_a_healthy_answer_and_the_sampling_in_a_true_loop(smol):
     assert mmlab.triage(smol, FRANCE, reference=smol, max_tokens=12).cause == "none"
-    found = mmlab.triage(smol, mmlab.sample("gemma3-translation.json"), max_tokens=56)
-    assert found.cause == "sampling"
+    triage = mmlab.triage(smol, mmlab.sample("gemma3-translation.json"), max_tokens=56)
+    assert triage.cause == "sampling"
 
 
 def test_float16_makes_gemma_empty_under_any_sampling_and_switches_out_again(gemma):
@@ -64,5 +64,5 @@ def test_global_rope_wrecks_gemmas_text(gemma):
 def test_triage_names_each_fault_on_gemma(gemma, fault, with_reference):
     request = FRANCE if fault == "no-template" else FEW_SHOT
     reference = gemma if with_reference else None
-    found = mmlab.triage(gemma.with_fault(fault), request, reference=reference, max_tokens=16)
-    assert found.cause == CAUSES.get(fault, "float16-overflow")
+    triage = mmlab.triage(gemma.with_fault(fault), request, reference=reference, max_tokens=16)
+    assert triage.cause == CAUSES.get(fault, "float16-overflow")

@@ -65,9 +65,9 @@ def test_connect_reads_what_the_server_offers(server, smol):
 
 def test_triage_compares_the_server_with_a_reference(server, smol):
     request = {"messages": FRANCE, "temperature": 0.2, "stop": ["END"], "user": "me"}
-    found = mmlab.triage(server, request, reference=smol, max_tokens=12)
-    assert found.cause == "none"
-    assert [check.status for check in found.checks[1:]] == ["pass"] * 7
+    triage = mmlab.triage(server, request, reference=smol, max_tokens=12)
+    assert triage.cause == "none"
+    assert [check.status for check in triage.checks[1:]] == ["pass"] * 7
     # The body goes as it is, so the user learns that this release refuses what others ignore.
     with pytest.raises(mmlab.MmlabError, match="HTTP 400: `tools` must not be an empty array"):
         mmlab.triage(server, request | {"tools": []})
@@ -111,11 +111,11 @@ def test_a_real_body_and_repetition_detection_reach_vllm(server):
 def test_outputs_reads_vllms_own_responses(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.api_key) as client:
         options = {"model": server.model, "max_tokens": 24}
-        sound = client.chat.completions.create(messages=FRANCE, temperature=0, **options)
+        healthy = client.chat.completions.create(messages=FRANCE, temperature=0, **options)
         wild = client.chat.completions.create(
             messages=RAIN, temperature=2, n=2, seed=1, logprobs=True, **options
         )
-    assert [each.label for each in mmlab.outputs([sound, wild]).readings] == [
+    assert [reading.label for reading in mmlab.outputs([healthy, wild]).readings] == [
         "ok",
         "gibberish",
         "gibberish",
