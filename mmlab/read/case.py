@@ -11,7 +11,7 @@ from functools import reduce
 from typing import Any
 
 from mmlab.core import limits
-from mmlab.core.case import Case, Client, Log, Understood
+from mmlab.core.case import Case, Log, Understood
 from mmlab.core.deployment import FOR_PRINTING, Deployment
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.finding import Finding
@@ -20,9 +20,9 @@ from mmlab.core.log import format_traceback
 from mmlab.core.media import Image
 from mmlab.core.messages import join, say
 from mmlab.core.request import Request, user_turn
-from mmlab.core.secrets import HIDDEN, SECRET_FLAGS, Secrets, without_home
+from mmlab.core.secrets import SECRET_FLAGS, Secrets, without_home
 from mmlab.read.clips import fetch_medium, read_media
-from mmlab.read.flags import Launch, launch_of
+from mmlab.read.flags import Launch, launch_of, served_names
 from mmlab.read.log import as_picked_out, log_texts, read_log
 from mmlab.read.log_facts import NON_DEFAULT_ARGS
 from mmlab.read.paste import prose
@@ -34,7 +34,7 @@ from mmlab.read.paste.shell import Shell
 from mmlab.read.pasted import is_paste, is_raw_prompt, keeping_secrets, nothing_in, read_paste
 from mmlab.read.request import read_request
 from mmlab.read.serve import read_serve, without_secrets
-from mmlab.read.unknown import map_text, shown, unknowns_in
+from mmlab.read.unknown import map_text, shown
 
 _NO_LAUNCH = Launch(Deployment(""))
 _NO_CALL = Call(None)
@@ -174,29 +174,10 @@ def _logged_launch(log: Log, contents: Contents) -> Launch:
     return _NO_LAUNCH
 
 
-def _served_names(deployment: Deployment) -> tuple[str, ...]:
-    """Return the names by which a request may call the model, or none if one is not known."""
-    flags = deployment.other_flags
-    if deployment.typed_flags.keys() & {"served_model_name", "lora_modules", "config", ""}:
-        return ()
-    served, adapters = (
-        value if isinstance(value, list) else [value]
-        for value in (
-            flags.get("served_model_name") or deployment.model,
-            flags.get("lora_modules", []),
-        )
-    )
-    adapter_names = re.findall(
-        r"""(?m)^([^={]+)=|["']name["']: *["']([^"']+)""", "\n".join(map(str, adapters))
-    )
-    names = (*map(str, served), *(plain or in_json for plain, in_json in adapter_names))
-    return () if "config" in flags or not served[0] or "$" in served[0] else names
-
-
 def _fit(call: Call, launch: Launch) -> tuple[bool, bool, bool]:
     """Return whether a launch has the call's kind, its port and its model."""
     ports = launch.published_ports or [server_port(launch)]
-    is_named = call.model in _served_names(launch.deployment)
+    is_named = call.model in served_names(launch.deployment)
     return launch.deployment.offline == call.is_offline, call.port in ports, is_named
 
 
@@ -210,23 +191,6 @@ def _pair(requests: list[_Sent], launches: list[Launch]) -> list[tuple[_Sent, La
         pairs += [(sent, launch) for launch in launches if _fit(sent.call, launch) == max(scores)]
     unused = [launch for launch in launches if not any(launch is used for _, used in pairs)]
     return pairs + [(_Sent(), launch) for launch in unused]
-
-
-def _client(call: Call, launch: Launch) -> Client:
-    """Return the call's client, with its body's keys and whether it sends the server's key."""
-    client, body = call.client, call.body
-    if isinstance(body, Mapping) and not client.body_keys:
-        extra = body.get("extra_body") if client.sdk_keywords or client.route == "written" else None
-        keys = [*body, *extra] if isinstance(extra, Mapping) else list(body)
-        client = replace(
-            client,
-            body_keys=tuple(str(key) for key in keys if key != "extra_body" or extra is None),
-        )
-    if call.key is None or not launch.keys or HIDDEN in "".join([call.key, *launch.keys]):
-        return client
-    if call.key in launch.keys:
-        return replace(client, key_matches=True)
-    return client if unknowns_in([call.key, *launch.keys]) else replace(client, key_matches=False)
 
 
 def _published_ports(call: Call, launch: Launch) -> dict[int, int] | None:
@@ -293,11 +257,8 @@ def _build_case(
     deployment, notes = prose.fill_from_prose(
         _merge_by_priority(stated, started, named, from_request), contents.searched_text
     )
-    is_spelled = (
-        launch.flags
-        or launch.launcher != "other"
-        or any(NON_DEFAULT_ARGS in line for line in log.lines)
-    )
+    logs_its_flags = any(NON_DEFAULT_ARGS in line for line in log.lines)
+    shows_all_flags = launch.flags or launch.launcher != "other" or logs_its_flags
     reading = _understood(contents, log, sent, launch)
     symptom = prose.symptom_in(contents.words) or next(filter(None, contents.symptoms), None)
     return Case(
@@ -308,12 +269,12 @@ def _build_case(
         reading=replace(
             reading,
             assumed=(*reading.assumed, *notes),
-            served_names=_served_names(started) if is_spelled else (),
+            served_names=served_names(started) if shows_all_flags else (),
         ),
         prose=contents.searched_text,
         sent_part_types=sent.part_types,
         symptom=symptom,
-        client=_client(sent.call, launch),
+        client=sent.call.client_for(launch.keys),
         published_ports=_published_ports(sent.call, launch),
         unreadable_flags=launch.unreadable,
         input_findings=_input_findings(
@@ -331,12 +292,12 @@ def _without_secrets(case: Case, secrets: Secrets) -> Case:
     def hide_in_request(text: str) -> str:
         return text if text == case.deployment.model else secrets.hide_in_prompt(text)
 
-    served_names = map_text(case.reading.served_names, hide_in_request)
+    names = map_text(case.reading.served_names, hide_in_request)
     return replace(
         case,
         request=map_text(case.request, hide_in_request),
         deployment=without_secrets(case.deployment, secrets),
-        reading=replace(map_text(case.reading, hide), served_names=served_names),
+        reading=replace(map_text(case.reading, hide), served_names=names),
         prose=hide(case.prose),
         client=map_text(case.client, hide),
         unreadable_flags=map_text(case.unreadable_flags, hide),

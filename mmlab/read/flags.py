@@ -20,6 +20,7 @@ from mmlab.read.unknown import UNKNOWN, as_template, is_unknown, shown, unknowns
 _OBJECTS = ("mm_processor_kwargs", "limit_mm_per_prompt", "hf_overrides", "media_io_kwargs")
 _MODELLED = (*COUNTS, *_OBJECTS, "dtype", "chat_template_content_format")
 _MOST_WORDS = 1_000
+_ADAPTER_NAME = re.compile(r"""^([^={]+)=|["']name["']: *["']([^"']+)""")
 # These may have a value that the paste does not hold, and the verdict still stands.
 _MAY_BE_UNKNOWN = re.compile(
     r"host|port|uds|ssl_|root_path|download_dir|seed|served_model_name|uvicorn|.*log_|master_"
@@ -256,12 +257,30 @@ def launch_of(
         fitted["max_model_len"] = "auto"  # vLLM fits it to the KV cache
     keys = settings.get("api_key") or variables.get("VLLM_API_KEY") or []
     launch = _read_settings(shown(model), settings, flags)
+    other_flags = launch.deployment.other_flags | fitted
     return replace(
-        launch,
+        launch.with_settings(other_flags=other_flags, **_variable_settings(variables)),
         launcher=launcher,
         flags=tuple(map(_as_shown, flags)),
         environment={n: shown(value) for n, value in variables.items() if not is_secret_name(n)},
         keys=tuple(map(str, keys if isinstance(keys, list) else [keys])),
-    ).with_settings(
-        other_flags=launch.deployment.other_flags | fitted, **_variable_settings(variables)
     )
+
+
+def _as_list(value: Any) -> list[str]:
+    return [str(item) for item in (value if isinstance(value, list) else [value]) if item]
+
+
+def served_names(deployment: Deployment) -> tuple[str, ...]:
+    """Return the names by which a request may call the model, or none if one is not known."""
+    flags = deployment.other_flags
+    names = _as_list(flags.get("served_model_name") or deployment.model)
+    adapters = [_ADAPTER_NAME.search(adapter) for adapter in _as_list(flags.get("lora_modules"))]
+    has_unknown_names = (
+        deployment.typed_flags.keys() & {"served_model_name", "lora_modules", "config", ""}
+        or "config" in flags
+        or (flags.get("enable_lora") and not adapters)  # they may be loaded while it runs
+    )
+    if has_unknown_names or not names or "$" in names[0]:
+        return ()
+    return (*names, *(name[1] or name[2] for name in adapters if name))

@@ -34,6 +34,7 @@ _EVENTS = re.compile(
 _ABOUT_A_REQUEST = re.compile(r"(?i)request|prompt|completion|cmpl-|image|video|audio|media")
 _AT_EXIT = "died unexpectedly, shutting down client"  # vLLM issue 28838
 _FEW_LINES = 12
+_HEAD_CHARS = 4_000
 
 
 def _start_step(line: str) -> int | None:
@@ -171,6 +172,8 @@ def _has_stamps(lines: Sequence[Line]) -> bool:
 
 def looks_like_log(text: str) -> bool:
     """Return whether a text holds log lines, an error or collect_env's output."""
+    if _has_stamps(split_lines(text[:_HEAD_CHARS])):  # most logs show at once
+        return True
     lines = _lines_of(text, None)
     if _has_stamps(lines) or log_facts.collect_env_in([line.text for line in lines]):
         return True

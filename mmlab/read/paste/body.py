@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mmlab.core.case import Client
@@ -10,6 +10,7 @@ from mmlab.core.errors import MmlabError, clip
 from mmlab.core.finding import Finding
 from mmlab.core.media import Image
 from mmlab.core.messages import say
+from mmlab.core.secrets import HIDDEN
 from mmlab.read.file_names import IMAGE_ENDING
 from mmlab.read.images import read_image
 from mmlab.read.paste.local_files import MEDIA, modality_in
@@ -58,6 +59,28 @@ class Call:
     def model(self) -> str:
         named = self.body.get("model") if isinstance(self.body, Mapping) else None
         return named if isinstance(named, str) and not unknowns_in(named) else ""
+
+    def _body_keys(self) -> tuple[str, ...]:
+        if self.client.body_keys or not isinstance(self.body, Mapping):
+            return self.client.body_keys
+        body = dict(self.body)
+        is_raw_http = self.client.route == "http" and not self.client.sdk_keywords
+        if isinstance(body.get("extra_body"), Mapping) and not is_raw_http:
+            body |= body.pop("extra_body")  # the SDK merges it into the body
+        return tuple(map(str, body))
+
+    def _key_matches(self, server_keys: tuple[str, ...]) -> bool | None:
+        keys = [self.key or "", *server_keys]
+        if not self.key or not server_keys or any(HIDDEN in key for key in keys):
+            return None
+        if self.key in server_keys:
+            return True
+        return None if unknowns_in(keys) else False
+
+    def client_for(self, server_keys: tuple[str, ...]) -> Client:
+        """Return the client with its body's keys, and whether it sends one of these API keys."""
+        matches = self._key_matches(server_keys)
+        return replace(self.client, body_keys=self._body_keys(), key_matches=matches)
 
 
 def _refused_url(source: str) -> str:

@@ -19,7 +19,6 @@ from mmlab.read.paste.local_files import LocalFiles
 from mmlab.read.paste.manifest import manifest_launches, read_dockerfile, without_templates
 from mmlab.read.paste.pieces import Piece
 from mmlab.read.paste.prose import leads_to_answer, symptom_of_answer
-from mmlab.read.paste.script import read_script
 from mmlab.read.paste.shell import Command, Shell
 from mmlab.read.paste.sort import sort_text
 from mmlab.read.text import is_python, parse_value, parse_yaml, straighten
@@ -110,6 +109,8 @@ class Contents:
 
     def _add_scripts(self, sources: list[str]) -> None:
         """Read an issue's snippets as one script, since they share their names."""
+        from mmlab.read.paste.script import read_script  # slow to import, and often not needed
+
         sources = [source if is_python(source) else straighten(source) for source in sources]
         sources = [source for source in sources if not source.startswith("@")]
         valid = list(filter(is_python, sources))

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmlab.core.errors import MmlabError
 from mmlab.core.flags import all_specs
@@ -82,19 +82,24 @@ def _image(spec: Mapping[Any, Any], shell: Shell) -> str:
     return shell.expand(str(image))
 
 
-def _container(spec: Mapping[Any, Any], manifest: Any, shell: Shell) -> Container:
+class _Surroundings(NamedTuple):
+    """What the whole manifest tells about each of its containers."""
+
+    keys: set[Any]
+    vllm_image: str  # for a container that names none of its own
+
+
+def _container(spec: Mapping[Any, Any], around: _Surroundings, shell: Shell) -> Container:
     """Return a compose service's container, or a pod's, whose ports a Service maps."""
-    images = (_image(mapping, shell) for mapping in _mappings(manifest))
-    image = _image(spec, shell) or next(filter(is_vllm_image, images), OFFICIAL_IMAGE)
+    image = _image(spec, shell) or around.vllm_image
     unread = [str(key) for key in spec if not _CONTAINER_KEYS.fullmatch(str(key))]
     container = Container(image, unread=unread, has_unknown_ports=True)
-    top_keys = {key for mapping in _mappings(manifest) for key in mapping}
     # A spec that shows none of its surroundings was probably cut down for the paste.
-    if top_keys & {"services", "kind"} and "image" in spec and "ports" in spec:
+    if around.keys & {"services", "kind"} and "image" in spec and "ports" in spec:
         devices = _text({key: spec.get(key) for key in ("deploy", "resources")})
         has_own_key = bool(spec.keys() & {"runtime", "gpus", "devices"})
         container.has_gpu = has_own_key or bool(re.search(r"(?i)gpu|nvidia", devices))
-    if "services" in top_keys and isinstance(spec.get("ports"), list):
+    if "services" in around.keys and isinstance(spec.get("ports"), list):
         container.ports, container.has_unknown_ports = {}, False
         for mapping in spec["ports"]:
             container.publish(shell.expand(str(mapping)))
@@ -117,7 +122,7 @@ def _chart_launch(values: Mapping[Any, Any], shell: Shell) -> Launch:
     return in_container(launch, container)
 
 
-def _launch(spec: Mapping[Any, Any], manifest: Any, outer: Shell) -> Launch | None:
+def _launch(spec: Mapping[Any, Any], around: _Surroundings, outer: Shell) -> Launch | None:
     is_chart = any(key in spec for key in (*_EXTRA_KEYS, *_SETTINGS_KEYS, "modelURL"))
     is_kserve = "modelFormat" in spec or "storageUri" in spec
     if not (is_chart or is_kserve or any(key in spec for key in _WORD_KEYS)):
@@ -126,7 +131,7 @@ def _launch(spec: Mapping[Any, Any], manifest: Any, outer: Shell) -> Launch | No
     words = [word for key in _WORD_KEYS for word in _words(spec.get(key), shell)]
     if is_chart and not words:
         return _chart_launch(spec, shell)
-    container = _container(spec, manifest, shell)
+    container = _container(spec, around, shell)
     starts_with_flag = not words or is_flag(words[0])
     if starts_with_flag and (is_kserve or "huggingfaceserver" in container.image):
         return in_container(kserve_launch(words, shell), container)
@@ -165,7 +170,10 @@ def manifest_launches(manifest: Any, shell: Shell) -> list[Launch]:
         return [config_launch(manifest)]
     if isinstance(manifest, (list, tuple)) and not any(isinstance(i, dict) for i in manifest[:1]):
         manifest = {"args": list(manifest)}
-    launches = list(filter(None, (_launch(spec, manifest, shell) for spec in _mappings(manifest))))
+    specs = list(_mappings(manifest))
+    images = filter(is_vllm_image, (_image(spec, shell) for spec in specs))
+    around = _Surroundings({key for spec in specs for key in spec}, next(images, OFFICIAL_IMAGE))
+    launches = [launch for spec in specs if (launch := _launch(spec, around, shell))]
     if not launches and isinstance(manifest, Mapping) and isinstance(manifest.get("model"), str):
         launches = [_chart_launch(manifest, _shell(manifest, shell))]
     if not launches:

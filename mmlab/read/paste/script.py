@@ -178,6 +178,8 @@ class _Listener:
         given = _argument(call, "input")
         messages = list(map(_langchain_message, given if isinstance(given, list) else [given]))
         options = {name: value for name, value in client.keywords.items() if name not in _TRANSPORT}
+        if isinstance(options.get("extra_body"), dict):
+            options |= options.pop("extra_body")
         self._add(self._sdk_call(options | {"messages": messages}, call))
 
     def _http_body(self, call: Opaque) -> tuple[dict[str, Any], str | None, str] | None:

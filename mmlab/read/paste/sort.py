@@ -72,7 +72,8 @@ def _markdown_blocks(text: str) -> Iterator[_Block]:
 
     text = _CROWDED_FENCE.sub("\n```\n", textwrap.dedent(text))
     lines, taken = text.split("\n"), 0
-    for token in MarkdownIt("zero").enable(["fence", "blockquote", "list", "code"]).parse(text):
+    parser = MarkdownIt("zero").enable(["fence", "blockquote", "list", "code"]).disable("inline")
+    for token in parser.parse(text):
         if token.type == "fence" and token.map:
             yield _Block(_MARKUP.sub("", "\n".join(lines[taken : token.map[0]])), False)
             yield _Block(textwrap.dedent(token.content), True)
