@@ -131,8 +131,8 @@ def _read_call(call: Call, images: Any, forgiving: bool) -> _Sent:
 def _is_incomplete(call: Call) -> bool:
     """Return whether an invalid body may be a valid one, shortened or meant for another API."""
     is_for_other_api = call.client.url and "completions" not in call.client.url
-    has_gaps = re.search(r"Ellipsis|'(?:\.\.\.|…)'|'messages': \[\]", repr(call.body))
-    return bool(is_for_other_api or (has_gaps and call.client.route != "written"))
+    has_gaps = re.search(r"Ellipsis|'(?:\.\.\.|…)'", repr(call.body))
+    return bool(is_for_other_api or has_gaps)
 
 
 def _read_requests(contents: Contents, is_value: bool, images: Any, forgiving: bool) -> list[_Sent]:

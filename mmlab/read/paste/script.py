@@ -39,7 +39,7 @@ _PROCESS_CALLS = ("run", "Popen", "call", "check_call", "check_output", "system"
 _OTHER_LLM_CALLS = ("embed", "encode", "classify", "score", "reward", "beam_search")
 _BODY_KEYS = {"messages", "prompt", "prompt_token_ids"}
 _CHAT_OPTIONS = (*PROMPT_OPTIONS, "chat_template", "continue_final_message")
-_ONLY_READS = re.compile(r"print|display|copy|dumps?$|process_\w+_info|tqdm")
+_ONLY_READS = re.compile(r"print|display|copy|dumps?$|process_\w+_info|tqdm|apply_chat_template")
 _LANGCHAIN_ROLES = {"SystemMessage": "system", "HumanMessage": "user", "AIMessage": "assistant"}
 
 
@@ -71,12 +71,9 @@ def _is_template(value: Any) -> bool:
     return isinstance(value, Opaque) and value.name == "apply_chat_template"
 
 
-def _may_change_messages(call: Opaque) -> bool:
-    if hasattr(builtins, call.path) or _ONLY_READS.search(call.name) or "logg" in call.path:
-        return False
-    given = (*call.arguments, *call.keywords.values())
-    has_messages = any(isinstance(arg, list) and arg and _is_message(arg[0]) for arg in given)
-    return has_messages and not _is_template(call)
+def _only_reads(call: Opaque) -> bool:
+    is_builtin = hasattr(builtins, call.path)
+    return is_builtin or "logg" in call.path or bool(_ONLY_READS.search(call.name))
 
 
 def _langchain_message(value: Any) -> Any:
@@ -97,7 +94,7 @@ class _Listener:
         self._outer_shell = shell
         self._plain = self._script.budget.plain
         self._engine_settings: dict[str, Any] = {}
-        self._changers: list[str] = []  # imported functions that were handed the messages
+        self._changers: dict[str, None] = {}  # imported functions that were handed the messages
 
     def _add(self, call: Call, **client: Any) -> None:
         call = replace(call, body=self._plain(call.body), client=replace(call.client, **client))
@@ -313,8 +310,16 @@ class _Listener:
         ) or (call.name in _OTHER_LLM_CALLS and call.owner and call.owner.name == "LLM"):
             name = ".".join(call.path.split(".")[-2:])
             self._contents.unread.append(say("paste.other-api", name=name))
-        elif _may_change_messages(call) and call.name not in self._changers:
-            self._changers.append(call.name)
+        elif not _only_reads(call):
+            self._note_changes(call)
+
+    def _note_changes(self, call: Opaque) -> None:
+        """Note the lists that an imported function may fill, or whose messages it may change."""
+        for argument in (*call.arguments, *call.keywords.values()):
+            if argument == []:
+                argument.append(Opaque(call.source))
+            elif isinstance(argument, list) and _is_message(argument[0]):
+                self._changers[call.name] = None
 
     def _add_unsent(self) -> None:
         """Add the request of a fragment that builds one and leaves out the call."""
