@@ -199,6 +199,7 @@ def test_nothing_is_dropped_or_repaired_in_silence(paste, remark):
         f'ARGS=(--port 8000\n  --seed 1)\n{SERVE} "${{ARGS[@]}}"',
         f"{CURL} -sSN --max-time 9 -o out.json -w '%{{http_code}}' -d '{JSON}' | jq .",
         f"{SERVE}\ncurl localhost:8000/health",
+        f"[Unit]\nDescription=Our own server\n[Service]\nExecStart={SERVE}\nRestart=always",
         f"docker run -itd --rm --runtime nvidia --gpus all -v a:/b --ipc=host -p 8000:8000 {DOCKER}",
         f"docker run --device /dev/kfd --network=host {DOCKER}",
         f"docker run -p 8000:8000 vllm/vllm-openai-cpu --model {MODEL}",

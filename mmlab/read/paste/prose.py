@@ -71,6 +71,7 @@ _BOILERPLATE = r"(?m)^[ \t]*(?:[-*] \[[ xX]\].*|_No response_|[-=*_`>]*|(?:#|//)
 _READ_ELSEWHERE = (
     r"`[^`\n]{0,200}?(?:vllm serve|-m vllm\.|docker run|curl)[^`]*`"
     r"|(?<![\w-])[\w-]{1,80}\.(?:py|sh|ya?ml|json|log)\b|(?m:^[ \t]*\d\.)"
+    r"|(?m:^(?:\[(?:Unit|Service|Install)\]|Description=.*)$)"  # of a systemd unit
 )
 _ANSWER_CHARS = 4000
 
