@@ -70,7 +70,7 @@ def test_an_apostrophe_in_a_quoted_body_is_text():
 
 def test_a_file_that_the_shell_encodes_is_an_image_of_unknown_size():
     image = """{"type":"image_url","image_url":{"url":"data:image/png;base64,'$(base64 -w 0 a.png)'"}}"""
-    text = f"""curl {URL} -d '{{"model":"{GEMMA}","messages":[{{"role":"user","content":[{image}]}}]}}'"""
+    text = f"""curl {URL} --json '{{"model":"{GEMMA}","messages":[{{"role":"user","content":[{image}]}}]}}'"""
     found = mmlab.diagnose(text, vllm="0.35.0", gpu="L4")
     assert ([str(each) for each in found.request.images], found.codes) == (["of unknown size"], ())
 
@@ -204,7 +204,7 @@ def url_part(url):
 )
 def test_an_image_that_vllm_cannot_take_is_the_cause(part, code):
     body = json.dumps({"model": GEMMA, "messages": [{"role": "user", "content": [part]}]})
-    assert mmlab.diagnose(f"curl {URL} -d '{body}'", vllm="0.35.0", gpu="L4").codes == (code,)
+    assert mmlab.diagnose(f"curl {URL} --json '{body}'", vllm="0.35.0", gpu="L4").codes == (code,)
 
 
 def test_a_traceback_that_lost_its_indents_is_no_script():
