@@ -152,3 +152,9 @@ def test_the_sentences_of_a_triage_and_a_recommendation_come_from_the_catalogue(
     ]
     assert triage.cause == "attention-config"
     assert [sentence for sentence in sentences if not isinstance(sentence, Text)] == []
+
+
+def test_a_report_names_the_injected_fault():
+    engine = mmlab.replay().with_fault("global-rope")
+    (runs,) = mmlab.report(mmlab.sweep(engine, mmlab.sample("gemma3-translation.json"))).results
+    assert runs.basis.versions[-1] == "fault: global-rope"

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.messages import say
+from mmlab.core.messages import fixed, say
 from mmlab.core.progress import Report, silent
 from mmlab.core.request import Request
 from mmlab.core.result import Basis, Result
@@ -77,7 +77,8 @@ def with_faults(basis: Basis, faults: tuple[str, ...]) -> Basis:
     if unknown := [fault for fault in faults if fault not in FAULTS]:
         raise MmlabError(f"Unknown fault {clip(unknown[0])}. Choose from: {', '.join(FAULTS)}.")
     basis = with_notes(basis, *(FAULTS[fault] for fault in faults))
-    return replace(basis, versions=(*basis.versions, *(f"fault: {fault}" for fault in faults)))
+    names = (say("engines.fault", name=fixed(fault)) for fault in faults)
+    return replace(basis, versions=(*basis.versions, *names))
 
 
 def report_part(report: Report, done: int, size: int, total: int) -> Report:
