@@ -10,7 +10,6 @@ use each of the catalogue's wordings.
 import ast
 import json
 import re
-import subprocess
 import sys
 import warnings
 from collections import defaultdict
@@ -18,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import uv
+from wheel_source import SOURCES, unpacked
 
 from mmlab.core import known_errors as known
 
@@ -62,16 +61,6 @@ class Site(NamedTuple):
     file: str
     scope: str
     message: str  # with {} for each part that is only known at run time
-
-
-def unpacked(package: str, version: str, folder: Path) -> Path:
-    target = folder / f"{package}-{version}"
-    if not target.is_dir():
-        install = [uv.find_uv_bin(), "pip", "install", "--target", target, "--no-cache"]
-        wheel = ["--no-deps", "--only-binary", ":all:", "--python-version", "3.12"]
-        platform = ["--python-platform", "x86_64-manylinux_2_35"]
-        subprocess.run([*install, *wheel, *platform, f"{package}=={version}"], check=True)
-    return target / package
 
 
 def wording(node: ast.expr, names: dict[str, str]) -> str:
@@ -175,6 +164,6 @@ def write_wordings(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    sources = Path(sys.argv[1]) if sys.argv[1:] else ROOT / "build" / "sources"
+    sources = Path(sys.argv[1]) if sys.argv[1:] else SOURCES
     write_sites(sources)
     write_wordings(sources)

@@ -1,4 +1,4 @@
-"""Runs inside one vLLM release, and prints what its own parser takes. See record_flags.py.
+"""Run inside one vLLM release, and print what its own parser takes. See record_flags.py.
 
 Its input, on stdin, is JSON with `forms` (sample values by name) and `commands` (lists of words).
 """
@@ -29,9 +29,11 @@ def takes(parse: Any, *arguments: Any) -> bool:
 def describe(parser: Any, action: argparse.Action, forms: dict[str, str]) -> dict[str, Any]:
     tried = forms if action.nargs != 0 else {}
     return {
-        "spellings": [s for s, each in parser._option_string_actions.items() if each is action],
+        "spellings": [
+            text for text, owner in parser._option_string_actions.items() if owner is action
+        ],
         "nargs": action.nargs,
-        "choices": sorted(str(each) for each in action.choices or ()),
+        "choices": sorted(str(choice) for choice in action.choices or ()),
         "forms": [name for name, text in tried.items() if takes(parser._get_value, action, text)],
     }
 
@@ -47,9 +49,11 @@ def main() -> None:
     parameters = inspect.signature(find("LLM", "entrypoints.llm").__init__).parameters
     answer = {
         "flags": [
-            describe(serve, each, asked["forms"]) for each in serve._actions if each.option_strings
+            describe(serve, action, asked["forms"])
+            for action in serve._actions
+            if action.option_strings
         ],
-        "keywords": sorted({*parameters, *(each.name for each in fields)} - {"self", "kwargs"}),
+        "keywords": sorted({*parameters, *(field.name for field in fields)} - {"self", "kwargs"}),
         "accepted": [takes(parser.parse_args, ["serve", *words]) for words in asked["commands"]],
     }
     print(f"\n{json.dumps(answer)}", flush=True)

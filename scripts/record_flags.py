@@ -1,4 +1,4 @@
-"""Asks each vLLM release's own parser what it takes, and writes mmlab/core/flag_table.json.
+"""Ask each vLLM release's own parser what it takes, and write mmlab/facts/flags.json.
 
 It also tries the command lines in tests/data/parser-verdicts.json on each parser, and notes there
 which releases accept them. Each release's answer is kept in mmlab's cache, so a second run asks
@@ -26,26 +26,34 @@ VERDICTS = Path(__file__).parents[1] / "tests" / "data" / "parser-verdicts.json"
 VALUES = {0: "none", None: "one", 1: "one", "?": "optional", "+": "many", "*": "many"}
 
 
-def ask_parser(release: str, commands: list[str]) -> dict[str, Any]:
-    """`commands` are what follows `vllm serve`."""
+def run_in_release(release: str, probe: Path, question: Any) -> Any:
+    """Run a script inside a release, with JSON on stdin, and return the JSON that it prints."""
     installed = front_end(*installable(release), "", silent)
-    question = {"forms": FORMS, "commands": [shlex.split(each) for each in commands]}
     with tempfile.TemporaryDirectory() as scratch:
         own = {
             "PYTHONPATH": ":".join(map(str, (*installed.path, HARNESS))),
             "HF_HUB_OFFLINE": "1",
             "VLLM_PLUGINS": "",
             "VLLM_CACHE_ROOT": scratch,
+            "VLLM_HOST_IP": "127.0.0.1",
+            "OMP_NUM_THREADS": "1",
+            "VLLM_NO_USAGE_STATS": "1",
             "CUDA_VISIBLE_DEVICES": "",
         }
         printed = subprocess.check_output(
-            [installed.python, PROBE],
+            [installed.python, probe],
             input=json.dumps(question),
             text=True,
             cwd=scratch,
             env=child_environment(own, ("VLLM_", "PYTHONDONTWRITEBYTECODE")),
         )
-    answer = json.loads(printed.splitlines()[-1])
+    return json.loads(printed.splitlines()[-1])
+
+
+def ask_parser(release: str, commands: list[str]) -> dict[str, Any]:
+    """Return a release's flags, and which of `commands` (what follows `vllm serve`) it accepts."""
+    question = {"forms": FORMS, "commands": [shlex.split(command) for command in commands]}
+    answer = run_in_release(release, PROBE, question)
     return answer | {"accepted": dict(zip(commands, answer["accepted"], strict=True))}
 
 
@@ -59,14 +67,14 @@ def kept_answer(release: str, commands: list[str]) -> dict[str, Any]:
 
 
 def entry_of(flag: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A flag's name and its fields in the table, without those at their defaults."""
-    long = next(each for each in flag["spellings"] if each.startswith("--"))
-    others = [each for each in flag["spellings"] if each != long]
+    """Return a flag's name and its fields in the table, without those at their defaults."""
+    long = next(spelling for spelling in flag["spellings"] if spelling.startswith("--"))
+    others = [spelling for spelling in flag["spellings"] if spelling != long]
     negations = ("--no-", "--enable-", "--disable-") if flag["nargs"] == 0 else ()
     entry = {
         "values": VALUES[flag["nargs"]],
-        "aliases": [each for each in others if not each.startswith(negations)],
-        "off": [each for each in others if each.startswith(negations)],
+        "aliases": [other for other in others if not other.startswith(negations)],
+        "off": [other for other in others if other.startswith(negations)],
         "choices": flag["choices"],
         "forms": [] if "word" in flag["forms"] else flag["forms"],
     }
@@ -83,7 +91,7 @@ def write_table(answers: dict[str, dict[str, Any]]) -> None:
             "dotted": answer["accepted"]["m --limit-mm-per-prompt.image 1"],
             "model_flag": answer["accepted"]["--model m"],
             "gone": sorted(last_flags.keys() - flags.keys()),
-            "flags": {name: each for name, each in flags.items() if last_flags.get(name) != each},
+            "flags": {name: new for name, new in flags.items() if last_flags.get(name) != new},
             "keywords_added_or_gone": sorted(keywords ^ last_keywords),
         }
         rows.append(json.dumps(row, separators=(",", ":")))
@@ -96,7 +104,7 @@ def main() -> None:
     answers = {release: kept_answer(release, commands) for release in matrix_releases()}
     write_table(answers)
     accepted_by = {
-        command: " ".join(name for name, each in answers.items() if each["accepted"][command])
+        command: " ".join(name for name, answer in answers.items() if answer["accepted"][command])
         for command in commands
     }
     VERDICTS.write_text(json.dumps(accepted_by, indent=1) + "\n")

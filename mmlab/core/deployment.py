@@ -122,13 +122,11 @@ class Deployment:
         return cls(model, other_flags=other, typed_flags=typed, **known)
 
     def flags(self) -> dict[str, Any]:
-        """The flags that differ from vLLM's defaults, by vLLM's names."""
-        default = Deployment(self.model)
+        """Return the flags that differ from vLLM's defaults, by vLLM's names."""
         chosen = {
-            _FLAG_NAMES.get(each.name, each.name): getattr(self, each.name)
-            for each in fields(self)
-            if each.name not in _NOT_FLAGS
-            and getattr(self, each.name) != getattr(default, each.name)
+            _FLAG_NAMES.get(name, name): value
+            for name, value in vars(self).items()
+            if name not in _NOT_FLAGS and value != _DEFAULTS[name]
         }
         return chosen | {n: value for n, value in self.other_flags.items() if n not in chosen}
 
@@ -167,10 +165,12 @@ class Deployment:
         return replace(self, other_flags=other_flags, **own)
 
     def without(self, flag: str) -> "Deployment":
-        """Return this deployment without a flag that has no field of its own."""
-        other = {name: value for name, value in self.other_flags.items() if name != flag}
+        """Return this deployment without a flag, which is then not printed either."""
         typed = {name: words for name, words in self.typed_flags.items() if name != flag}
-        return replace(self, other_flags=other, typed_flags=typed)
+        if flag in _NOT_FLAGS:
+            return self
+        other = {name: value for name, value in self.other_flags.items() if name != flag}
+        return self.changed(other_flags=other, typed_flags=typed, **{flag: None})
 
     def command(self) -> str:
         """Return the `vllm serve` command, with every flag and variable that was given."""

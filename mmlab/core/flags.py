@@ -110,6 +110,11 @@ def all_specs() -> dict[str, Spec]:
     return {name: spec for parser in parsers() for name, spec in parser.specs.items()}
 
 
+def has_flag(name: str, vllm: str | None) -> bool:
+    """Return whether a release has a flag or, if it was not recorded, may have it."""
+    return any(name in parser.specs for parser in parsers_for(vllm))
+
+
 def flag_names() -> frozenset[str]:
     return frozenset(all_specs())
 

@@ -72,10 +72,7 @@ class Release:
     has_160_gib_tier: bool = False
     raises_default_batch: bool = False  # to the declared largest item of a bidirectional model
     caps_default_batch: bool = False  # at max_num_seqs × max_model_len
-    has_performance_mode: bool = False  # "throughput" doubles the default batch and sequences
     gb10_is_small: bool = False
-    has_interleave_flag: bool = False
-    has_encoder_cache_flag: bool = False
     # config.py, get_limit_per_prompt
     default_image_limit: int = 1
     # entrypoints/chat_utils.py: in the string format, an image without text gets a newline too
@@ -152,6 +149,9 @@ class Release:
     # a second time, and releases to 0.11.2 read the tokenizer's all_special_tokens_extended.
     breaks_with_transformers: str = ">=5"
     also_runs_with_transformers: str = ""  # as the matrix's real runs show
+    # The day as of which its dependencies are installed, if that is not its date. The transformers
+    # with which some releases serve Gemma 3 came out a few days after them.
+    dependencies_date: str = ""
     # The transformers of the release's day, where it matters to a formula.
     transformers: str = "4.50"
     families: tuple[str, ...] = ("gemma3", "qwen2")  # those whose formulas hold for it
@@ -185,10 +185,10 @@ Rules = TypeVar("Rules", Release, MemoryRules, TransformersRules)
 
 def _changed(rules: Rules, changes: dict[str, Any]) -> Rules:
     """Return the rules after a row of the table. A list adds to the earlier one."""
-    values = {
-        name: (*getattr(rules, name), *value) if isinstance(value, list) else value
-        for name, value in changes.items()
-    }
+    values = dict(changes)
+    for name, value in changes.items():
+        if isinstance(value, list):
+            values[name] = (*getattr(rules, name), *value)
     return replace(rules, **values) if values else rules
 
 
@@ -270,9 +270,9 @@ def find_release(text: str | None) -> tuple[Release, tuple[Text, ...]]:
 
 
 def installable(text: str | None) -> tuple[str, str | None]:
-    """Return the version to install for `text`, and its date if the table has it."""
+    """Return the version to install for `text`, and the date of its dependencies if it is known."""
     release, _ = find_release(text)
     version = parse_version(text, "vllm") if text and text[-1:].isdigit() else release.version
     if version > NEWEST.version and not version.is_prerelease:
         return str(version), None
-    return release.name, release.date
+    return release.name, max(release.date, release.dependencies_date)

@@ -1,243 +1,174 @@
-"""A command's flags, against what the release's own parser takes."""
+"""Checks a serve command: each flag, value, variable, version and GPU that it gives.
 
-import difflib
-import json
-import re
-from collections.abc import Iterable, Iterator, Sequence
+A piece is checked, or is listed in facts/flag_effects.toml as unable to change the verdict, or is
+named in a not-checked finding.
+"""
+
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-from mmlab.core import known_errors as known
-from mmlab.core.case import Case, Flag, Understood
-from mmlab.core.deployment import Deployment
-from mmlab.core.errors import MmlabError, clip
-from mmlab.core.finding import Finding, finding, not_checked
-from mmlab.core.flags import Parser, Spec, all_specs, long_flag, parsers, parsers_for
-from mmlab.core.messages import say
-from mmlab.core.releases import parse_version
-from mmlab.core.secrets import HIDDEN
-from mmlab.models.registry import find_model
-from mmlab.read.flags import flag_name, launch_of, settings_of
-from mmlab.simulate.server import Server, releases_for
+from mmlab.core.case import Case, Flag
+from mmlab.core.deployment import VARIABLES, Deployment
+from mmlab.core.errors import MmlabError
+from mmlab.core.finding import Change, Finding, not_checked
+from mmlab.core.flag_effects import cannot_matter
+from mmlab.core.flags import all_specs, long_flag, parsers_for, read_value
+from mmlab.core.messages import Text, say
+from mmlab.core.releases import NEWEST, RELEASES, Release, find_release, vllm_version
+from mmlab.read.flags import flag_name, launch_of, settings_of, split_flags
+from mmlab.simulate.command.features import check_features, check_prompt_format, usual_parsers
+from mmlab.simulate.command.flags import check_flags, missing_flag, refused_value, unlisted_pieces
+from mmlab.simulate.command.parallelism import check_parallelism
+from mmlab.simulate.command.quantization import check_quantization
+from mmlab.simulate.command.refusal import listed, refusal, short
+from mmlab.simulate.command.syntax import Mistake, has_value, mistakes, possible_parsers
+from mmlab.simulate.command.variables import check_variables, refused_variable
+from mmlab.simulate.command.versions import check_versions, unsupported_model
+from mmlab.simulate.server import Server
 
-_FORMS = {
-    "whole": r"\+?\d[\d_]*",
-    "negative": r"-\d+",
-    "fraction": r"-?(?:\d*\.\d+|\d+\.|[\d.]+[eE]-?\d+)",
-    "suffix": r"\d+(?:\.\d+)?[kKmMgGtT]",
-    "auto": "auto",
-    "AUTO": "(?i:auto)",
-    "None": "None|",
-    "pairs": r"\w+=\d+(?:, ?\w+=\d+)*",
-}
-_SYNONYMS = {
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "fp32": "float32",
-    "--tp": "--tensor-parallel-size",
-    "--tp-size": "--tensor-parallel-size",
-    "--context-length": "--max-model-len",
-}
+__all__ = ["cannot_matter", "check_command", "check_deployment", "unsupported_model"]
 
 
-class Refusal(NamedTuple):
-    why: str  # follows the release's name
-    meant: Flag | None  # the same in a form that can be read; None leaves it out
-    is_certain: bool = True  # a plugin or a fork may add flags and choices
-    is_name: bool = False  # the name is at fault, not the value
-
-
-def _form(text: str) -> str:
-    if text.lstrip().startswith(("{", "[")):
-        try:
-            json.loads(text)
-        except (ValueError, RecursionError):
-            return "python"
-        return "json"
-    return next((form for form, pattern in _FORMS.items() if re.fullmatch(pattern, text)), "word")
-
-
-def _nearest(typed: str, choices: Sequence[str], cutoff: float = 0.8) -> str | None:
-    if _SYNONYMS.get(typed) in choices:
-        return _SYNONYMS[typed]
-    return next(iter(difflib.get_close_matches(typed[:80], choices, 1, cutoff)), None)
-
-
-def _takes(spec: Spec) -> str:
-    if "json" in spec.forms or "pairs" in spec.forms:
-        return "JSON" if "json" in spec.forms else "key=value pairs"
-    return "a number" if "fraction" in spec.forms else "a whole number"
-
-
-def _value_refusal(flag: Flag, spec: Spec) -> Refusal | None:
-    name, value = long_flag(spec.name), flag.values[0] if flag.values else None
-    if value is None:
-        needs_one = spec.values == "one"
-        return Refusal(f"needs a value after {name}.", None) if needs_one else None
-    if spec.values == "none":
-        return Refusal(f"takes no value after {name}.", flag)
-    if spec.values != "many" and len(flag.values) > 1:
-        return Refusal(f"takes one value after {name}.", replace(flag, values=(value,)))
-    if re.search(r"\$|^\{[^:]*\}$", value) or HIDDEN in value:  # its real value is not here
-        return None
-    if spec.choices and value not in spec.choices and value.lower() not in spec.choices:
-        near = _nearest(value.lower().removeprefix("torch."), spec.choices)
-        why = f"takes no {clip(value)} for {name}, only {', '.join(spec.choices[:12])}"
-        why += " and others." if len(spec.choices) > 12 else "."
-        is_certain = bool(near) or spec.name in ("dtype", "chat_template_content_format")
-        return Refusal(why, replace(flag, values=(near,)) if near else None, is_certain)
-    form = _form(value)
-    knows_objects = "json" in spec.forms or "pairs" in spec.forms
-    is_config = spec.name.endswith("_config")  # these have parsers of their own
-    if (
-        not spec.forms
-        or form in spec.forms
-        or (is_config and not (knows_objects and form == "python"))
-    ):
-        return None
-    why = f"takes {_takes(spec)} for {name}, not {clip(value)}."
-    is_readable = form in ("json", "python", "pairs", "suffix")
-    digits = re.sub(r"[,_]|\.0$", "", value)
-    if digits.isdigit() and "whole" in spec.forms and not knows_objects:
-        return Refusal(why, replace(flag, values=(digits,)))
-    return Refusal(why, flag if is_readable else None)
-
-
-def _span(name: str) -> str:
-    having = [each.release for each in parsers() if name in each.specs]
-    if having[-1] == parsers()[-1].release:
-        return f"which came in {having[0]}"
-    return f"which {having[-1]} was the last to have"
-
-
-def _name_refusal(flag: Flag, spelling: str, parser: Parser) -> Refusal:
-    name, _ = flag_name(spelling)
-    if name in parser.specs:  # another release's spelling, such as --disable-chunked-prefill
-        return Refusal(f"has no {spelling}.", flag, is_name=True)
-    if name in all_specs():
-        return Refusal(f"has no {spelling}, {_span(name)}.", None, is_name=True)
-    near = _nearest(spelling, list(parser.spellings))
-    meant = near and replace(flag, spelling=near + "".join(flag.spelling.partition(".")[1:]))
-    return Refusal(f"has no {spelling}.", meant or None, bool(near), is_name=True)
-
-
-def _keyword_refusal(flag: Flag, parser: Parser) -> Refusal | None:
-    if flag.spelling in parser.keywords:
-        return None
-    why = f"has no keyword {flag.spelling} in LLM(...)."
-    if any(flag.spelling in each.keywords for each in parsers()):
-        return Refusal(why, None, is_name=True)
-    near = _nearest(flag.spelling, sorted(parser.keywords))
-    return Refusal(why, replace(flag, spelling=near) if near else None, bool(near), is_name=True)
-
-
-def refusal_of(flag: Flag, launcher: str, parser: Parser) -> Refusal | None:
-    key, dot, _ = flag.spelling.partition(".")
-    spelling = key.replace("_", "-")
-    if not spelling.startswith("-"):
-        return _keyword_refusal(flag, parser) if launcher == "LLM" else None
-    if launcher == "other" or re.match(r"-O", spelling):
-        return None
-    found = parser.completions(spelling)
-    if len(found) > 1:
-        why = f"cannot tell whether {spelling} means {' or '.join(found[:4])}."
-        return Refusal(why, None, is_name=True)
-    if not found:
-        return _name_refusal(flag, spelling, parser)
-    if found == ["--model"] and launcher == "vllm serve" and not parser.takes_model_flag:
-        return Refusal("takes the model right after `vllm serve`, not as --model.", flag)
-    if dot:
-        return None if parser.takes_dotted_keys else Refusal("takes no dotted keys.", flag)
-    return _value_refusal(flag, parser.spellings[found[0]])
-
-
-def refusals(reading: Understood, vllm: str | None) -> Iterator[tuple[Flag, Refusal]]:
-    """Between two recorded releases, only what both refuse. Outside them, or with no release
-    given, only what all refuse is certain."""
-    sides = parsers_for(vllm) if vllm and re.match(r"v?0\.([89]|[12]\d|3[0-5])\b", vllm) else ()
-    for flag in reading.flags:
-        asked = (refusal_of(flag, reading.launcher, each) for each in sides or parsers()[::-1])
-        if (first := next(asked)) is None:
-            continue
-        if all(asked):
-            is_old = bool(vllm) and not sides  # its flags were never recorded
-            yield flag, first._replace(is_certain=first.is_certain and not is_old)
-        elif not sides and not (vllm and re.search(r"\d\.\d", vllm)):
-            yield flag, first._replace(is_certain=False)
-
-
-def mended(deployment: Deployment, flag: Flag, meant: Flag | None) -> Deployment:
-    """As if the flag had been typed as it was meant, or not at all."""
-    name, _ = flag_name(flag.spelling)
-    if meant == flag:
+def _as_meant(deployment: Deployment, mistake: Mistake) -> Deployment:
+    """Return the deployment as if the flag had been typed as it was meant, or not at all."""
+    if mistake.meant == mistake.flag:
         return deployment
-    deployment = deployment.without(name)
+    deployment = deployment.without(flag_name(mistake.flag.spelling)[0])
     try:
-        return launch_of(settings_of([meant] if meant else [])).deployment.over(deployment)
+        settings = settings_of([mistake.meant] if mistake.meant else [])
+        return launch_of(settings).deployment.over(deployment)
     except MmlabError:  # a mistyped --model without its value
         return deployment
 
 
-# vLLM has had these exactly since their formulas hold. It had the other families earlier.
-_SINCE_THEIR_FORMULA = ("llama4", "gemma4", "qwen3", "qwen35")
-
-
-def too_old(deployment: Deployment) -> Finding | None:
-    """For a case that could not be calculated. A development build may already have the model."""
-    try:
-        model, version = find_model(deployment.model), parse_version(deployment.vllm or "", "vllm")
-    except MmlabError:
+def _correction(mistake: Mistake, deployment: Deployment) -> Text | None:
+    """Return the step that corrects a mistake, where it is clear what was meant."""
+    flag, meant = mistake.flag, mistake.meant
+    if meant is None:
+        return (
+            None if flag.spelling.startswith("-") else say("command.leave-out", flag=flag.spelling)
+        )
+    if not flag.spelling.startswith("-"):
+        return say("command.write", meant=meant.spelling, typed=flag.spelling)
+    name, _ = flag_name(meant.spelling)
+    if name == "model":
+        return say("command.write-model", model=deployment.model)
+    value = read_value(deployment.flags().get(name))
+    if value is None and meant != flag:  # its value is the default, or is not in the paste
+        return say("command.write", meant=short(meant), typed=short(flag))
+    if value is None or str(value).startswith("{") != isinstance(value, dict):  # unreadable
         return None
-    if model.family.key not in _SINCE_THEIR_FORMULA or version.is_prerelease:
+    words = deployment.spell({name: value})
+    return (
+        say("command.write", meant=words, typed=short(flag))
+        if words
+        else say("command.leave-out", flag=short(flag))
+    )
+
+
+def _mistake_finding(mistake: Mistake, deployment: Deployment, is_certain: bool) -> Finding:
+    spelling = mistake.flag.spelling
+    details = {"evidence": say("command.typed", flag=short(mistake.flag))}
+    if mistake.is_unknown and spelling.startswith("-"):
+        details["error"] = say("vllm.unknown-flag", flag=spelling)
+    step = _correction(mistake, deployment)
+    if step is None:
+        details["fix"] = say("command.correct-it", flag=spelling)
+    changes = [Change(step)] if step else []  # the deployment has the change already
+    return refusal("flag-refused", mistake.why, *changes, is_certain=is_certain, **details)
+
+
+def _check_syntax(case: Case) -> tuple[Deployment, dict[str, Finding]]:
+    """Return the deployment as it was meant, and the findings of the parser by flag."""
+    deployment, reading, findings = case.deployment, case.reading, {}
+    is_in_table = RELEASES[0].version <= vllm_version(deployment.vllm) <= NEWEST.version
+    for mistake in mistakes(reading.flags, reading.launcher, parsers_for(deployment.vllm)):
+        if mistake.is_unknown and not (mistake.meant and is_in_table):
+            continue  # check_deployment names it, for whichever release a fix tries
+        everywhere = mistakes([mistake.flag], reading.launcher, possible_parsers(deployment.vllm))
+        is_certain = is_in_table and any(everywhere)
+        deployment = _as_meant(deployment, mistake)
+        name, _ = flag_name(mistake.flag.spelling)
+        findings[name] = _mistake_finding(mistake, deployment, is_certain)
+    return deployment, findings
+
+
+def _field_finding(flag: Flag, deployment: Deployment, release: Release) -> Finding | None:
+    """Return the finding for a typed flag whose value the deployment has changed or left out."""
+    name, _ = flag_name(flag.spelling)
+    if name in deployment.other_flags or name not in all_specs():
         return None
-    first = releases_for(model)[0]
-    if version >= first.version:
+    flags = deployment.flags()
+    if name not in flags and (missing := missing_flag(name, deployment, release)):
+        return missing
+    if len(flag.values) != 1 or not has_value(flag):
         return None
-    message = f"vLLM {deployment.vllm} does not know {model.family.title}."
-    fix = f"Upgrade to vLLM {first.name} or later."
-    return finding("model-unsupported", message, fix=fix, outcome="error")
+    is_word = flag.spelling.startswith("-") and all_specs()[name].choices
+    is_left_out = name not in flags and name not in deployment.typed_flags
+    value = flag.values[0] if is_word or is_left_out else flags.get(name)
+    return refused_value(name, value, deployment, release)
 
 
-def who_knows(architecture: str) -> str:
-    """A sentence on the surveyed releases whose registry has an architecture."""
-    surveyed = known.releases()["surveyed"]
-    having = known.releases()["architectures"].get(architecture)
-    if not having:
-        return f"Even vLLM {surveyed[-1]} has no multimodal {architecture}."
-    if surveyed[-1] not in having:
-        return f"vLLM {having[-1]} has it, and later releases have dropped it."
-    return f"vLLM {having[0]} and later have it."
+def _check_fields(case: Case, findings: dict[str, Finding]) -> Deployment:
+    """Add the findings for what has a field in the deployment, and return it without those."""
+    deployment, (release, _) = case.deployment, find_release(case.deployment.vllm)
+    for flag in case.reading.flags:
+        name, _ = flag_name(flag.spelling)
+        if name not in findings and (refused := _field_finding(flag, deployment, release)):
+            findings[name] = refused
+            deployment = deployment.without(name)
+    for name in VARIABLES.values():
+        value = None if name in deployment.environment else case.reading.environment.get(name)
+        if refused := refused_variable(name, value, deployment, release):
+            findings[name] = refused
+    return deployment
 
 
-unsupported_model = too_old
+def _unchecked_values(case: Case, refused: set[str]) -> Iterator[Finding]:
+    """Yield the flags whose values are not in the paste or cannot be read, or only a log has."""
+    deployment, unknown = case.deployment, case.reading.unknown_flags
+    for name, what in unknown.items():
+        if name not in refused and not cannot_matter(name, f"${what}"):
+            reason = say("command.value-unknown", flag=long_flag(name), value=short(what))
+            yield not_checked(reason, fix=say("command.give-the-value"))
+    for name, why in getattr(case, "unreadable_flags", {}).items():
+        if name not in refused:
+            reason = say("command.value-unreadable", flag=long_flag(name), why=why)
+            yield not_checked(reason, fix=say("command.correct-it", flag=long_flag(name)))
+    pieces = []
+    for name, words in deployment.typed_flags.items():
+        if name and name not in deployment.flags() and not any("$" in word for word in words):
+            pieces += unlisted_pieces(name, settings_of(split_flags(words)[0]).get(name))
+    if pieces:
+        yield not_checked(
+            say("command.unlisted", pieces=listed(pieces)), fix=say("command.try-without")
+        )
 
 
 def check_command(case: Case) -> Case:
-    """Return the case as it was meant, with a finding for each flag that the parser refuses."""
-    deployment, findings = case.deployment, []
-    release = deployment.vllm or parsers()[-1].release
-    for flag, refusal in refusals(case.reading, deployment.vllm):
-        deployment = mended(deployment, flag, refusal.meant)
-        message = say("command.refused", release=release, why=refusal.why)
-        if refusal.is_certain:
-            findings.append(finding("flag-refused", message, outcome="error"))
-        else:
-            findings.append(not_checked(message))
-    return replace(case, deployment=deployment, input_findings=(*case.input_findings, *findings))
+    """Return the case as it was meant, with the findings of its flags as they were typed.
+
+    This needs no model. What depends on the release alone is left to `check_deployment`.
+    """
+    deployment, findings = _check_syntax(case)
+    case = replace(case, deployment=deployment)
+    if vllm_version(deployment.vllm) >= RELEASES[0].version:
+        case = replace(case, deployment=_check_fields(case, findings))
+    unchecked = _unchecked_values(case, set(findings))
+    return replace(case, input_findings=(*case.input_findings, *findings.values(), *unchecked))
 
 
-def check_deployment(server: Server) -> Iterable[Finding]:
-    """Return what stops this server from starting, and the flags that were not checked."""
-    specs = parsers_for(server.release.name)[0].specs
-    for name in server.deployment.flags():
-        if name in all_specs() and name not in specs:
-            flag = long_flag(name)
-            why = f"has no {flag}."
-            message = say("command.refused", release=server.release.name, why=why)
-            error = say("vllm.unknown-flag", flag=flag)
-            yield finding("flag-refused", message, outcome="error", error=error)
-
-
-def cannot_matter(name: str, value: Any) -> bool:
-    """Return whether a flag is listed as unable to change the verdict."""
-    return name in ("host", "port", "served_model_name", "seed")
+def check_deployment(server: Server) -> list[Finding]:
+    """Return what stops a server from starting, and what of its settings was not checked."""
+    deployment, release = server.deployment, server.release
+    wants_tools = "enable_auto_tool_choice" in deployment.other_flags
+    tool_parsers = usual_parsers(server, "tool_call_parser") if wants_tools else []
+    return [
+        *check_flags(deployment, release, next(iter(tool_parsers), None)),
+        *check_variables(deployment, release),
+        *check_versions(server),
+        *check_parallelism(server),
+        *check_quantization(server),
+        *check_features(server),
+        *check_prompt_format(server),
+    ]

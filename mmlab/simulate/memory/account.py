@@ -1,12 +1,12 @@
-"""The account of one GPU's memory. What a log has measured replaces what was estimated."""
+"""Adds up one GPU's memory. Figures from a log replace the estimates."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from mmlab.core.errors import NotCovered, clip
-from mmlab.core.gpus import memory_sizes
-from mmlab.simulate.memory.flags import GIB
+from mmlab.core.errors import NotCovered
+from mmlab.core.gpus import GIB, memory_sizes
+from mmlab.core.messages import say
 from mmlab.simulate.memory.kv_cache import KvCache
 from mmlab.simulate.memory.overhead import Overhead, overhead_of
 from mmlab.simulate.memory.setting import Setting, Span
@@ -31,19 +31,19 @@ class Account:
 
     @property
     def granted(self) -> int:
-        """--kv-cache-memory-bytes sets --gpu-memory-utilization aside."""
+        """The bytes that vLLM may use. --kv-cache-memory-bytes overrides the utilization."""
         return self.card if self.setting.flags.cache_bytes else int(self.card * self.utilization)
 
     @property
     def room(self) -> Span:
         """What the weights and the overhead leave. It is negative where they do not fit."""
-        taken = [sum(each) for each in zip(self.weights, self.overhead, strict=True)]
-        return Span(*(self.granted + self.slack - each for each in reversed(taken)))
+        taken = [sum(parts) for parts in zip(self.weights, self.overhead, strict=True)]
+        return Span(*(self.granted + self.slack - size for size in reversed(taken)))
 
     @property
     def available(self) -> Span:
         asked = self.setting.flags.cache_bytes
-        return Span(*(min(each, asked) for each in self.room)) if asked else self.room
+        return Span(*(min(size, asked) for size in self.room)) if asked else self.room
 
     @property
     def context(self) -> int:
@@ -61,7 +61,7 @@ class Account:
         return self.available.estimate - self.needed
 
     def fault(self, reading: Literal["low", "estimate", "high"] = "estimate") -> Fault | None:
-        """Why vLLM does not start, with the least, the likeliest or the most memory left."""
+        """Return why vLLM does not start, with the least, likeliest or most memory left."""
         is_unloadable = self.setting.loading_bytes(self.kv_cache.stage) > self.card
         has_no_room = getattr(self.room, reading) <= (self.setting.flags.cache_bytes or 0)
         # A server that logged its KV cache has got through loading and profiling.
@@ -86,6 +86,7 @@ def _bytes(figures: Mapping[str, float], name: str) -> int | None:
 
 
 def measurement_in(figures: Mapping[str, float], setting: Setting) -> Measurement:
+    """Return the figures of a log in bytes."""
     available, length = _bytes(figures, "kv_cache_gib"), setting.limits.max_model_len
     # Early releases log only what the cache holds.
     requests = figures.get("concurrency") or figures.get("kv_cache_tokens", 0) / length
@@ -101,17 +102,17 @@ def measurement_in(figures: Mapping[str, float], setting: Setting) -> Measuremen
 
 
 def _estimate(setting: Setting, card: int, has_rope: bool) -> Account:
-    """Of the pipeline stage with the least to spare."""
+    """Return the account of the pipeline stage that has the least to spare."""
     parts, overhead = overhead_of(setting, has_rope)
     stages = [
         Account(setting, card, setting.weights(stage), parts, overhead, setting.kv_cache(stage))
         for stage in setting.stages()
     ]
-    return min(stages, key=lambda each: each.spare)
+    return min(stages, key=lambda account: account.spare)
 
 
 def _rescaled(now: Span, then: Span, logged: int) -> Span:
-    """A logged figure under other flags. Only the change keeps its share of the range."""
+    """Return a logged figure under other flags. Only the difference is uncertain."""
     estimate = logged * now.estimate // max(1, then.estimate)
     change = min(1, abs(now.estimate - then.estimate) / max(1, now.estimate))
     below, above = (int(change * abs(end - now.estimate)) for end in (now.low, now.high))
@@ -119,6 +120,7 @@ def _rescaled(now: Span, then: Span, logged: int) -> Span:
 
 
 def account_of(setting: Setting, card: int, log: Measurement) -> Account:
+    """Return the account of a GPU with `card` bytes, corrected by what the log measured."""
     now = _estimate(setting, card, has_rope=not log.weights)
     if log.card:
         now = replace(now, logged=("card",))
@@ -136,7 +138,7 @@ def account_of(setting: Setting, card: int, log: Measurement) -> Account:
     overhead = _rescaled(now.overhead, then.overhead, max(0, measured))
     return replace(
         now,
-        parts=Overhead(*(each * overhead.estimate // now.overhead.estimate for each in now.parts)),
+        parts=Overhead(*(part * overhead.estimate // now.overhead.estimate for part in now.parts)),
         overhead=overhead,
         slack=max(0, -measured),
         logged=(*now.logged, "KV cache"),
@@ -144,7 +146,7 @@ def account_of(setting: Setting, card: int, log: Measurement) -> Account:
 
 
 def cards_for(gpu: str | None, log: Measurement) -> dict[int, int]:
-    """The bytes that the card may have, by the size on its box. A log narrows them to one."""
+    """Return the bytes that the GPU may have, by advertised GB. A log narrows them to one."""
     sizes = memory_sizes(gpu or "")
     total = log.card
     if not total and log.available is not None:
@@ -155,9 +157,5 @@ def cards_for(gpu: str | None, log: Measurement) -> dict[int, int]:
     if total:
         return {round(total / GIB): total}
     if not sizes:
-        raise NotCovered(
-            f'the size of the GPU {clip(gpu)} is not known. Add it, as in "MI300X 192GB".'
-            if gpu
-            else "no GPU is named."
-        )
+        raise NotCovered(say("memory.gpu-size", gpu=gpu[:80]) if gpu else say("memory.no-gpu"))
     return sizes

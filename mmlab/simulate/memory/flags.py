@@ -1,16 +1,22 @@
-"""The flags that decide GPU memory, read from the words in which they were typed."""
+"""Reads the flags that decide GPU memory."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import NotCovered, clip
+from mmlab.core.flags import long_flag, read_value
 from mmlab.core.gpus import GIB as GIB
+from mmlab.core.messages import say
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": GIB}
-_ONE_BYTE_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc")
-_MOST_GPUS = 1024
+_ONE_BYTE_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
+_MOST_GPUS, _MOST_ADAPTERS = 1024, 4096
+_DEFAULT_LORA_RANK = 16
+
+
+class UncountableFlag(NotCovered):
+    """A flag's value that vLLM refuses or mmlab does not know. The command's checks report it."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,7 @@ class Flags:
     tensor: int
     pipeline: int
     data: int
-    context: int  # the GPUs over which a request's KV cache is spread
+    context: int  # the number of GPUs over which a request's KV cache is spread
     utilization: float | None
     quantization: str | None
     one_byte_cache: bool
@@ -32,50 +38,59 @@ class Flags:
     profiles_encoder: bool
     caches_prefixes: bool | None
     fits_context: bool  # --max-model-len auto
+    lora_ranks: int  # the sum over all the adapters that the GPU has room for
 
 
-def _number(flags: dict[str, Any], name: str, least: float, most: float) -> float | None:
-    if flags.get(name) in (None, "None"):
+def _number(flags: Mapping[str, Any], name: str, least: float, most: float) -> float | None:
+    value = flags.get(name)
+    if value is None:
         return None
-    found = re.fullmatch(r"(\d{1,15}\.?\d{0,20}|\.\d{1,20})([kmgKMG]?)", str(flags[name]))
-    number = float(found[1]) * _UNITS[found[2]] if found else -1
-    if not least <= number <= most:
-        raise NotCovered(
-            f"--{name.replace('_', '-')} is {clip(flags[name])}, and must be a number from "
-            f"{least:,} to {most:,}."
-        )
-    return number
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not least <= value <= most:
+        values = {"flag": long_flag(name), "value": clip(value), "least": least, "most": most}
+        # vLLM itself takes a larger value for most of these.
+        is_refused = name == "gpu_memory_utilization" or not isinstance(value, (int, float))
+        error = UncountableFlag if is_refused or value <= 0 else NotCovered
+        raise error(say("memory.out-of-range", **values))
+    return value
 
 
-def _count(flags: dict[str, Any], name: str) -> int:
-    number = _number(flags, name, 1, _MOST_GPUS) or 1.0
-    if not number.is_integer():
-        raise NotCovered(f"--{name.replace('_', '-')} must be a whole number, not {number}.")
+def _count(flags: Mapping[str, Any], name: str, most: int, default: int = 1) -> int:
+    number = _number(flags, name, 1, most) or default
+    if number % 1:
+        raise UncountableFlag(say("memory.not-whole", flag=long_flag(name), value=number))
     return int(number)
 
 
+def _lora_ranks(flags: Mapping[str, Any]) -> int:
+    if flags.get("enable_lora") is not True:
+        return 0
+    rank = _count(flags, "max_lora_rank", _MOST_ADAPTERS, _DEFAULT_LORA_RANK)
+    return rank * _count(flags, "max_loras", _MOST_ADAPTERS)
+
+
 def read_flags(deployment: Deployment) -> Flags:
-    """Raises NotCovered for a value that cannot be read or counted."""
-    flags = deployment.other_flags
-    cache_dtype = str(flags.get("kv_cache_dtype") or "auto")
+    """Return the deployment's memory flags, or raise NotCovered for one that cannot be counted."""
+    flags = {name: read_value(value) for name, value in deployment.other_flags.items()}
+    cache_dtype = flags.get("kv_cache_dtype") or "auto"
     if cache_dtype not in ("auto", "float16", "bfloat16", *_ONE_BYTE_CACHES):
-        raise NotCovered(
-            f"mmlab counts a --kv-cache-dtype of auto or fp8, and not {clip(cache_dtype)}."
-        )
-    method = str(flags.get("quantization") or "None")
-    if method == "None" and flags.get("load_format") == "bitsandbytes":
+        raise UncountableFlag(say("memory.cache-dtype", dtype=clip(cache_dtype)))
+    method = flags.get("quantization")
+    if not method and flags.get("load_format") == "bitsandbytes":
         method = "bitsandbytes"
     cache_bytes = _number(flags, "kv_cache_memory_bytes", 0, 2**44)
+    utilization = _number(flags, "gpu_memory_utilization", 0, 1)
+    if utilization == 0:
+        raise UncountableFlag(say("memory.no-share"))
     return Flags(
-        tensor=_count(flags, "tensor_parallel_size"),
-        pipeline=_count(flags, "pipeline_parallel_size"),
-        data=_count(flags, "data_parallel_size"),
-        context=_count(flags, "decode_context_parallel_size"),
-        utilization=_number(flags, "gpu_memory_utilization", 0.01, 1),
-        quantization=None if method == "None" else method.lower(),
+        tensor=_count(flags, "tensor_parallel_size", _MOST_GPUS),
+        pipeline=_count(flags, "pipeline_parallel_size", _MOST_GPUS),
+        data=_count(flags, "data_parallel_size", _MOST_GPUS),
+        context=_count(flags, "decode_context_parallel_size", _MOST_GPUS),
+        utilization=utilization,
+        quantization=str(method).lower() if method else None,
         one_byte_cache=cache_dtype in _ONE_BYTE_CACHES,
         cache_bytes=int(cache_bytes) if cache_bytes else None,
-        block_size=int(_number(flags, "block_size", 1, 2**16) or 0),
+        block_size=_count(flags, "block_size", 2**16, default=0),
         offloaded_bytes=int((_number(flags, "cpu_offload_gb", 0, 10_000) or 0) * GIB),
         eager=flags.get("enforce_eager") is True,
         is_async=flags.get("async_scheduling") is not False,
@@ -87,4 +102,5 @@ def read_flags(deployment: Deployment) -> Flags:
         profiles_encoder=flags.get("skip_mm_profiling") is not True,
         caches_prefixes=flags.get("enable_prefix_caching"),
         fits_context=flags.get("max_model_len") == "auto",
+        lora_ranks=_lora_ranks(flags),
     )

@@ -1,16 +1,16 @@
-"""The KV cache that a request takes on one GPU, as vLLM's block manager counts it.
+"""Counts the KV cache that a request takes on one GPU, as vLLM's block manager does.
 
 vLLM sorts the layers into groups of one kind and one size. All groups draw blocks from one pool,
 and a block holds one page for each layer of its group.
 """
 
-from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from mmlab.core.releases import MemoryRules
+from mmlab.core.search import largest_that_works
 from mmlab.models.layers import Layer
 
 
@@ -39,8 +39,8 @@ class KvCache:
         return layer.heads * layer.width * self.number_bytes
 
     def _as_allocated(self, layer: Layer) -> Layer:
-        """Without the hybrid manager, a local layer beside global ones keeps every token."""
-        rules, kinds = self.rules, {each.kind for each in self.layers} - {"shared"}
+        """Return a layer as it is allocated. Without the hybrid manager it keeps every token."""
+        rules, kinds = self.rules, {other.kind for other in self.layers} - {"shared"}
         is_freed = {
             "window": rules.frees_windows or (len(kinds) == 1 and rules.start_checks == "layers"),
             "chunk": rules.frees_chunks,
@@ -49,7 +49,7 @@ class KvCache:
 
     @cached_property
     def _page_bytes(self) -> int:
-        """All pages are of one size: that of the widest layer, or enough for a state."""
+        """The size of every page: that of the widest layer, or enough for a state."""
         attention = self.block_size * max(map(self._token_bytes, self.layers))
         return attention * max(1, _pages(self.state_bytes, attention))
 
@@ -57,16 +57,18 @@ class KvCache:
     def _groups(self) -> list[_Group]:
         places = defaultdict(list)
         allocated = {layer: self._as_allocated(layer) for layer in set(self.layers)}
-        for at, layer in enumerate(self.layers):
+        for index, layer in enumerate(self.layers):
             if layer.kind != "shared":
-                places[allocated[layer]].append(at)
+                places[allocated[layer]].append(index)
         fewest, most = min(map(len, places.values())), max(map(len, places.values()))
         width = most if most < fewest * self.rules.pads_up_to else fewest
-        return [
-            _Group(layer, sum(at in self.stage for at in own[first :: _pages(len(own), width)]))
-            for layer, own in places.items()
-            for first in range(_pages(len(own), width))
-        ]
+        groups = []
+        for layer, indices in places.items():
+            count = _pages(len(indices), width)
+            for first in range(count):
+                on_this_gpu = sum(index in self.stage for index in indices[first::count])
+                groups.append(_Group(layer, on_this_gpu))
+        return groups
 
     @property
     def block_bytes(self) -> int:
@@ -83,34 +85,37 @@ class KvCache:
         return _pages(_pages(length, self.spread), page_tokens)
 
     def request_bytes(self, length: int) -> int:
-        """The most that a request of this length ever holds."""
-        return self.block_bytes * sum(self._blocks(each.layer, length) for each in self._groups)
+        """Return the most that a request of this length ever holds."""
+        return self.block_bytes * sum(self._blocks(group.layer, length) for group in self._groups)
 
     def decoding_bytes(self, length: int) -> int:
-        """What it holds once its prompt is read, when the windows have been freed."""
+        """Return what a request holds after prefill, when its sliding windows have been freed."""
         return replace(self, in_flight=1).request_bytes(length)
 
     def start_bytes(self, length: int) -> int:
-        """What vLLM asks for before it starts. Some releases ask for less than they allocate."""
+        """Return what vLLM requires to start. Some releases require less than they allocate."""
         check = self.rules.start_checks
         if check == "first group":
             return self.block_bytes * self._blocks(self._groups[0].layer, length)
         if check != "layers":
             null_block = self.block_bytes if self.rules.reserves_null_block else 0
             return self.request_bytes(length) + null_block
-        own = [self.layers[at] for at in self.stage if self.layers[at].kind != "shared"]
-        if not self.rules.checks_chunks:
-            own = [self._as_allocated(each) if each.kind == "chunk" else each for each in own]
-        return self._page_bytes * sum(self._blocks(layer, length) for layer in own)
+        blocks = 0
+        for layer in (self.layers[index] for index in self.stage):
+            if layer.kind == "chunk" and not self.rules.checks_chunks:
+                blocks += self._blocks(self._as_allocated(layer), length)
+            elif layer.kind != "shared":
+                blocks += self._blocks(layer, length)
+        return self._page_bytes * blocks
 
     def concurrency(self, available: int, length: int) -> float:
-        """vLLM's "Maximum concurrency" for requests of this length."""
+        """Return vLLM's "Maximum concurrency" for requests of this length."""
         return max(0, available - available % self.block_bytes) / self.request_bytes(length)
 
     def longest(self, available: int, most: int) -> int:
-        """The longest request that fits, up to `most`."""
+        """Return the length of the longest request that fits, up to `most`."""
 
-        def is_too_long(length: int) -> bool:
-            return max(self.request_bytes(length), self.start_bytes(length)) > available
+        def fits(length: int) -> bool:
+            return max(self.request_bytes(length), self.start_bytes(length)) <= available
 
-        return bisect_left(range(1, most + 1), True, key=is_too_long)
+        return largest_that_works(range(1, most + 1), fits) or 0

@@ -1,4 +1,4 @@
-"""What a GPU holds beside the weights and the KV cache. All of it is an estimate.
+"""Estimates what a GPU holds besides the weights and the KV cache.
 
 vLLM runs its largest batch once, and keeps the peak free. The encoder, the language model and the
 sampler run one after another, so the peak is the largest of the three, not their sum.
@@ -7,9 +7,9 @@ docs/memory.md compares the estimate with public start-up logs.
 
 from typing import NamedTuple
 
+from mmlab.core.gpus import GIB
 from mmlab.models.family import Item
 from mmlab.models.layers import size
-from mmlab.simulate.memory.flags import GIB
 from mmlab.simulate.memory.setting import Setting, Span
 
 _SORTED_LOGIT_BYTES, _LOGIT_BYTES = 38, 12  # what the sampler needs for each token of a vocabulary
@@ -23,11 +23,11 @@ class Overhead(NamedTuple):
     encoder_peak: int
     encoder_cache: int
     activations: int  # what the language model or the sampler needs beyond the encoder's peak
-    runtime: int  # CUDA graphs, NCCL's and other libraries' buffers, and the tables of RoPE
+    runtime: int  # CUDA graphs, the buffers of NCCL and other libraries, RoPE tables and LoRA
 
 
 def _encoder_bytes(setting: Setting, embeddings: int) -> int:
-    """The peak is in the MLP, whose input, hidden layer and output are alive together."""
+    """Return the encoder's peak, when the MLP's input, hidden layer and output all exist."""
     config, vision = setting.shape.config, setting.shape.vision
     model_type = str(config.get("model_type"))
     stated = size(config, "spatial_merge_size", size(config, "scale_factor", 1))
@@ -41,15 +41,15 @@ def _encoder_bytes(setting: Setting, embeddings: int) -> int:
 
 
 def _processed(setting: Setting, item: Item) -> int:
-    """Early releases declare a Qwen3-VL video far larger than the one that they process."""
+    """Return an item's real embeddings. Early releases declare a far larger Qwen3-VL video."""
     if "deepstack_visual_indexes" in setting.shape.vision and item.modality == "video":
-        images = [each.embeddings for each in setting.items if each.modality == "image"]
+        images = [other.embeddings for other in setting.items if other.modality == "image"]
         return min(item.embeddings, max(images, default=16384))
     return item.embeddings
 
 
 def _profiled(setting: Setting) -> tuple[int, int, int]:
-    """The profiler's run: its tokens, its requests, and the embeddings that it encodes at once."""
+    """Return the profiling run's tokens, its requests, and the embeddings encoded at once."""
     limits, requests = setting.limits, setting.max_num_seqs
     tokens = limits.batch
     if limits.runs_v0 and limits.max_images:
@@ -60,11 +60,11 @@ def _profiled(setting: Setting) -> tuple[int, int, int]:
         return tokens, min(requests, tokens), 0
     if not setting.items:  # a model without a formula: the budget is all that is known
         return tokens, min(requests, tokens), limits.budget
-    item = max(setting.items, key=lambda each: each.embeddings)
+    item = max(setting.items, key=lambda item: item.embeddings)
     if limits.runs_v0:
         images = max(1, limits.max_images)
         requests = max(
-            1, min(requests, tokens // sum(images * each.length for each in setting.items))
+            1, min(requests, tokens // sum(images * other.length for other in setting.items))
         )
         return tokens, requests, requests * images * item.embeddings
     count = max(1, min(limits.budget // item.embeddings, requests * max(1, limits.max_images)))
@@ -78,8 +78,18 @@ def _model_bytes(setting: Setting, tokens: int) -> int:
     return tokens * 3 * (hidden + inner // setting.flags.tensor) * setting.number_bytes
 
 
+def _lora_bytes(setting: Setting) -> int:
+    """Return what vLLM sets aside for adapters of the attention and MLP projections."""
+    text = setting.shape.text
+    hidden = size(text, "hidden_size")
+    inputs_and_outputs = 11 * hidden + 3 * size(text, "intermediate_size", 4 * hidden)
+    return (
+        setting.flags.lora_ranks * len(setting.layers) * inputs_and_outputs * setting.number_bytes
+    )
+
+
 def rope_bytes(setting: Setting) -> int:
-    """vLLM's tables of sines, which its log counts among the weights."""
+    """Return the size of the RoPE tables, which vLLM's log counts among the weights."""
     text, longest = setting.shape.text, max(setting.layers, key=lambda layer: layer.width)
     positions = size(text, "max_position_embeddings", setting.limits.max_model_len)
     rope = text.get("rope_scaling") or text.get("rope_parameters")
@@ -91,7 +101,7 @@ def rope_bytes(setting: Setting) -> int:
 
 
 def overhead_of(setting: Setting, has_rope: bool) -> tuple[Overhead, Span]:
-    """The parts, and the range of their sum."""
+    """Return the parts of the overhead, and the range of their sum."""
     rules, flags, shape = setting.rules, setting.flags, setting.shape
     tokens, requests, embeddings = _profiled(setting)
     encoder = _encoder_bytes(setting, embeddings)
@@ -106,6 +116,7 @@ def overhead_of(setting: Setting, has_rope: bool) -> tuple[Overhead, Span]:
     libraries = 0.4 if flags.tensor * flags.pipeline > 1 else 0.1
     graphs = 0.7 if rules.counts_graphs and not flags.eager else 0
     runtime = int((libraries + graphs) * GIB) + (rope_bytes(setting) if has_rope else 0)
+    runtime += _lora_bytes(setting) // (flags.tensor * flags.pipeline)
     peak = max(encoder, model, sampler)
     parts = Overhead(encoder, cache, peak - encoder, runtime)
 

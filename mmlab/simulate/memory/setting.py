@@ -1,20 +1,20 @@
-"""A deployment in the terms that decide its memory, and each GPU's share of the model."""
+"""Describes a deployment by what decides its memory, and works out each GPU's share of it."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from mmlab.core.behaviour import Limits
-from mmlab.core.errors import NotCovered
+from mmlab.core.messages import say
 from mmlab.core.releases import MemoryRules
 from mmlab.models.family import Item
 from mmlab.models.layers import Layer, layers_of, size, state_bytes
 from mmlab.models.shape import Shape, bits_in
 from mmlab.models.weights import DTYPE_BYTES, MATRICES, QUANTISED_BYTES
-from mmlab.simulate.memory.flags import Flags
+from mmlab.simulate.memory.flags import Flags, UncountableFlag
 from mmlab.simulate.memory.kv_cache import KvCache
 
-_MOST_BYTES = {4: 0.65, 8: 1.03}  # of a quantised weight, with small groups and their scales
+_MOST_BYTES = {4: 0.65, 8: 1.03}  # of a quantized weight, with small groups and their scales
 _WHOLE_ENCODERS = ("gemma4",)  # vLLM runs transformers' own tower, which it cannot split
 
 
@@ -53,31 +53,29 @@ class Setting:
 
     @property
     def bits(self) -> tuple[int, ...]:
-        """Of a quantised weight, where the checkpoint's own bytes have not been counted."""
+        """The bits that a quantized weight may have, if the checkpoint's bytes are not known."""
         method = self.flags.quantization
         if self.shape.weights.packed or not method:
             return self.shape.bits
         return self.shape.bits or bits_in(method) or (4, 8)
 
     def stages(self) -> list[range]:
-        """The layers of each pipeline stage. The spare ones go to the stages before the last."""
+        """Return each pipeline stage's layers. Extra layers go to the stages before the last."""
         count, flags = len(self.layers), self.flags
         heads = size(self.shape.text, "num_attention_heads")
         if heads % flags.tensor or count < flags.pipeline:
-            raise NotCovered(
-                f"vLLM cannot split {heads} heads and {count} layers by --tensor-parallel-size "
-                f"{flags.tensor} and --pipeline-parallel-size {flags.pipeline}."
-            )
-        each, spare = divmod(count, flags.pipeline)
+            sizes = {"tensor": flags.tensor, "pipeline": flags.pipeline}
+            raise UncountableFlag(say("memory.no-split", heads=heads, layers=count, **sizes))
+        per_stage, spare = divmod(count, flags.pipeline)
         stages, start = [], 0
         for from_last in reversed(range(flags.pipeline)):
-            end = start + each + (1 if 0 < from_last <= spare else 0)
+            end = start + per_stage + (1 if 0 < from_last <= spare else 0)
             stages.append(range(start, end))
             start = end
         return stages
 
     def _shares(self, stage: range) -> dict[str, float]:
-        """How much of each role's weights a GPU holds."""
+        """Return the share of each kind of weight that a GPU holds."""
         tensor, count = self.flags.tensor, len(self.layers)
         depth = len(stage) / count
         has_encoder = self.limits.max_images or self.items or not self.rules.drops_unused_encoder
@@ -92,7 +90,7 @@ class Setting:
         }
 
     def weights(self, stage: range) -> Span:
-        """A checkpoint chooses what it quantises, so without its headers there is a range."""
+        """Return a GPU's bytes of weights. For a quantized model without headers it is a range."""
         shares, weights, bits = self._shares(stage), self.shape.weights, self.bits
         if not bits:
             exact = weights.bytes(self.dtype, shares=shares)
@@ -104,10 +102,10 @@ class Setting:
                 weights.bytes(self.dtype, QUANTISED_BYTES[bits[0]], shares),
                 weights.bytes(self.dtype, _MOST_BYTES[bits[-1]], shares, fewest_roles),
             )
-        return Span(*(max(0, each - self.flags.offloaded_bytes) for each in span))
+        return Span(*(max(0, end - self.flags.offloaded_bytes) for end in span))
 
     def loading_bytes(self, stage: range) -> int:
-        """What an early release holds before it quantises a plain checkpoint to fp8."""
+        """Return what an early release loads before it quantizes a plain checkpoint to fp8."""
         is_plain = not self.shape.bits and not self.shape.weights.packed
         if self.flags.quantization != "fp8" or not is_plain or self.rules.streams_fp8:
             return 0

@@ -1,4 +1,4 @@
-"""Whether a server's GPU has the memory to start it, and how sure that is."""
+"""Decides whether a GPU has enough memory to start a server, and how certain that is."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,10 @@ from mmlab.core.behaviour import Limits
 from mmlab.core.case import Case
 from mmlab.core.deployment import MEMORY_FLAGS
 from mmlab.core.errors import MmlabError, NotCovered, clip
-from mmlab.core.finding import Finding, finding
+from mmlab.core.finding import Finding, finding, not_checked
+from mmlab.core.flags import long_flag
+from mmlab.core.gpus import GIB
+from mmlab.core.messages import Text, fixed, join, say
 from mmlab.models.family import Item
 from mmlab.models.shape import shape_of
 from mmlab.models.weights import DTYPE_BYTES
@@ -20,14 +23,13 @@ from mmlab.simulate.memory.account import (
     cards_for,
     measurement_in,
 )
-from mmlab.simulate.memory.flags import GIB, read_flags
+from mmlab.simulate.memory.flags import UncountableFlag, read_flags
 from mmlab.simulate.memory.setting import Setting, Span
 from mmlab.simulate.server import Server
 
 MEMORY_CODES = ("out-of-memory", "kv-cache-too-small")
 _V0_REQUESTS = 256
 _CHANGES_THE_COUNT = ("hf_overrides", "hf_config_path", "config", "num_gpu_blocks_override")
-_ALSO_TAKES_MEMORY = {"speculative_config": "A draft model", "enable_lora": "LoRA adapters"}
 
 
 @dataclass(frozen=True)
@@ -41,105 +43,107 @@ class MemoryCheck:
     unchecked_findings: tuple[Finding, ...] = ()  # for what was given and could not be counted
 
 
-def gib(size: int) -> str:
-    return f"{size / GIB:,.1f} GiB" if abs(size) >= GIB else f"{size / GIB:.2f} GiB"
+def gib(size: int) -> Text:
+    """Return a number of bytes in GiB, with two decimals below 1 GiB."""
+    return Text("{size:,.1f} GiB" if abs(size) >= GIB else "{size:.2f} GiB", size=size / GIB)
 
 
-def gib_range(span: Span) -> str:
-    low, high = gib(max(0, span.low)), gib(max(0, span.high))
-    return high if low == high else f"{low.removesuffix(' GiB')} to {high}"
+def _gib_range(span: Span) -> Text:
+    low, high = max(0, span.low), max(0, span.high)
+    if round(low / GIB, 1) == round(high / GIB, 1):
+        return gib(high)
+    return say("memory.range", low=low / GIB, high=gib(high))
 
 
-def _shortage(account: Account, fault: Fault) -> str:
+def _shortage(account: Account, fault: Fault) -> Text:
+    setting, card = account.setting, gib(account.card)
     if fault == "kv-cache-too-small":
-        return (
-            f"one request of {account.context:,} tokens needs {gib(account.needed)} of KV cache, "
-            f"and {gib_range(account.available)} are left."
-        )
-    if (loading := account.setting.loading_bytes(account.kv_cache.stage)) > account.card:
-        return (
-            f"this release loads all {gib(loading)} of the weights before it quantises them, and "
-            f"the GPU has {gib(account.card)}."
-        )
-    taken = f"the weights take {gib_range(account.weights)}"
-    if not account.setting.bits:
-        taken += f" in {account.setting.dtype}"
+        needed, left = gib(account.needed), _gib_range(account.available)
+        return say("memory.cache-too-small", context=account.context, needed=needed, left=left)
+    if (loading := setting.loading_bytes(account.kv_cache.stage)) > account.card:
+        return say("memory.loads-unquantized", weights=gib(loading), card=card)
+    weights = _gib_range(account.weights)
+    if not setting.bits:
+        weights = say("memory.in-dtype", size=weights, dtype=setting.dtype)
     if account.weights.low > account.card:
-        return f"{taken}, and the GPU has {gib(account.card)}."
-    if asked := account.setting.flags.cache_bytes:
-        taken += f", the KV cache {gib(asked)}"
-    return (
-        f"{taken} and the activations {gib_range(account.overhead)}, of the "
-        f"{gib(account.granted)} that vLLM may use."
-    )
+        return say("memory.weights-too-large", weights=weights, card=card)
+    sizes = {"overhead": _gib_range(account.overhead), "granted": gib(account.granted)}
+    if cache_bytes := setting.flags.cache_bytes:
+        return say("memory.no-room-for-cache", weights=weights, cache=gib(cache_bytes), **sizes)
+    return say("memory.no-room", weights=weights, **sizes)
 
 
-def _doubts(case: Case, server: Server, account: Account, fault: Fault) -> list[str]:
-    """The assumptions without which the server might start after all."""
-    deployment, doubts = server.deployment, []
+def _doubt(case: Case, server: Server, account: Account, fault: Fault) -> str | None:
+    """Return an assumption without which the server might start after all."""
+    deployment = server.deployment
     if "KV cache" in account.logged:
-        return []
+        return None
     if account.setting.shape.doubt and "weights" not in account.logged:
-        doubts.append(account.setting.shape.doubt)
+        return account.setting.shape.doubt
     if not case.knows_flags:
-        doubts.append("one GPU and no quantisation are assumed, for lack of the serve command")
-    if any("command" in each for each in case.reading.unread):
-        doubts.append("a part of the command could not be read")
+        return say("memory.no-command")
+    if "" in deployment.typed_flags:  # a variable that holds more flags
+        return say("memory.more-flags")
     for name in _CHANGES_THE_COUNT:
         if name in deployment.other_flags:
-            doubts.append(f"--{name.replace('_', '-')} is not followed")
-    is_own = server.model.folder is not None
+            return say("memory.flag-not-followed", flag=long_flag(name))
     # A shorter context also makes the profiler's batch smaller.
-    turns_on_context = fault == "kv-cache-too-small" or account.weights.low < account.granted
-    if turns_on_context and not deployment.max_model_len and not is_own:
-        doubts.append(f"the context length is assumed to be {account.context:,}")
-    return doubts
+    depends_on_context = fault == "kv-cache-too-small" or account.weights.low < account.granted
+    if depends_on_context and not deployment.max_model_len and server.model.folder is None:
+        return say("memory.context-assumed", context=account.context)
+    return None
 
 
 def _finding(case: Case, server: Server, accounts: dict[int, Account], size: int) -> Finding | None:
     smallest, largest, chosen = accounts[min(accounts)], accounts[max(accounts)], accounts[size]
     if fault := largest.fault("high"):
         shortage = _shortage(largest, fault)
-        if doubts := _doubts(case, server, largest, fault):
-            message = f"vLLM may not start: {shortage} That is not sure, since {doubts[0]}."
-            return finding(fault, message, "warning")
-        return finding(fault, f"vLLM does not start: {shortage}", outcome="error")
+        if doubt := _doubt(case, server, largest, fault):
+            return finding(fault, say("memory.in-doubt", shortage=shortage, doubt=doubt), "warning")
+        return finding(fault, say("memory.does-not-start", shortage=shortage), outcome="error")
     if chosen is not smallest and (fault := smallest.fault()):
-        message = (
-            f"The {server.gpu.name} comes in several sizes. vLLM needs the one with {size} GB: "
-            f"with {min(accounts)} GB, {_shortage(smallest, fault)}"
-        )
-        return finding(fault, message, "warning")
-    if fault := chosen.fault() or chosen.fault("low"):
-        how_likely = "probably does not start" if chosen.fault() else "may not start"
-        return finding(fault, f"vLLM {how_likely}: {_shortage(chosen, fault)}", "warning")
+        sizes = {"needed": size, "smallest": min(accounts), "shortage": _shortage(smallest, fault)}
+        return finding(fault, say("memory.larger-card", gpu=server.gpu.name, **sizes), "warning")
+    if fault := chosen.fault():
+        return finding(fault, say("memory.probably", shortage=_shortage(chosen, fault)), "warning")
+    if fault := chosen.fault("low"):
+        return finding(fault, say("memory.possibly", shortage=_shortage(chosen, fault)), "warning")
     return None
 
 
-def _notes(server: Server, account: Account, sizes: int, size: int) -> tuple[str, ...]:
-    notes = [
-        f"{what} would take GPU memory too, which is not counted."
-        for name, what in _ALSO_TAKES_MEMORY.items()
-        if server.deployment.other_flags.get(name)
-    ]
-    if sizes > 1:
-        notes.append(f"For its memory, the {server.gpu.name} is taken to have {size} GB.")
-    if account.logged:
-        notes.append(f"GPU memory follows the log's figures for: {', '.join(account.logged)}.")
+def _notes(server: Server, accounts: dict[int, Account], size: int) -> tuple[Text, ...]:
+    notes = []
+    if server.deployment.other_flags.get("speculative_config"):
+        notes.append(say("memory.draft-not-counted"))
+    if len(accounts) > 1:
+        notes.append(say("memory.size-assumed", gpu=server.gpu.name, size=size))
+    if logged := accounts[size].logged:
+        notes.append(say("memory.from-log", figures=join(map(fixed, logged), ", ")))
     return tuple(notes)
 
 
 def _setting(server: Server, limits: Limits, items: tuple[Item, ...], dtype: str | None) -> Setting:
     if not server.deployment.model:
-        raise NotCovered("no model is named.")
+        raise NotCovered(say("memory.no-model"))
     flags, shape = read_flags(server.deployment), shape_of(server.model)
     if limits.max_model_len == UNKNOWN_LENGTH:
-        raise NotCovered("the context length is not known. Give --max-model-len.")
+        raise NotCovered(say("memory.no-context"))
     requests = max_num_seqs(server)
     if limits.runs_v0 and not server.deployment.max_num_seqs:
         requests = _V0_REQUESTS
     dtype = dtype if dtype and dtype in DTYPE_BYTES else "bfloat16"
     return Setting(shape, server.release.memory, flags, limits, items, dtype, requests)
+
+
+def _unchecked(case: Case, server: Server, reason: MmlabError) -> MemoryCheck:
+    """Return a check without an account. Given a GPU, that withholds the tick."""
+    why = reason.args[0]
+    # The command's checks name a bad flag and an unknown GPU, and the calculation an unknown model.
+    is_named = isinstance(reason, UncountableFlag) or server.model.uncounted or not server.known_gpu
+    if is_named or case.log.has_started:
+        return MemoryCheck(unchecked=why)
+    what, fix = say("memory.not-checked", reason=why), say("memory.give-log")
+    return MemoryCheck(unchecked=why, unchecked_findings=(not_checked(what, fix=fix),))
 
 
 def check_memory(
@@ -150,14 +154,18 @@ def check_memory(
     dtype: str | None,
     log: Measurement | None = None,
 ) -> MemoryCheck:
-    """`log` is an earlier check's, where the flags are no longer those that the log was for."""
+    """Return the account of the server's GPU memory, and the shortage if there is one.
+
+    `log` comes from an earlier check, when the flags have been changed since the log was written.
+    """
     gpu, figures = server.deployment.gpu, memory_figures(case.log.lines)
     try:
         if not gpu and not figures:  # before any file is read
-            raise NotCovered("no GPU is named.")
+            raise NotCovered(say("memory.no-gpu"))
         for name, value in case.reading.unknown_flags.items():
             if name in (*MEMORY_FLAGS, "max_model_len", "dtype"):
-                raise NotCovered(f"--{name.replace('_', '-')} is {clip(value)}, of unknown value.")
+                flag = long_flag(name)
+                raise UncountableFlag(say("memory.value-unknown", flag=flag, value=clip(value)))
         setting = _setting(server, limits, items, dtype)
         if not setting.flags.utilization and 0 < figures.get("utilization", 0) <= 1:
             flags = replace(setting.flags, utilization=figures["utilization"])
@@ -166,11 +174,8 @@ def check_memory(
         cards = cards_for(gpu, log)
         accounts = {size: account_of(setting, card, log) for size, card in sorted(cards.items())}
     except MmlabError as reason:
-        return MemoryCheck(unchecked=str(reason))
-    size = next((size for size, each in accounts.items() if not each.fault()), max(accounts))
-    found = (
-        None
-        if log.has_started and setting == log.setting
-        else _finding(case, server, accounts, size)
-    )
-    return MemoryCheck(accounts[size], log, found, _notes(server, accounts[size], len(cards), size))
+        return _unchecked(case, server, reason)
+    size = next((size for size, account in accounts.items() if not account.fault()), max(accounts))
+    has_started = log.has_started and setting == log.setting
+    shortage = None if has_started else _finding(case, server, accounts, size)
+    return MemoryCheck(accounts[size], log, shortage, _notes(server, accounts, size))

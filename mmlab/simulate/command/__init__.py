@@ -1,0 +1,1 @@
+"""The checks of a serve command: its flags, values, variables, versions and GPU."""
