@@ -48,7 +48,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any, Listing | None]]:
     elif isinstance(value, dict) and any(listed.startswith(f"{name}.") for listed in listings()):
         for key, inner in value.items():
             yield from _parts(f"{name}.{key}", inner)
-    elif value is not None:
+    elif value not in (None, "", [], {}):
         yield name, value, None
 
 

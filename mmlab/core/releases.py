@@ -180,7 +180,7 @@ class TransformersRules:
     qwen3_video_keeps_wrapper: bool = False
 
 
-Rules = TypeVar("Rules", Release, MemoryRules, TransformersRules)
+Rules = TypeVar("Rules", bound=Release | MemoryRules | TransformersRules)
 
 
 def _changed(rules: Rules, changes: dict[str, Any]) -> Rules:

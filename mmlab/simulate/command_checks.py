@@ -15,12 +15,12 @@ from mmlab.core.flag_effects import cannot_matter
 from mmlab.core.flags import all_specs, long_flag, parsers_for, read_value
 from mmlab.core.messages import Text, say
 from mmlab.core.releases import NEWEST, RELEASES, Release, find_release, vllm_version
-from mmlab.read.flags import flag_name, launch_of, settings_of, split_flags
+from mmlab.read.flags import flag_name, launch_of, settings_of
 from mmlab.simulate.command.features import check_features, check_prompt_format, usual_parsers
-from mmlab.simulate.command.flags import check_flags, missing_flag, refused_value, unlisted_pieces
+from mmlab.simulate.command.flags import check_flags, missing_flag, refused_value
 from mmlab.simulate.command.parallelism import check_parallelism
 from mmlab.simulate.command.quantization import check_quantization
-from mmlab.simulate.command.refusal import listed, refusal, short
+from mmlab.simulate.command.refusal import refusal, short
 from mmlab.simulate.command.syntax import Mistake, has_value, mistakes, possible_parsers
 from mmlab.simulate.command.variables import check_variables, refused_variable
 from mmlab.simulate.command.versions import check_versions, unsupported_model
@@ -125,24 +125,15 @@ def _check_fields(case: Case, findings: dict[str, Finding]) -> Deployment:
 
 
 def _unchecked_values(case: Case, refused: set[str]) -> Iterator[Finding]:
-    """Yield the flags whose values are not in the paste or cannot be read, or only a log has."""
-    deployment, unknown = case.deployment, case.reading.unknown_flags
-    for name, what in unknown.items():
+    """Yield the flags whose values are not in the paste or cannot be read."""
+    for name, what in case.reading.unknown_flags.items():
         if name not in refused and not cannot_matter(name, f"${what}"):
             reason = say("command.value-unknown", flag=long_flag(name), value=short(what))
             yield not_checked(reason, fix=say("command.give-the-value"))
-    for name, why in getattr(case, "unreadable_flags", {}).items():
+    for name, why in case.unreadable_flags.items():
         if name not in refused:
             reason = say("command.value-unreadable", flag=long_flag(name), why=why)
             yield not_checked(reason, fix=say("command.correct-it", flag=long_flag(name)))
-    pieces = []
-    for name, words in deployment.typed_flags.items():
-        if name and name not in deployment.flags() and not any("$" in word for word in words):
-            pieces += unlisted_pieces(name, settings_of(split_flags(words)[0]).get(name))
-    if pieces:
-        yield not_checked(
-            say("command.unlisted", pieces=listed(pieces)), fix=say("command.try-without")
-        )
 
 
 def check_command(case: Case) -> Case:

@@ -151,7 +151,7 @@ def _pair_findings(
             yield refusal("flag-refused", why, fix=say("command.correct-it", flag=terms["flag"]))
 
 
-def unlisted_pieces(name: str, value: Any) -> list[Text]:
+def _unlisted_pieces(name: str, value: Any) -> list[Text]:
     """Return the parts of a flag that mmlab does not check, with a value that is the reason."""
     return [
         join((spelled(path), short(inner) if path in listings() and inner is not True else None))
@@ -173,7 +173,7 @@ def check_flags(deployment: Deployment, release: Release, tool_parser: str | Non
         if refused := refused_value(name, value, deployment, release):
             findings.append(refused)
         elif name in all_specs() or _releases_with(name, deployment.offline):
-            pieces += unlisted_pieces(name, value)
+            pieces += _unlisted_pieces(name, value)
         else:
             what = say("command.unknown-flag", flag=long_flag(name), release=release.name)
             findings.append(not_checked(what, fix=say("command.check-spelling")))
