@@ -149,8 +149,11 @@ def check_command(case: Case) -> Case:
     return replace(case, input_findings=(*case.input_findings, *findings.values(), *unchecked))
 
 
-def check_deployment(server: Server) -> list[Finding]:
-    """Return what stops a server from starting, and what of its settings was not checked."""
+def check_deployment(server: Server, *, has_request: bool = True) -> list[Finding]:
+    """Return what stops a server from starting, and what of its settings was not checked.
+
+    Without `has_request` the verdict is only about the start, so the prompt's format is left out.
+    """
     deployment, release = server.deployment, server.release
     wants_tools = "enable_auto_tool_choice" in deployment.other_flags
     tool_parsers = usual_parsers(server, "tool_call_parser") if wants_tools else []
@@ -161,5 +164,5 @@ def check_deployment(server: Server) -> list[Finding]:
         *check_parallelism(server),
         *check_quantization(server),
         *check_features(server),
-        *check_prompt_format(server),
+        *(check_prompt_format(server) if has_request else ()),
     ]

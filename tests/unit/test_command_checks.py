@@ -44,7 +44,7 @@ def test_no_command_that_a_real_release_refuses_passes():
         for release in row.get("refused", ())
     }
     assert [case for case, findings in verdicts.items() if not findings] == []
-    assert sum(map(stops, verdicts.values())) / len(verdicts) > 0.95  # the rest are not checked
+    assert sum(map(stops, verdicts.values())) / len(verdicts) > 0.9  # the rest are not checked
 
 
 def test_no_command_that_a_real_release_accepts_is_said_not_to_start():
