@@ -274,12 +274,6 @@ class Formula(Family):
     def public_name(self) -> str:
         return self.examples()[0]
 
-    def matches_name(self, name: str) -> bool:
-        return bool(re.search(self.name_pattern, name, re.IGNORECASE))
-
-    def matches_config(self, config: Mapping[str, Any]) -> bool:
-        return config.get("model_type") in self.model_types
-
     def regions(self, width: int, height: int) -> list[Region]:
         return [Region("whole image", 0, 0, width, height, *self.cost(width, height)[:2])]
 

@@ -1,5 +1,6 @@
 """One model: its family, its files and what its config says."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -68,7 +69,7 @@ class Model:
         """
         if isinstance(self.family, Formula):
             known = built_in_model_named(self.known_as)
-            is_same_family = known and self.family.matches_name(known.name)
+            is_same_family = known and re.search(self.family.name_pattern, known.name, re.I)
             return known.name if known and is_same_family else self.family.public_name()
         is_from_hub = self.folder is not None and self.folder != Path(self.name)
         return self.name if is_from_hub or not self.name else LOCAL_MODEL

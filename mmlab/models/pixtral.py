@@ -1,8 +1,7 @@
 """Pixtral and Mistral Small 3: one embedding per cell, and a break token after each row."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -26,12 +25,6 @@ class Pixtral(Formula):
     def _is_pixtral(self) -> bool:
         """Whether this is Pixtral 12B. Mistral Small 3 merges its patches into larger cells."""
         return self.cell == 16
-
-    def matches_config(self, config: Mapping[str, Any]) -> bool:
-        vision = config.get("vision_config")  # Pixtral 12B is stored as a LLaVA
-        return super().matches_config(config) or (
-            isinstance(vision, dict) and vision.get("model_type") == "pixtral"
-        )
 
     def for_model(self, name: str, files: Files, count_tokens: TokenCounter | None) -> Self:
         config = files["config.json"]

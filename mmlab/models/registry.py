@@ -4,7 +4,9 @@ import importlib
 import os
 import re
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from mmlab.core import facts
 from mmlab.core.errors import NotCovered
@@ -14,21 +16,33 @@ from mmlab.models.family import Family, Files, Formula
 from mmlab.models.model import Model, text_config_of
 from mmlab.models.tokenizers import load_tokenizer
 
-
-def _load_families() -> tuple[Formula, ...]:
-    """Return one instance of each family that has a file in facts/models/."""
-    paths = (facts.FOLDER / "models").glob("*.json")
-    entries = [facts.read_facts(f"models/{path.name}") for path in paths]
-    families = []
-    for entry in sorted(entries, key=lambda entry: entry["order"]):
-        module, _, class_name = entry["class"].partition(".")
-        families.append(getattr(importlib.import_module(f"mmlab.models.{module}"), class_name)())
-    return tuple(families)
-
-
-FAMILIES = _load_families()
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _VISION_KEY = re.compile(r"vision|visual|image|img|^mm_|thinker")
+
+
+@cache
+def _family_files() -> list[dict[str, Any]]:
+    """Return the contents of each family's file in facts/models/, in menu order."""
+    paths = (facts.FOLDER / "models").glob("*.json")
+    contents = (facts.read_facts(f"models/{path.name}") for path in paths)
+    return sorted(contents, key=lambda data: data["order"])
+
+
+def _load_family(data: dict[str, Any]) -> Formula:
+    module, _, class_name = data["class"].partition(".")
+    family: Formula = getattr(importlib.import_module(f"mmlab.models.{module}"), class_name)()
+    return family
+
+
+if TYPE_CHECKING:
+    FAMILIES: tuple[Formula, ...]
+else:
+
+    def __getattr__(name: str) -> tuple[Formula, ...]:
+        """Load FAMILIES on demand, so that a command imports only the family that it needs."""
+        if name != "FAMILIES":
+            raise AttributeError(name)
+        return tuple(map(_load_family, _family_files()))
 
 
 def full_name(name: str | os.PathLike[str]) -> str:
@@ -37,19 +51,30 @@ def full_name(name: str | os.PathLike[str]) -> str:
     if os.path.isdir(text):
         return text
     key = re.sub(r"[\W_]", "", text.lower())
-    for family in FAMILIES:
-        for short_name, hub_id in family.short_names.items():
+    for data in _family_files():
+        for short_name, hub_id in data["short_names"].items():
             if key == short_name or text.lower() in (hub_id.lower(), hub_id.lower().split("/")[1]):
-                return hub_id
+                return str(hub_id)
     return text
 
 
 def _family_by_name(name: str) -> Formula | None:
     """Return the family that a name suggests. The last part of a path counts first."""
     for text in (name.rstrip("/").rsplit("/", 1)[-1], name):
-        for family in FAMILIES:
-            if family.matches_name(text):
-                return family
+        for data in _family_files():
+            if re.search(data["name_pattern"], text, re.IGNORECASE):
+                return _load_family(data)
+    return None
+
+
+def _family_by_config(config: dict[str, Any]) -> Formula | None:
+    vision = config.get("vision_config")
+    vision_type = vision.get("model_type") if isinstance(vision, dict) else None
+    for data in _family_files():
+        if config["model_type"] in data["model_types"] or vision_type in data.get(
+            "vision_types", ()
+        ):
+            return _load_family(data)
     return None
 
 
@@ -126,7 +151,7 @@ def find_model(
     own = {file: files.read_json(folder, file) for file in files.SETTINGS_FILES}
     config = own["config.json"]
     if config.get("model_type"):
-        family = next((family for family in FAMILIES if family.matches_config(config)), None)
+        family = _family_by_config(config)
     elif family is None and served_as:  # a path on the server, such as /mnt/model
         known_as = full_name(served_as)
         family = _family_by_name(known_as)

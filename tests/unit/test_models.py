@@ -28,13 +28,14 @@ def stand_in_tokenizer(model, text):
 
 
 @every_family
-def test_a_familys_data_is_complete(family):
+def test_a_familys_data_is_complete(family, tmp_path):
     assert family.key in NEWEST.families
     assert {family.marker, family.embedding_token, family.turn_token} <= family.atoms.keys()
     for short_name, hub_id in family.short_names.items():
         model = find_model(short_name)
         assert (model.name, model.family.key, model.public_name) == (hub_id, family.key, hub_id)
-        assert family.matches_config(model.config)
+        (tmp_path / "config.json").write_text(json.dumps(model.config))
+        assert find_model(tmp_path).family.key == family.key
         assert hub_id in built_in()
 
 
