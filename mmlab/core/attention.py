@@ -23,7 +23,7 @@ class LayerKind:
         return bool(self.window or self.chunk)
 
     def mask(self, positions: NDArray[Any], blocks: NDArray[Any]) -> NDArray[np.bool_]:
-        """[query, key] for these positions. `blocks` numbers each run of embeddings; text is -1."""
+        """Return the [query, key] mask. `blocks` numbers each run of embeddings; text is -1."""
         query, key = positions[:, None], positions[None, :]
         allowed: NDArray[np.bool_] = key <= query
         if self.images_both_ways:
@@ -37,7 +37,7 @@ class LayerKind:
 
 @dataclass(frozen=True)
 class Attention:
-    """The masks that transformers builds for the model, and where the vLLM release departs."""
+    """The masks that transformers builds for the model, and where the vLLM release differs."""
 
     layers: tuple[LayerKind, ...]
     vllm_both_ways: bool  # whether the release, too, lets an image's tokens see later ones
@@ -47,7 +47,7 @@ class Attention:
 
 
 def layers_in(text_config: Mapping[str, Any]) -> tuple[LayerKind, ...]:
-    """Causal layers, with a window on those for which the config names one."""
+    """Return a config's kinds of causal layer, with a window on those that have one."""
     window = text_config.get("sliding_window")
     if type(window) is not int or window < 1 or text_config.get("use_sliding_window") is False:
         return (LayerKind(),)

@@ -1,4 +1,4 @@
-"""What a request carries besides text."""
+"""Images, videos and audio, and what each costs in tokens."""
 
 import base64
 import io
@@ -14,12 +14,13 @@ import PIL.ImageOps
 
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError, clip
+from mmlab.core.messages import Text, say
 from mmlab.core.storage import Bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Clip:
-    """Where a video or a sound is. With none of these it is only a size."""
+    """The source of a video or audio clip. A clip without one is only a size."""
 
     name: str = ""
     url: str = ""
@@ -36,12 +37,12 @@ class Clip:
         return replace(self, name="", url="", data=b"", path="")
 
     def embedded(self) -> Self:
-        """The clip with its file read in, so that a stored copy needs no path."""
+        """Return the clip with its file read in, so that a stored copy needs no path."""
         if not self.path:
             return self
         if os.path.getsize(self.path) > limits.FILE_BYTES:
             raise MmlabError(
-                f"{self.name} is over the limit of {limits.FILE_BYTES >> 20} MiB. Cut it shorter."
+                f"{self.name} is over the limit of {limits.FILE_BYTES >> 20} MiB. Shorten it."
             )
         return replace(self, data=Path(self.path).read_bytes(), path="")
 
@@ -78,7 +79,7 @@ class Video(Clip):
 
     @property
     def spelled(self) -> str | None:
-        """Text that `read_video` reads as a video of this size, or else its address."""
+        """The short form that `read_video` reads as a video of this size, or else its URL."""
         if not self.known:
             return self.url or None
         rate = f"@{self.fps!r}".removesuffix(".0") if self.fps else ""
@@ -93,7 +94,7 @@ class Video(Clip):
 
 @dataclass(frozen=True)
 class Audio(Clip):
-    """A sound's length. 0 means unknown."""
+    """An audio clip's length. 0 means unknown."""
 
     seconds: float = 0.0
 
@@ -105,7 +106,7 @@ class Audio(Clip):
 
     @property
     def spelled(self) -> str | None:
-        """Text that `read_audio` reads as a sound of this length, or else its address."""
+        """The short form that `read_audio` reads as audio of this length, or else its URL."""
         return f"{self.seconds!r}s" if self.known else self.url or None
 
     def __str__(self) -> str:
@@ -114,7 +115,7 @@ class Audio(Clip):
 
 @dataclass(frozen=True)
 class VideoCost:
-    """`frames` are those that are encoded, and `grid` is that of one. An `error` costs 0."""
+    """A video's tokens. `frames` are those that are encoded, and `grid` is that of one frame."""
 
     width: int
     height: int
@@ -124,7 +125,7 @@ class VideoCost:
     length: int = 0
     error: str | None = None
     name: str = ""
-    file_frames: int = 0  # all that the file holds; 0 for frames that were given as such
+    file_frames: int = 0  # all that the file has; 0 if the frames were given directly
     loaded_frames: int = 0  # those that vLLM decodes, of which the processor may take fewer
 
     modality: ClassVar[str] = Video.modality
@@ -139,16 +140,20 @@ class VideoCost:
         return f"{self.width}×{self.height}×{self.frames}"
 
     @property
-    def label(self) -> str:
-        sampled = f" ({self.frames} of its {self.file_frames} frames)"
-        return f"{self.size_text} video{sampled if self.file_frames > self.frames else ''}"
+    def label(self) -> Text:
+        size = {"width": self.width, "height": self.height, "frames": self.frames}
+        if self.file_frames > self.frames:
+            return say("media.sampled-video", **size, file_frames=self.file_frames)
+        return say("media.video", **size)
 
     def __str__(self) -> str:
-        return f"{self.label}: {self.error or _sum(self)}"
+        return f"{self.label}: {self.error or _token_sum(self)}"
 
 
 @dataclass(frozen=True)
 class AudioCost:
+    """An audio clip's tokens."""
+
     seconds: float
     embeddings: int = 0
     length: int = 0
@@ -169,14 +174,14 @@ class AudioCost:
         return f"{self.seconds:.4g} s"
 
     @property
-    def label(self) -> str:
-        return f"{self.size_text} sound"
+    def label(self) -> Text:
+        return say("media.audio", seconds=self.seconds)
 
     def __str__(self) -> str:
-        return f"{self.label}: {self.error or _sum(self)}"
+        return f"{self.label}: {self.error or _token_sum(self)}"
 
 
-def _sum(cost: VideoCost | AudioCost) -> str:
+def _token_sum(cost: "Cost") -> str:
     return f"{cost.embeddings} embeddings + {cost.bookkeeping} bookkeeping = {cost.length} tokens"
 
 
@@ -210,13 +215,13 @@ class Image:
         return bool(self.data or self.path)
 
     def upright(self) -> "Image":
-        """The size after the EXIF rotation."""
+        """Return the image with the size that it has after its EXIF rotation."""
         if not self.rotated:
             return self
         return replace(self, width=self.height, height=self.width, rotated=False)
 
     def pixels(self, within: int | None = None) -> PIL.Image.Image:
-        """RGB pixels at this size, or scaled to fit `within`. A bare size gives a blank."""
+        """Return RGB pixels, scaled down to fit `within`. An image without a file is blank."""
         if not self.known:
             raise MmlabError(
                 f"The image {clip(self.url or self.name)} was not fetched. Give it as a file."
@@ -226,10 +231,10 @@ class Image:
             return blank(max(1, round(self.width * scale)), max(1, round(self.height * scale)))
         try:
             with open_picture(self.data or self.path) as file:
-                turn = file.size != self.size
+                is_rotated = file.size != self.size
                 if within:
                     file.draft("RGB", (within, within))
-                picture = to_rgb(PIL.ImageOps.exif_transpose(file) if turn else file)
+                picture = to_rgb(PIL.ImageOps.exif_transpose(file) if is_rotated else file)
         except DAMAGED as error:
             raise MmlabError(f"Cannot decode {self.name or 'the image'}: {error}") from error
         if within:
@@ -237,7 +242,7 @@ class Image:
         return picture
 
     def embedded(self) -> "Image":
-        """The image with its file read in, so that a stored copy needs no path."""
+        """Return the image with its file read in, so that a stored copy needs no path."""
         return replace(self, data=Path(self.path).read_bytes(), path="") if self.path else self
 
     def data_url(self) -> str:
@@ -251,6 +256,7 @@ class Image:
 
 
 def to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Return the picture in RGB, with white behind anything transparent."""
     if picture.mode.startswith("I"):  # 16-bit grey would clip to white
         picture = picture.convert("I").point(lambda value: value * (1 / 257))
     if picture.has_transparency_data:
@@ -260,7 +266,7 @@ def to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def blank(width: int, height: int) -> PIL.Image.Image:
-    """A plain stand-in for an image of which only the size matters."""
+    """Return a plain stand-in for an image of which only the size matters."""
     if width * height > 2 * (PIL.Image.MAX_IMAGE_PIXELS or 2**62):
         raise MmlabError(f"{width}×{height} is more pixels than Pillow opens. Use a smaller image.")
     return PIL.Image.new("RGB", (width, height), (176, 196, 214))
@@ -273,6 +279,7 @@ def to_png(picture: PIL.Image.Image) -> bytes:
 
 
 def open_picture(source: bytes | str) -> Any:
+    """Open a file's bytes or its path with Pillow, without its warnings."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # large images, odd EXIF
         return PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
@@ -283,7 +290,7 @@ Medium = Image | Video | Audio
 
 @dataclass(frozen=True)
 class ImageCost:
-    """`length` counts every token put in place of the marker. All are 0 beside an `error`."""
+    """An image's tokens. `length` counts all that replace its marker, and is 0 with an `error`."""
 
     width: int
     height: int
@@ -305,16 +312,13 @@ class ImageCost:
         return f"{self.width}×{self.height}"
 
     @property
-    def label(self) -> str:
-        return f"{self.size_text} image"
+    def label(self) -> Text:
+        return say("media.image", width=self.width, height=self.height)
 
     def __str__(self) -> str:
         if self.error:
-            return f"{self.width}×{self.height}: {self.error}"
-        return (
-            f"{self.width}×{self.height}: grid {self.grid[0]} × {self.grid[1]}, "
-            f"{self.embeddings} embeddings + {self.bookkeeping} bookkeeping = {self.length} tokens"
-        )
+            return f"{self.size_text}: {self.error}"
+        return f"{self.size_text}: grid {self.grid[0]} × {self.grid[1]}, {_token_sum(self)}"
 
 
 Cost = ImageCost | VideoCost | AudioCost

@@ -12,7 +12,7 @@ from mmlab.core.media import DAMAGED, Image, open_picture
 Boxes = NDArray[np.float64]  # a row a box: left, top, right, bottom
 _ORIENTATION = 0x0112
 _TURN = PIL.Image.Transpose
-# For each EXIF orientation: Pillow's turn, then how to undo it. Mirror x, mirror y, swap the axes.
+# For each EXIF orientation: Pillow's transpose, then how to undo it (mirror x, mirror y, swap).
 _TURNS = {
     2: (_TURN.FLIP_LEFT_RIGHT, True, False, False),
     3: (_TURN.ROTATE_180, True, True, False),
@@ -26,7 +26,7 @@ _TURNS = {
 
 @dataclass(frozen=True)
 class Region:
-    """One picture that the vision encoder gets. What reaches past the image is padding."""
+    """One picture that the vision encoder gets. Any part outside the image is padding."""
 
     kind: Literal["whole image", "tile", "crop", "global tile"]
     left: float
@@ -45,6 +45,7 @@ class Region:
         return self.kind in ("tile", "crop")
 
     def boxes(self) -> Boxes:
+        """Return the box of each of the region's embeddings."""
         xs = np.linspace(self.left, self.left + self.width, self.columns + 1)
         ys = np.linspace(self.top, self.top + self.height, self.rows + 1)
         row, column = np.divmod(np.arange(self.embeddings), self.columns)
@@ -62,6 +63,7 @@ class Patches:
     orientation: int = 1  # the EXIF orientation that vLLM applies; 1 leaves the image as stored
 
     def region_names(self) -> list[str]:
+        """Return a name for each region, with tiles and crops numbered."""
         names, number = [], 0
         for region in self.regions:
             if region.is_part:
@@ -70,11 +72,11 @@ class Patches:
         return names
 
     def boxes(self) -> Boxes:
-        """Each embedding's box on the image as the processor gets it, padding included."""
-        return np.concatenate([np.empty((0, 4)), *(each.boxes() for each in self.regions)])
+        """Return each embedding's box on the image as the processor gets it, padding included."""
+        return np.concatenate([np.empty((0, 4)), *(region.boxes() for region in self.regions)])
 
     def stored_boxes(self) -> Boxes:
-        """The boxes on the pixels as the file stores them. One of only padding has no area."""
+        """Return the boxes on the pixels as the file stores them, with the padding cut off."""
         limits = (self.width, self.height, self.width, self.height)
         left, top, right, bottom = np.minimum(self.boxes(), limits).T
         _, mirror_x, mirror_y, swap = _TURNS.get(self.orientation, (None, False, False, False))
@@ -85,7 +87,7 @@ class Patches:
         return np.stack([top, left, bottom, right] if swap else [left, top, right, bottom], axis=1)
 
     def picture(self, image: Image, within: int) -> PIL.Image.Image:
-        """The image, turned as the processor gets it. A bare size gives a blank."""
+        """Return the image, rotated as the processor gets it. One without a file is blank."""
         if not image.has_pixels:
             return Image(self.width, self.height).pixels(within)
         if self.orientation not in _TURNS:
@@ -96,12 +98,12 @@ class Patches:
 
 
 def orientation_of(image: Image) -> int:
-    """The EXIF orientation in the image's header."""
+    """Return the EXIF orientation in the image's header."""
     if not image.has_pixels:
         return 6 if image.rotated else 1  # 6 is how a phone stores an upright photo
     try:
         with open_picture(image.data or image.path) as file:
-            if file.format == "TIFF":  # Pillow turns a TIFF as it opens it
+            if file.format == "TIFF":  # Pillow rotates a TIFF as it opens it
                 return 1
             tag = PIL.Image.Image.getexif(file).get(_ORIENTATION)
     except DAMAGED:
@@ -112,7 +114,7 @@ def orientation_of(image: Image) -> int:
 def grid_of(
     kind: Literal["tile", "crop"], grid: tuple[int, int], size: tuple[float, float], side: int
 ) -> list[Region]:
-    """Regions of one size in reading order, each with `side` × `side` embeddings."""
+    """Return regions of one size in reading order, each with `side` × `side` embeddings."""
     (rows, columns), (width, height) = grid, size
     return [
         Region(kind, column * width, row * height, width, height, side, side)

@@ -21,7 +21,7 @@ PROMPT_OPTIONS = (
 
 @dataclass(frozen=True)
 class Part:
-    """Text, a medium, or something that mmlab cannot judge, with its type in `text`."""
+    """Text or a medium. For the kind "other", which mmlab cannot follow, `text` is the type."""
 
     kind: Literal["text", "image", "video", "audio", "other"]
     text: str = ""
@@ -52,7 +52,7 @@ class Message:
     extra: dict[str, Any] = field(default_factory=dict)  # tool_calls, tool_call_id and name
 
 
-def _spelled(clip: Video | Audio) -> Any:
+def _size_or_url(clip: Video | Audio) -> Any:
     return clip.spelled
 
 
@@ -74,7 +74,7 @@ class Request:
 
     @property
     def media(self) -> tuple[Medium, ...]:
-        """In the order of the prompt."""
+        """The images, videos and audio clips, in the order of the prompt."""
         return tuple(part.medium for part in self.parts if part.medium)
 
     @property
@@ -87,7 +87,7 @@ class Request:
 
     @property
     def clips(self) -> tuple[Video | Audio, ...]:
-        return tuple(each for each in self.media if not isinstance(each, Image))
+        return tuple(medium for medium in self.media if not isinstance(medium, Image))
 
     @property
     def uses_tools(self) -> bool:
@@ -96,7 +96,7 @@ class Request:
 
     @property
     def unjudged(self) -> tuple[str, ...]:
-        """The kinds of content, such as image_embeds, that mmlab does not model."""
+        """The kinds of content, such as image_embeds, that mmlab cannot follow."""
         return tuple(dict.fromkeys(part.text for part in self.parts if part.kind == "other"))
 
     @property
@@ -105,29 +105,37 @@ class Request:
 
     @property
     def max_tokens(self) -> int | None:
+        """The limit on the answer. Like the server, this reads 100.0 and "100" as 100."""
         asked = self.options.get("max_completion_tokens") or self.options.get("max_tokens")
-        return asked if type(asked) is int else None
+        if type(asked) is int:
+            return asked
+        digits = str(asked).removesuffix(".0")
+        return int(digits) if digits.isdecimal() and len(digits) < 20 else None
 
     @property
     def processor_kwargs(self) -> dict[str, Any]:
         return self.option("mm_processor_kwargs")
 
     def require_followed(self) -> None:
+        """Raise if the request has content that mmlab cannot follow."""
         if self.unjudged:
             raise MmlabError(
-                "mmlab follows text, images, videos and sounds, and this request has "
+                "mmlab follows text, images, videos and audio, but this request has "
                 f"{', '.join(self.unjudged)}. Remove those to check the rest."
             )
 
     def without_options(self, *names: str) -> "Request":
-        return replace(self, options={k: v for k, v in self.options.items() if k not in names})
+        kept = {name: value for name, value in self.options.items() if name not in names}
+        return replace(self, options=kept)
 
     def option(self, name: str) -> dict[str, Any]:
-        """A body key whose value is an object."""
+        """Return a copy of a field whose value is an object, or an empty one if it is not set."""
         return dict(self.options.get(name) or {})
 
     def map_parts(self, change: Callable[[Part], Part]) -> "Request":
-        messages = (replace(each, parts=tuple(map(change, each.parts))) for each in self.messages)
+        messages = (
+            replace(message, parts=tuple(map(change, message.parts))) for message in self.messages
+        )
         return replace(self, messages=tuple(messages), attached=tuple(map(change, self.attached)))
 
     def map_images(self, change: Callable[[Image], Image]) -> "Request":
@@ -139,9 +147,9 @@ class Request:
         return self.map_parts(lambda part: Part.of(change(part.medium)) if part.medium else part)
 
     def body(
-        self, image: Callable[[Image], Any], clip: Callable[[Video | Audio], Any] = _spelled
+        self, image: Callable[[Image], Any], clip: Callable[[Video | Audio], Any] = _size_or_url
     ) -> dict[str, Any]:
-        """The request as vLLM takes it, with `image` and `clip` to write each medium."""
+        """Return the request as vLLM takes it, using `image` and `clip` to write each medium."""
 
         def write(medium: Medium) -> Any:
             return image(medium) if isinstance(medium, Image) else clip(medium)
@@ -149,7 +157,10 @@ class Request:
         body: dict[str, Any] = {"model": self.model} if self.model else {}
         if self.messages:
             body["messages"] = [
-                {"role": message.role, "content": [_spell(p, write) for p in message.parts]}
+                {
+                    "role": message.role,
+                    "content": [_part_body(part, write) for part in message.parts],
+                }
                 | message.extra
                 for message in self.messages
             ]
@@ -163,11 +174,12 @@ class Request:
         return body | self.options
 
 
-def _spell(part: Part, write: Callable[[Medium], Any]) -> dict[str, Any]:
+def _part_body(part: Part, write: Callable[[Medium], Any]) -> dict[str, Any]:
     if part.medium:
         return {"type": f"{part.kind}_url", f"{part.kind}_url": {"url": write(part.medium)}}
     return {"type": "text", "text": part.text} if part.kind == "text" else {"type": part.text}
 
 
 def user_turn(*content: str | Medium, **options: Any) -> Request:
+    """Return a chat request with one user message."""
     return Request((Message("user", tuple(map(Part.of, content))),), options=options)

@@ -1,4 +1,4 @@
-"""A request's videos and sounds: which rule counts each, what it costs, and what vLLM refuses."""
+"""A request's videos and audio clips: what each costs, and which are too large for vLLM."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from mmlab.core.deployment import VARIABLES
 from mmlab.core.errors import NotCovered
 from mmlab.core.finding import Finding, finding, not_checked
 from mmlab.core.media import Audio, AudioCost, Cost, ImageCost, Video, VideoCost
-from mmlab.core.messages import say
+from mmlab.core.messages import join, say
 from mmlab.core.request import Request
 from mmlab.models.clip_rule import ClipRule, Received
 from mmlab.simulate import video_sampling as sampling
@@ -29,17 +29,19 @@ class Counted:
 
 
 def assumed(clip: Video | Audio) -> Video | Audio:
+    """Return the clip, or one of a typical size if its own size is not known."""
     if clip.known:
         return clip
     return ASSUMED_VIDEO if isinstance(clip, Video) else ASSUMED_AUDIO
 
 
 def _rule(modality: str, request: Request, server: Server) -> ClipRule:
+    """Return the formula or the processor that counts a modality. Raises NotCovered for none."""
     model, family = server.model, server.family_for(request)
     if modality == "video" and family.video:
         return family.video
     if model.uncounted or not model.folder:
-        raise NotCovered(model.uncounted or "the model's files are not at hand.")
+        raise NotCovered(model.uncounted or say("media.no-model-files"))
     from mmlab.models.processor import load_processor
     from mmlab.models.processor_clips import ProcessorClips, marker_for, part_for
 
@@ -47,19 +49,20 @@ def _rule(modality: str, request: Request, server: Server) -> ClipRule:
     if processor is None:
         processor = load_processor(model.folder, model.signature, False)[0].processor
     if not part_for(processor, modality) or not marker_for(processor, modality):
-        raise NotCovered(f"the model's processor has no part for {modality}.")
+        raise NotCovered(say("media.no-processor-part", modality=modality))
     kwargs = server.deployment.mm_processor_kwargs | request.processor_kwargs
     is_refused = model.takes(modality) is False
     return ProcessorClips(processor, modality, json.dumps(kwargs, default=str), is_refused)
 
 
 def _is_countable(modality: str, server: Server) -> bool:
-    """Of the models for which vLLM takes no video, only SmolVLM2 has a processor that does."""
+    # vLLM takes no video for SmolVLM2, but its processor can still count one.
     is_smol = modality == "video" and server.family.key == "smolvlm"
     return is_smol or server.model.takes(modality) is not False
 
 
 def needs_files(request: Request, server: Server) -> bool:
+    """Return whether the model's files could help to count the request's clips."""
     return any(_is_countable(clip.modality, server) for clip in request.clips)
 
 
@@ -67,63 +70,74 @@ def _count(clip: Video | Audio, request: Request, server: Server) -> Counted:
     is_refused, sized = server.model.takes(clip.modality) is False, assumed(clip)
     received: Received
     if isinstance(sized, Audio):
-        received, nothing = sized.size_only(), AudioCost(sized.seconds, name=clip.name)
-        uncounted = Counted(nothing, received)
+        received = sized.size_only()
+        uncounted = Counted(AudioCost(sized.seconds, name=clip.name), received)
     else:
         received = sampling.whole(sized) if is_refused else sampling.load(sized, request, server)
         uncounted = Counted(received.cost(len(received.indices), name=clip.name), received)
     if not _is_countable(clip.modality, server):
-        return replace(uncounted, uncounted=f"it takes no {clip.modality}.")
+        return replace(uncounted, uncounted=say("media.not-taken", modality=clip.modality))
     try:
         rule = _rule(clip.modality, request, server)
         return Counted(replace(rule.cost(received), name=clip.name), received, rule)
     except NotCovered as reason:
-        return replace(uncounted, uncounted=str(reason))
+        return replace(uncounted, uncounted=reason.args[0])
 
 
 def count_clips(request: Request, server: Server) -> list[Counted]:
+    """Return the cost of each video and audio clip, in the request's order."""
     return [_count(clip, request, server) for clip in request.clips]
 
 
+def _assumed_size_note(clip: Video | Audio) -> str:
+    if isinstance(clip, Audio):
+        return say("media.assumed-audio", seconds=clip.seconds)
+    size = {"width": clip.width, "height": clip.height, "frames": clip.frames}
+    return say("media.assumed-video", **size, fps=clip.fps)
+
+
 def clip_notes(request: Request, server: Server) -> list[str]:
-    """What the clips' costs rest on."""
-    notes = []
+    """Return the assumptions behind the clips' costs."""
+    notes: list[str] = []
     for clip in request.clips:
+        sized = assumed(clip)
         if not clip.known:
-            notes.append(f"A clip {clip} is taken to be {assumed(clip)}.")
-        video = assumed(clip)
+            notes.append(_assumed_size_note(sized))
         if server.model.takes(clip.modality) is False:
             if _is_countable(clip.modality, server):
-                notes.append("vLLM takes no video for this model. The count is its processor's.")
-        elif isinstance(video, Video) and video.fps:
+                notes.append(say("media.counted-by-processor"))
+        elif isinstance(sized, Video) and sized.fps:
             notes.append(sampling.sampling_note(request, server))
             if not server.family.video and server.release.video_loader == "by model":
-                notes.append("It has other ways for some models, which only `verify` follows.")
-        elif isinstance(video, Video) and not video.stills:
-            notes.append("A video given by its size has all its frames encoded, 2 a second.")
+                notes.append(say("media.other-loaders"))
+        elif isinstance(sized, Video) and not sized.stills:
+            notes.append(say("media.all-frames"))
     formula = server.family.video
     kwargs = server.deployment.mm_processor_kwargs | request.processor_kwargs
     if request.videos and formula and "max_pixels" in kwargs and not formula.takes_max_pixels:
-        notes.append("With these versions max_pixels does not reach a video; only size does.")
+        notes.append(say("media.max-pixels-ignored"))
     return list(dict.fromkeys(notes))
 
 
 def unchecked_clips(
     request: Request, clips: Sequence[Counted], server: Server
 ) -> Iterator[Finding]:
-    taken = [each for each in clips if server.model.takes(each.cost.modality) is not False]
-    for modality, why in {each.cost.modality: each.uncounted for each in taken}.items():
-        if why and not server.model.uncounted:
-            yield not_checked(f"the request's {modality}, since {why}", outcome="not checked")
+    """Yield what could not be checked about the request's clips."""
+    taken = [clip for clip in clips if server.model.takes(clip.cost.modality) is not False]
+    for modality, reason in {clip.cost.modality: clip.uncounted for clip in taken}.items():
+        if reason and not server.model.uncounted:
+            what = say("media.not-counted", modality=modality, reason=reason)
+            yield not_checked(what, outcome="not checked")
+    counted = {clip.cost.modality for clip in taken if clip.rule}
     for modality in dict.fromkeys(clip.modality for clip in request.clips if not clip.known):
-        if any(each.rule and each.cost.modality == modality for each in taken):
-            fix = "Give its file or its size (images=, --image), or let mmlab fetch it (--fetch)."
-            yield not_checked(f"the {modality} itself, whose size is not known.", fix=fix)
-    if any(each.rule and each.cost.modality == "video" for each in taken):
-        for name in sampling.unfollowed_settings(request, server):
-            yield not_checked(f"{name} in media_io_kwargs, which mmlab does not follow.")
+        if modality in counted:
+            what = say("media.size-unknown", modality=modality)
+            yield not_checked(what, fix=say("media.give-size"))
+    if "video" in counted:
+        if names := sampling.unfollowed_settings(request, server):
+            yield not_checked(say("request.loader-settings", names=join(names, ", ")))
         if server.deployment.other_flags.get("video_pruning_rate"):
-            yield not_checked("--video-pruning-rate, under which a video takes fewer tokens.")
+            yield not_checked(say("media.pruning"))
 
 
 def _decoded_bytes(cost: Cost) -> int:
@@ -135,7 +149,7 @@ def _decoded_bytes(cost: Cost) -> int:
 def byte_needs(
     request: Request, costs: Sequence[Cost], server: Server
 ) -> Iterator[tuple[str, int, int]]:
-    """For each limit in bytes that applies: its field in Deployment, the need and the limit."""
+    """Yield each byte limit that applies: its field in Deployment, the need and the limit."""
     videos = [cost for cost in costs if isinstance(cost, VideoCost)]
     if not videos or not server.model.takes("video"):
         return
@@ -151,20 +165,23 @@ def byte_needs(
 
 
 def byte_findings(request: Request, costs: Sequence[Cost], server: Server) -> Iterator[Finding]:
-    words = {
-        "max_decode_bytes": ("decoded", "vllm.over-decode-bytes"),
-        "max_preprocessing_bytes": ("preprocessed", "vllm.over-preprocessing-bytes"),
-    }
+    """Yield a finding for the first byte limit that the request's media exceed."""
     for name, need, limit in byte_needs(request, costs, server):
-        if need > limit:
-            videos = (at for at, cost in enumerate(costs) if isinstance(cost, VideoCost))
-            index = max(videos, key=lambda at: _decoded_bytes(costs[at]))
-            state, error = words[name]
-            message = (
-                f"vLLM refuses the {costs[index].label} with HTTP 400: the request takes "
-                f"{need / 1e6:,.0f} MB once {state}, and {VARIABLES[name]} allows "
-                f"{limit / 1e6:,.0f} MB."
-            )
-            error = say(error, limit=limit)
-            yield finding("media-too-large", message, outcome="rejected", error=error, image=index)
-            return
+        if need <= limit:
+            continue
+        videos = (index for index, cost in enumerate(costs) if isinstance(cost, VideoCost))
+        largest = max(videos, key=lambda index: _decoded_bytes(costs[index]))
+        values = {
+            "medium": costs[largest].label,
+            "need": need / 1e6,
+            "variable": VARIABLES[name],
+            "limit": limit / 1e6,
+        }
+        if name == "max_decode_bytes":
+            message = say("media.over-decode-bytes", **values)
+            error = say("vllm.over-decode-bytes", limit=limit)
+        else:
+            message = say("media.over-preprocessing-bytes", **values)
+            error = say("vllm.over-preprocessing-bytes", limit=limit)
+        yield finding("media-too-large", message, outcome="rejected", error=error, image=largest)
+        return

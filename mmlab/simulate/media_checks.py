@@ -1,112 +1,148 @@
-"""Faults in where a request's media come from, and in their bytes."""
+"""Faults in a request's media: where they come from, their bytes, their kind and their number."""
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterator
-from urllib.parse import unquote, urlsplit
+from typing import Any
+from urllib.parse import unquote
 
 from mmlab.core.case import Case
 from mmlab.core.errors import clip
 from mmlab.core.finding import Change, Finding, finding
-from mmlab.core.messages import say
-from mmlab.core.request import Request
+from mmlab.core.media import Image
+from mmlab.core.messages import join, say
+from mmlab.core.request import Part, Request
 from mmlab.models.hints import hint_for
 from mmlab.read.images import why_undecodable
+from mmlab.simulate.limits import item_limit
 from mmlab.simulate.server import Server
-from mmlab.simulate.simulation import Simulation
 
-_ADDRESS = re.compile(r"(?i)https?://|file:")
-_NO_IMAGE = re.compile(r"(?i)\.(mp4|mov|mkv|webm|avi|pdf|svg|heic)(?:$|[?#])")
-
-
-def local_paths(request: Request) -> list[str]:
-    urls = (each.url for each in request.media if each.url.startswith("file:"))
-    return [posixpath.normpath(unquote(urlsplit(url).path) or "/") for url in urls]
+_LOADABLE_URL = re.compile(r"(?i)https?://|file:|data:")
+_HTTP_HOST = re.compile(r"(?i)https?://(?:[^/@]*@)?([\w.-]+)(?=[:/?#]|$)")
+_FILE_PATH = re.compile(r"file:(?://[^/]*)?([^?#]*)")
+_NOT_AN_IMAGE = re.compile(r"(?i)\.(mp4|mov|mkv|webm|avi|pdf|svg|heic)(?:$|[?#])")
 
 
-def _allowing(paths: list[str], server: Server) -> tuple[Change, ...]:
-    folders = [posixpath.dirname(path) for path in paths]
-    if not all(folder.startswith("/") and folder != "/" for folder in folders):
-        return ()
-    flag, deployment = (
-        {"allowed_local_media_path": posixpath.commonpath(folders)},
-        server.deployment,
-    )
-    text = say("request.allow-folder", flag=deployment.spell(flag))
-    return (Change(text, {"other_flags": deployment.other_flags | flag}),)
+def _unreadable_image(image: Image, index: int) -> Finding | None:
+    details: dict[str, Any] = {"outcome": "rejected", "image": index}
+    if extension := _NOT_AN_IMAGE.search(image.url):
+        message = say("media.not-an-image", number=index + 1, extension=extension[1].lower())
+    elif image.url.startswith("data:"):  # a reader keeps the URL only if it cannot open the data
+        message = say("media.unreadable-data", number=index + 1, start=clip(image.url))
+    elif reason := why_undecodable(image):
+        message = say("media.damaged", number=index + 1)
+        details |= {"fix": say("media.send-whole-file"), "evidence": reason}
+    else:
+        return None
+    return finding("media-unreadable", message, **details)
 
 
-def local_files(seen: Simulation) -> Iterator[Finding]:
-    return check_local_files(seen.case, seen.case.request or seen.request, seen.server)
+def check_media_sources(request: Request) -> Iterator[Finding]:
+    """Yield a finding for the first medium that no server can load or decode."""
+    for index, medium in enumerate(request.media):
+        if isinstance(medium, Image) and (unreadable := _unreadable_image(medium, index)):
+            yield unreadable
+            return
+        if medium.url and not _LOADABLE_URL.match(medium.url):
+            message = say("media.not-a-url", modality=medium.modality, number=index + 1)
+            fix = say("media.send-url")
+            yield finding("media-not-allowed", message, fix=fix, outcome="rejected", image=index)
+            return
 
 
-def check_local_files(case: Case, request: Request, server: Server) -> Iterator[Finding]:
-    if not request.messages or not (paths := local_paths(request)):
-        return
-    allowed = str(server.deployment.other_flags.get("allowed_local_media_path") or "")
-    changes = _allowing(paths, server)
-    if not allowed and not case.knows_flags:
-        message = "A file:// address is refused unless the server has --allowed-local-media-path."
-        yield finding("media-not-allowed", message, "warning", changes=changes)
-    elif not allowed:
-        message = "The request has a file:// address, and the server may read no local files."
-        yield finding("media-not-allowed", message, outcome="rejected", changes=changes)
-    elif allowed.startswith("/"):  # a relative one depends on where the server was started
-        inside = posixpath.normpath(allowed).rstrip("/") + "/"
-        if not all(path.startswith(inside) for path in paths if path != "/"):
-            message = "A file:// address lies outside --allowed-local-media-path."
-            yield finding("media-not-allowed", message, outcome="rejected", changes=changes)
+def _without_unsupported(request: Request, server: Server) -> Request:
+    def kept(part: Part) -> Part:
+        return Part("text") if part.medium and server.model.takes(part.kind) is False else part
+
+    return request.map_parts(kept)
 
 
-def typed_markers(seen: Simulation) -> Iterator[Finding]:
-    return check_markers(seen.request, seen.server)
-
-
-def check_markers(request: Request, server: Server) -> Iterator[Finding]:
-    """For a model whose prompt mmlab cannot follow, and whose marker it knows by its name."""
+def _check_modalities(request: Request, server: Server) -> Iterator[Finding]:
     model = server.model
-    hint = hint_for(model.known_as) if model.uncounted and request.images else None
+    for modality, count in Counter(medium.modality for medium in request.media).items():
+        if modality == "image" and not model.takes_images:
+            message = say("media.text-model", model=model.name)
+            yield finding("too-many-images", message, outcome="rejected")
+        elif model.takes(modality) is False:
+            message = say("media.modality-unsupported", modality=modality, model=model.name)
+            if modality == "video" and model.takes_images:
+                text = say("media.send-frames")
+            else:
+                text = say("media.leave-out", modality=modality)
+            change = Change(text, request=_without_unsupported(request, server))
+            yield finding("modality-unsupported", message, outcome="rejected", changes=(change,))
+        elif count > (limit := item_limit(server, modality)):
+            message = say("media.too-many", count=count, modality=modality, limit=limit)
+            yield finding("too-many-images", message, outcome="rejected")
+
+
+def _allow_folder(paths: list[str], server: Server) -> tuple[Change, ...]:
+    """Return the change that lets the server read these files, unless it would open the root."""
+    folders = [posixpath.dirname(path) for path in paths]
+    if not all(folder.startswith("/") for folder in folders):
+        return ()
+    flags = {"allowed_local_media_path": posixpath.commonpath(folders)}
+    if flags["allowed_local_media_path"] == "/":
+        return ()
+    return (Change(say("media.allow-folder", flag=server.deployment.spell(flags)), flags),)
+
+
+def _check_local_files(case: Case, urls: list[str], server: Server) -> Iterator[Finding]:
+    matches = filter(None, map(_FILE_PATH.match, urls))
+    paths = [posixpath.normpath(unquote(match[1]) or "/") for match in matches]
+    allowed = str(server.deployment.other_flags.get("allowed_local_media_path") or "")
+    if not paths or (allowed and not allowed.startswith("/")):
+        return  # a relative folder depends on where the server was started
+    inside = posixpath.normpath(allowed).rstrip("/") + "/"
+    if allowed and all(path.startswith(inside) for path in paths if path != "/"):
+        return
+    changes = _allow_folder(paths, server)
+    if allowed or case.knows_flags:
+        message = say("media.file-outside") if allowed else say("media.no-local-files")
+        yield finding("media-not-allowed", message, outcome="rejected", changes=changes)
+    else:
+        yield finding("media-not-allowed", say("media.file-needs-flag"), "warning", changes=changes)
+
+
+def _check_domains(urls: list[str], server: Server) -> Iterator[Finding]:
+    given = server.deployment.other_flags.get("allowed_media_domains")
+    if not given:
+        return
+    allowed = [str(domain) for domain in given] if isinstance(given, list) else str(given).split()
+    hosts = dict.fromkeys(match[1].lower() for match in filter(None, map(_HTTP_HOST.match, urls)))
+    if refused := [host for host in hosts if host not in allowed]:
+        flags = {"allowed_media_domains": [*allowed, *refused]}
+        change = Change(say("media.allow-domain", flag=server.deployment.spell(flags)), flags)
+        yield finding(
+            "media-not-allowed",
+            say("media.domain-refused", hosts=join(refused, ", ")),
+            fix=say("request.step", step=change.text),
+            outcome="rejected",
+            changes=(change,),
+        )
+
+
+def _check_markers(request: Request, server: Server) -> Iterator[Finding]:
+    """Check the markers of a model whose prompt mmlab cannot follow, going by the model's name."""
+    hint = hint_for(server.model.known_as) if server.model.uncounted and request.images else None
     if hint is None:
         return
-    typed = next((each for each in (hint.pad, hint.marker) if each and each in request.text), None)
-    evidence = f"By its name, the model's marker is {hint.marker}."
+    typed = [token for token in (hint.pad, hint.marker) if token and token in request.text]
+    evidence = say("media.marker-by-name", marker=hint.marker)
     if request.prompt is not None and hint.marker not in request.prompt:
-        fix = f"Write {hint.marker} once for each image, or send messages to llm.chat(...)."
-        message = "The raw prompt does not seem to hold the model's image marker."
+        message, fix = say("media.marker-missing"), say("media.write-marker", marker=hint.marker)
         yield finding("marker-missing", message, "warning", fix=fix, evidence=evidence)
     elif request.messages and typed:
-        fix = f"Take {typed} out of the text: the chat template writes one for each image."
-        message = f"The text holds {typed} beside an image part, so the prompt may get it twice."
+        message = say("media.marker-typed", marker=typed[0])
+        fix = say("media.remove-marker", marker=typed[0])
         yield finding("marker-extra", message, "warning", fix=fix, evidence=evidence)
 
 
-def unreadable_images(request: Request | None) -> Iterator[Finding]:
-    """The first image that the server will not be able to decode."""
-    for index, image in enumerate(request.images if request else ()):
-        if ending := _NO_IMAGE.search(image.url):
-            message = (
-                f"Image {index + 1} is a .{ending[1].lower()} file, which is no picture to Pillow."
-            )
-            yield finding("media-unreadable", message, outcome="rejected", image=index)
-            return
-        if image.url.startswith("data:"):  # a reader keeps only the head of what it cannot open
-            message = (
-                f"Image {index + 1} is sent as {clip(image.url)}, and is no picture to Pillow."
-            )
-            yield finding("media-unreadable", message, outcome="rejected", image=index)
-            return
-        if image.url and not _ADDRESS.match(image.url):
-            message = f"Image {index + 1} is a bare path or bare base64, and vLLM takes addresses."
-            fix = "Send data:image/png;base64,... or an http(s) address."
-            yield finding("media-not-allowed", message, fix=fix, outcome="rejected", image=index)
-            return
-        if reason := why_undecodable(image):
-            yield finding(
-                "media-unreadable",
-                f"Image {index + 1} has a sound header, but its pixels are cut short or damaged.",
-                fix="Send the whole file. If you only shortened it here, end it with '...'.",
-                evidence=reason,
-                outcome="rejected",
-                image=index,
-            )
-            return
+def check_media(case: Case, request: Request, server: Server) -> Iterator[Finding]:
+    """Yield the faults in a request's media that depend on the model or on the server's flags."""
+    yield from _check_modalities(request, server)
+    if request.messages and (urls := [medium.url for medium in request.media if medium.url]):
+        yield from _check_local_files(case, urls, server)
+        yield from _check_domains(urls, server)
+    yield from _check_markers(request, server)

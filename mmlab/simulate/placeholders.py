@@ -16,16 +16,16 @@ class Search:
 
 
 def expand(ids: Ids, marker: int, blocks: Sequence[Ids]) -> list[int]:
-    """Each of the first markers gives way to its image's tokens. Further markers stay."""
+    """Replace the first markers by their images' tokens. Any further markers stay."""
     expanded: list[int] = []
-    waiting = iter(blocks)
+    remaining = iter(blocks)
     for token in ids:
-        expanded += next(waiting, [token]) if token == marker else [token]
+        expanded += next(remaining, [token]) if token == marker else [token]
     return expanded
 
 
 def join_pairs(ids: Ids, joins: Sequence[tuple[int, int, int]]) -> tuple[list[int], list[int]]:
-    """One left-to-right pass for each (left, right, joined). Also gives the joined positions."""
+    """Return the ids after one pass for each (left, right, joined), and the joined positions."""
     if not joins:
         return list(ids), []
     tokens = [(token, False) for token in ids]
@@ -37,10 +37,12 @@ def join_pairs(ids: Ids, joins: Sequence[tuple[int, int, int]]) -> tuple[list[in
             else:
                 passed.append(token)
         tokens = passed
-    return [token for token, _ in tokens], [at for at, (_, was) in enumerate(tokens) if was]
+    positions = [position for position, (_, is_joined) in enumerate(tokens) if is_joined]
+    return [token for token, _ in tokens], positions
 
 
 def _find(ids: list[int], block: list[int], start: int) -> int | None:
+    """Return the first position from `start` on at which the block occurs, or None."""
     while True:
         try:
             start = ids.index(block[0], start)
@@ -55,13 +57,13 @@ def _find(ids: list[int], block: list[int], start: int) -> int | None:
 def _first_mismatch(
     ids: list[int], block: list[int], start: int, embedding: int
 ) -> tuple[int, int]:
-    """Lay the block over the next image by its embeddings: (position, the token wanted there)."""
+    """Return where the next image first departs from the block, and the token expected there."""
     lead = block.index(embedding)
     anchor = ids.index(embedding, start) if embedding in ids[start:] else start
-    for index, wanted in enumerate(block):
+    for index, expected in enumerate(block):
         position = anchor - lead + index
-        if not start <= position < len(ids) or ids[position] != wanted:
-            return min(max(position, 0), len(ids) - 1), wanted
+        if not start <= position < len(ids) or ids[position] != expected:
+            return min(max(position, 0), len(ids) - 1), expected
     return anchor, embedding
 
 
@@ -72,36 +74,36 @@ def search(
     split, origins = list(ids), list(range(len(ids)))
     if splits:
         split = [part for token in ids for part in splits.get(token, (token,))]
-        origins = [at for at, token in enumerate(ids) for _ in splits.get(token, (token,))]
+        origins = [index for index, token in enumerate(ids) for _ in splits.get(token, (token,))]
     ranges: list[Range] = []
     start, first_miss = 0, None
     for image, block in enumerate(blocks):
-        found = _find(split, block, start)
+        offset = _find(split, block, start)
         # A lost image can match a later one of the same shape, so the fault is noted here.
-        skipped = found is None or embedding in split[start:found]
+        skipped = offset is None or embedding in split[start:offset]
         if skipped and first_miss is None and split:
-            position, wanted = _first_mismatch(split, block, start, embedding)
-            first_miss = Miss(image, origins[position], position, wanted, split[position])
-        if found is None:
+            position, expected = _first_mismatch(split, block, start, embedding)
+            first_miss = Miss(image, origins[position], position, expected, split[position])
+        if offset is None:
             return Search(split, ranges, first_miss)
-        ranges.append(Range(origins[found], len(block)))
-        start = found + len(block)
+        ranges.append(Range(origins[offset], len(block)))
+        start = offset + len(block)
     return Search(split, ranges, None)
 
 
 def embedding_span(block: list[int], embedding: int) -> list[int]:
-    """A block from its first embedding to its last."""
+    """Return a block from its first embedding to its last."""
     return block[block.index(embedding) : len(block) - block[::-1].index(embedding)]
 
 
-def core(block: list[int], embedding: int) -> list[int]:
-    """A block from its opening token to its closing one: the part that no neighbour can change."""
+def inner_span(block: list[int], embedding: int) -> list[int]:
+    """Return a block from its opening token to its closing one, which no neighbour can change."""
     first, last = block.index(embedding), len(block) - block[::-1].index(embedding)
     return block[max(first - 1, 0) : last + 1]
 
 
 def align(ids: Ids, reference: Ids, pieces: Mapping[int, str]) -> list[Difference]:
-    """Walk two tokenisations of one text together, and note where their cuts part."""
+    """Return the stretches in which two tokenizations of the same text differ."""
     differences: list[Difference] = []
     ours = theirs = 0
     while ours < len(ids) or theirs < len(reference):

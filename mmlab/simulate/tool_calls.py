@@ -11,82 +11,92 @@ from mmlab.core.finding import Change, Finding, finding, not_checked
 from mmlab.core.messages import say
 from mmlab.core.request import Message, Request
 from mmlab.models.template import load_template
+from mmlab.simulate.request_api import request_api
 from mmlab.simulate.server import Server
 
 TOOL_FLAGS = ("enable_auto_tool_choice", "tool_call_parser")
 
 
-def _functions(value: Any, name: str) -> list[Mapping[str, Any]]:
-    is_list = isinstance(value, (list, tuple))
-    if not is_list or not all(
-        isinstance(each, Mapping) and isinstance(each.get("function"), Mapping) for each in value
-    ):
-        raise MmlabError(
-            f'"{name}" must be a list of {{"type": "function", "function": {{"name": ...}}}}, '
-            f"not {clip(value)}."
-        )
-    return list(value)
-
-
-def tool_definitions(request: Request) -> list[dict[str, Any]] | None:
-    """vLLM writes each function's three keys in its own order, also those that were left out."""
-    keys = ("name", "description", "parameters")
-    tools = _functions(request.options.get("tools") or [], "tools")
-    functions = [dict.fromkeys(keys) | dict(tool["function"]) for tool in tools]
-    return [{"type": "function", "function": each} for each in functions] or None
-
-
-def _parsed(arguments: Any) -> Any:
-    try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
-    except ValueError as error:
-        raise MmlabError(f"A tool call's arguments must be JSON, not {clip(arguments)}.") from error
-
-
-def turn_extras(message: Message) -> dict[str, Any]:
-    """A message's other keys, with the arguments of its calls as objects."""
-    if "tool_calls" not in message.extra:
-        return message.extra
-    calls = [
-        {
-            **call,
-            "function": {
-                **call["function"],
-                "arguments": _parsed(call["function"].get("arguments")),
-            },
-        }
-        for call in _functions(message.extra["tool_calls"], "tool_calls")
-    ]
-    return message.extra | {"tool_calls": calls}
-
-
-def follows_tools(request: Request, server: Server) -> bool:
-    """Only a model's own template says how it writes tools."""
-    model = server.model
-    return not request.uses_tools or bool(
-        model.folder and load_template(model.folder, model.signature)
+def _is_function_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(
+        isinstance(entry, Mapping) and isinstance(entry.get("function"), Mapping) for entry in value
     )
 
 
-def tool_findings(case: Case, request: Request, server: Server) -> Iterator[Finding]:
+def tool_definitions(request: Request) -> list[dict[str, Any]] | None:
+    """Return the tools as the template gets them, or None if there are no well-formed ones.
+
+    vLLM writes each function's three keys in its own order, also those that were left out.
+    """
+    tools = request.options.get("tools")
+    if not tools or not _is_function_list(tools):
+        return None
+    defaults = {"name": "", "description": None, "parameters": None}
+    return [{"type": "function", "function": defaults | dict(tool["function"])} for tool in tools]
+
+
+def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = call["function"].get("arguments")
+    try:
+        parsed = json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
+    except ValueError as error:
+        raise MmlabError(f"A tool call's arguments must be JSON, not {clip(arguments)}.") from error
+    return {**call, "function": {**call["function"], "arguments": parsed}}
+
+
+def turn_extras(message: Message) -> dict[str, Any]:
+    """Return a message's other keys, with the arguments of its tool calls parsed."""
+    if "tool_calls" not in message.extra:
+        return message.extra
+    calls = message.extra["tool_calls"]
+    if not _is_function_list(calls):
+        raise MmlabError(
+            '"tool_calls" must be a list of {"type": "function", "function": {"name": ...}}, '
+            f"not {clip(calls)}."
+        )
+    return message.extra | {"tool_calls": list(map(_with_parsed_arguments, calls))}
+
+
+def follows_tools(request: Request, server: Server) -> bool:
+    """Return False if the request uses tools and the model's own template is not available."""
+    if not request.uses_tools:
+        return True
+    model = server.model
+    return bool(model.folder and load_template(model.folder, model.signature))
+
+
+def _missing_flags(request: Request, server: Server) -> tuple[str, ...]:
+    """Return the flags that the request's tool_choice needs, if the server lacks any of them."""
+    choice, flags = request.options.get("tool_choice"), server.deployment.other_flags
+    needed: tuple[str, ...] = ()
+    if choice in (None, "auto"):
+        needed = TOOL_FLAGS
+    elif choice != "none" and "forced_tool_needs_parser" in request_api(server.release).rules:
+        needed = ("tool_call_parser",)
+    is_exempt = server.deployment.offline or server.family.key == "pixtral"  # Mistral's tokenizer
+    return () if is_exempt or all(flags.get(name) for name in needed) else needed
+
+
+def check_tools(case: Case, request: Request, server: Server) -> Iterator[Finding]:
+    """Yield a finding if the server lacks the flags that a request's tools need."""
     if not follows_tools(request, server):
-        fix = "Give the model's folder (model=, --model)."
-        yield not_checked("the request's tools, since its chat template is not at hand.", fix=fix)
-    chooses = request.options.get("tools") and request.options.get("tool_choice") in (None, "auto")
-    flags = server.deployment.other_flags
-    # Mistral's own tokenizer needs neither flag.
-    is_exempt = server.deployment.offline or server.family.key == "pixtral"
-    if not chooses or is_exempt or all(flags.get(name) for name in TOOL_FLAGS):
+        yield not_checked(say("request.tools-without-template"), fix=say("request.give-folder"))
+    if not request.options.get("tools"):
         return
-    needs = "--enable-auto-tool-choice and --tool-call-parser"
+    if server.deployment.offline and not tool_definitions(request):  # a server would reject them
+        yield not_checked(say("request.fields-not-followed", names="tools"))
+    if not (missing := _missing_flags(request, server)):
+        return
+    is_auto = missing == TOOL_FLAGS
+    flags = say("request.both-tool-flags") if is_auto else say("request.parser-flag")
     if not case.knows_flags:
-        yield not_checked(f"whether the server has {needs}, which the request's tools need.")
+        yield not_checked(say("request.tool-flags-unknown", flags=flags))
         return
     without_choice = replace(request, options=request.options | {"tool_choice": "none"})
     yield finding(
         "flag-missing",
-        f"vLLM refuses a request with tools, since the server lacks {needs}.",
+        say("request.tool-flags-missing", flags=flags),
         outcome="rejected",
-        error=say("vllm.auto-tool-choice"),
-        changes=(Change(say("request.enable-tools"), request=without_choice),),
+        error=say("vllm.auto-tool-choice") if is_auto else None,
+        changes=(Change(say("request.enable-tools", flags=flags), request=without_choice),),
     )

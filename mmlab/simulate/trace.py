@@ -1,24 +1,30 @@
-"""vLLM's prompt stages, carried out on a request up to the one that fails."""
+"""Follows a request through vLLM's prompt stages, up to the first one that fails."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from mmlab.core.messages import say
+from mmlab.core.releases import Release
 from mmlab.core.request import Request
 from mmlab.core.trace import Range, Trace
 from mmlab.models.family import Family, price
 from mmlab.models.template import TemplateRefusal
+from mmlab.models.tokenizers import Tokenizer
 from mmlab.simulate import placeholders, prompt
-from mmlab.simulate.clip_trace import with_clips
-from mmlab.simulate.clips import clip_notes, count_clips
-from mmlab.simulate.prompt import Tools
+from mmlab.simulate.clips import Counted, clip_notes, count_clips
+from mmlab.simulate.prompt import Renderer
 from mmlab.simulate.server import Server
 
+_SEAM = 8  # up to this many tokens before a clip may merge with its first token
 
-def follow(request: Request, server: Server, tools: Tools, fix: str) -> Trace:
-    tokenizer, form = tools.tokenizer, prompt.content_format(server, tools)
+
+def follow(request: Request, server: Server, renderer: Renderer, fix: str) -> Trace:
+    """Return the request's trace. `fix` says which code handles Gemma 3's newlines."""
+    tokenizer, form = renderer.tokenizer, prompt.content_format(server, renderer)
     trace = Trace(
         basis=server.basis(
-            *tools.notes, *server.image_notes(request.images), *clip_notes(request, server)
+            *renderer.notes, *server.image_notes(request.images), *clip_notes(request, server)
         ),
         request=request,
         deployment=server.deployment,
@@ -31,20 +37,38 @@ def follow(request: Request, server: Server, tools: Tools, fix: str) -> Trace:
     )
     try:
         if request.messages:
-            trace = replace(trace, flattened=prompt.flatten(request, server, tools))
-            text = prompt.render(request, trace.flattened, form, tools)
+            trace = replace(trace, flattened=prompt.flatten(request, server, renderer))
+            text = prompt.render(request, trace.flattened, form, renderer)
             trace = replace(trace, prompt=text)
     except prompt.TooManyMarkers as error:
-        return replace(trace, verdict="error", cause="marker-extra", error=str(error))
+        return replace(trace, verdict="error", cause="marker-extra", error=error.args[0])
     except TemplateRefusal as error:
-        return replace(trace, verdict="error", cause="template-refused", error=str(error))
-    trace = _expand(trace, server, tools)
-    trace = with_clips(trace, count_clips(request, server), tokenizer, server.release)
-    return _with_pieces(trace, tools)
+        return replace(trace, verdict="error", cause="template-refused", error=error.args[0])
+    trace = _expand_images(trace, server, renderer)
+    trace = _with_clips(trace, count_clips(request, server), tokenizer, server.release)
+    return _with_pieces(trace, renderer)
 
 
-def _expand(trace: Trace, server: Server, tools: Tools) -> Trace:
-    request, tokenizer = trace.request, tools.tokenizer
+def _lacking_markers(
+    trace: Trace, release: Release, modality: str, media: int, markers: int
+) -> Trace:
+    key = release.no_marker_error or release.not_found_error
+    error = say(key, count=media, found=markers, modality=modality)
+    return replace(trace, verdict="error", cause="marker-missing", error=error)
+
+
+def _compared(trace: Trace) -> Trace:
+    """Return the trace with its verdict on whether vLLM's ids equal the processor's."""
+    if trace.reference_ids is None:
+        return replace(trace, verdict="differs", cause="marker-extra")
+    if trace.ids != trace.reference_ids:
+        return replace(trace, verdict="differs", cause="token-drift")
+    return trace
+
+
+def _expand_images(trace: Trace, server: Server, renderer: Renderer) -> Trace:
+    """Tokenize the prompt and expand its image markers, as vLLM and as the processor do."""
+    request, tokenizer = trace.request, renderer.tokenizer
     family = server.family_for(request)
     prefix = [] if trace.prompt is None else prompt.special_prefix(request, server, tokenizer)
     ids = request.prompt_token_ids or (*prefix, *tokenizer.encode(trace.prompt or ""))
@@ -68,71 +92,66 @@ def _expand(trace: Trace, server: Server, tools: Tools) -> Trace:
     marker = tokenizer.encode(family.marker)[-1]
     markers, images, release = ids.count(marker), len(costs), server.release
     if markers < images:
-        error = say(
-            release.no_marker_error or release.not_found_error,
-            count=images,
-            found=markers,
-            modality="image",
-        )
-        return replace(trace, verdict="error", cause="marker-missing", error=error)
+        return _lacking_markers(trace, release, "image", images, markers)
 
     expanded = placeholders.expand(ids, marker, blocks)
     if markers == images:  # otherwise the processor refuses, and there is no reference
         if trace.prompt is None:
-            reference = _respell(expanded, tools)
+            reference = _retokenize(expanded, renderer)
         else:
             texts = {kind: family.expansion(*size) for kind, size in sizes.items()}
             first, *gaps = trace.prompt.split(family.marker)
             rest = "".join(texts[kind] + gap for kind, gap in zip(kinds, gaps, strict=True))
             reference = [*prefix, *tokenizer.encode(first + rest)]
         trace = replace(trace, reference_ids=tuple(reference))
-    trace = _place(trace, expanded, blocks, family, server, tools)
+    trace = _find_ranges(trace, expanded, blocks, family, server, renderer)
 
     if len(trace.ranges) < images:
         error = say(
             release.not_found_error, count=images, found=len(trace.ranges), modality="image"
         )
         return replace(trace, verdict="error", cause="newline-merge", error=error)
-    if trace.reference_ids is None:
-        return replace(trace, verdict="differs", cause="marker-extra")
-    if trace.ids != trace.reference_ids:
-        return replace(trace, verdict="differs", cause="token-drift")
-    return trace
+    return _compared(trace)
 
 
-def _respell(ids: list[int], tools: Tools) -> list[int]:
-    """Encode again each stretch whose text is known, so that its neighbours merge."""
-    tokenizer = tools.tokenizer
-    respelled: list[int] = []
+def _retokenize(ids: list[int], renderer: Renderer) -> list[int]:
+    """Encode each stretch whose text is known again, so that neighbouring tokens merge."""
+    tokenizer = renderer.tokenizer
+    retokenized: list[int] = []
     stretch: list[int] = []
     for token in ids:
         if tokenizer.knows(token):
             stretch.append(token)
         else:
-            respelled += [*tokenizer.encode(tokenizer.decode(stretch)), token]
+            retokenized += [*tokenizer.encode(tokenizer.decode(stretch)), token]
             stretch = []
-    return respelled + tokenizer.encode(tokenizer.decode(stretch))
+    return retokenized + tokenizer.encode(tokenizer.decode(stretch))
 
 
-def _place(
+def _find_ranges(
     trace: Trace,
     expanded: list[int],
     blocks: list[list[int]],
     family: Family,
     server: Server,
-    tools: Tools,
+    renderer: Renderer,
 ) -> Trace:
+    """Merge tokens at the images' edges as vLLM does, and search for each image's range."""
+
     def token(text: str) -> int:
-        return tools.tokenizer.encode(text)[0]
+        return renderer.tokenizer.encode(text)[0]
 
     release, embedding = server.release, trace.embedding_id
     merged: list[int] = []
     splits: dict[int, list[int]] = {}
     if trace.fix == "complete":
-        ids = _respell(expanded, tools)
-        blocks = [placeholders.core(block, embedding) for block in blocks]
+        ids = _retokenize(expanded, renderer)
+        blocks = [placeholders.inner_span(block, embedding) for block in blocks]
     elif family.has_formula:
-        joins = [(token(a), token(b), token(a + b)) for a, b in family.joins(release)]
+        joins = [
+            (token(left), token(right), token(left + right))
+            for left, right in family.joins(release)
+        ]
         ids, merged = placeholders.join_pairs(expanded, joins)
         for whole, (left, right) in family.splits(release).items():
             halves = (right, left) if trace.fix == "pr" else (left, right)
@@ -141,26 +160,118 @@ def _place(
         ids = list(trace.reference_ids or expanded)
         if ids != expanded:
             blocks = [placeholders.embedding_span(block, embedding) for block in blocks]
-    found = placeholders.search(ids, blocks, splits, embedding)
-    ranges = found.ranges
+    search = placeholders.search(ids, blocks, splits, embedding)
+    ranges = search.ranges
     if trace.fix != "complete" and family.range_trim(release):
         leads = [1 if block[0] == token("\n\n") else 0 for block in blocks]
         ranges = [
-            Range(each.offset + lead, each.length - lead - 1)
-            for each, lead in zip(ranges, leads, strict=False)
+            Range(span.offset + lead, span.length - lead - 1)
+            for span, lead in zip(ranges, leads, strict=False)
         ]
     return replace(
         trace,
         ids=tuple(ids),
         merged=tuple(merged),
-        search_ids=tuple(found.ids),
+        search_ids=tuple(search.ids),
         ranges=tuple(ranges),
-        miss=found.miss,
+        miss=search.miss,
     )
 
 
-def _with_pieces(trace: Trace, tools: Tools) -> Trace:
-    tokenizer, reference = tools.tokenizer, trace.reference_ids
+class _Splice(NamedTuple):
+    """A clip's tokens, and the stretch of ids that they replace."""
+
+    start: int
+    end: int
+    block: list[int]
+
+
+def _places(ids: Sequence[int], marker: int, target: list[int]) -> list[tuple[int, int]]:
+    """Return the span of each marker, or of the whole `target` where that surrounds it."""
+    lead, places = target.index(marker), []
+    for index, token in enumerate(ids):
+        if token == marker:
+            start, end = index - lead, index - lead + len(target)
+            places.append((start, end) if list(ids[start:end]) == target else (index, index + 1))
+    return places
+
+
+def _spliced(ids: Sequence[int], splices: Sequence[_Splice]) -> tuple[int, ...]:
+    whole, end = [], 0
+    for splice in sorted(splices):
+        whole += [*ids[end : splice.start], *splice.block]
+        end = splice.end
+    return (*whole, *ids[end:])
+
+
+def _moved(position: int, splices: Sequence[_Splice]) -> int:
+    """Return where a position ends up once the splices are made."""
+    earlier = (splice for splice in splices if splice.start < position)
+    return position + sum(len(splice.block) - (splice.end - splice.start) for splice in earlier)
+
+
+def _with_seam(splice: _Splice, ids: Sequence[int], tokenizer: Tokenizer) -> _Splice:
+    """Return the splice with its first token and the text before it tokenized together."""
+    start = max(0, splice.start - _SEAM)
+    before, first = list(ids[start : splice.start]), splice.block[:1]
+    if not tokenizer.exact or tokenizer.encode(tokenizer.decode(before)) != before:
+        return splice
+    joined = tokenizer.encode(tokenizer.decode(before + first))
+    while before and joined[:1] == before[:1]:
+        start, before, joined = start + 1, before[1:], joined[1:]
+    return _Splice(start, splice.end, joined + splice.block[1:])
+
+
+def _with_clips(
+    trace: Trace, clips: Sequence[Counted], tokenizer: Tokenizer, release: Release
+) -> Trace:
+    """Put the tokens of videos and audio into a trace whose images are already expanded."""
+    if not clips or trace.verdict == "error":
+        return trace
+    if error := next((clip.cost.error for clip in clips if clip.cost.error), None):
+        return replace(trace, verdict="error", cause="image-size-rejected", error=error)
+    reference, has_extra = trace.reference_ids or trace.ids, False
+    in_vllm: dict[int, _Splice] = {}
+    in_processor: list[_Splice] = []
+    embeddings: set[int] = set()
+    for modality, rule in {clip.cost.modality: clip.rule for clip in clips}.items():
+        assert rule
+        numbers = [number for number, clip in enumerate(clips) if clip.cost.modality == modality]
+        marker = tokenizer.encode(rule.marker)[-1]
+        embeddings.update(tokenizer.encode(rule.embedding_token))
+        places = _places(trace.ids, marker, tokenizer.encode(rule.vllm_replaces))
+        if len(places) < len(numbers):
+            return _lacking_markers(trace, release, modality, len(numbers), len(places))
+        has_extra |= len(places) > len(numbers)
+        reference_places = _places(reference, marker, tokenizer.encode(rule.processor_replaces))
+        for number, place, reference_place in zip(numbers, places, reference_places, strict=False):
+            block = rule.ids(clips[number].received, tokenizer)
+            in_vllm[number] = _Splice(*place, block)
+            in_processor.append(_with_seam(_Splice(*reference_place, block), reference, tokenizer))
+    splices = [in_vllm[number] for number in range(len(clips))]
+    ids = _spliced(trace.ids, splices)
+    bookkeeping = {token for splice in splices for token in splice.block} - embeddings
+    trace = replace(
+        trace,
+        ids=ids,
+        search_ids=ids,
+        reference_ids=None
+        if has_extra or not trace.reference_ids
+        else _spliced(reference, in_processor),
+        ranges=tuple(replace(span, offset=_moved(span.offset, splices)) for span in trace.ranges),
+        merged=tuple(_moved(position, splices) for position in trace.merged),
+        clip_ranges=tuple(
+            Range(_moved(splice.start, splices), len(splice.block)) for splice in splices
+        ),
+        clip_embedding_ids=tuple(sorted(embeddings)),
+        bookkeeping_ids=tuple(sorted({*trace.bookkeeping_ids, *bookkeeping})),
+    )
+    return _compared(trace)
+
+
+def _with_pieces(trace: Trace, renderer: Renderer) -> Trace:
+    """Add the text of each id, and the places where the ids differ from the processor's."""
+    tokenizer, reference = renderer.tokenizer, trace.reference_ids
     used = {*trace.prompt_ids, *trace.ids, *trace.search_ids, *(reference or ())}
     used |= {*trace.bookkeeping_ids}
     pieces = {token: tokenizer.decode([token]) for token in used}

@@ -9,22 +9,23 @@ import numpy as np
 
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.media import Video
+from mmlab.core.messages import join, say
 from mmlab.core.request import Request
 from mmlab.models.clip_rule import Frames
 from mmlab.simulate.server import Server
 
 _DEFAULT_FRAMES = 32
 _NUMBERS = ("num_frames", "fps", "min_frames", "max_frames")
-# These choose a decoder, or bear only on other loaders or on damaged files.
+# These choose a decoder, or matter only for other loaders or for damaged files.
 _HARMLESS = ("backend", "max_duration", "frame_recovery", "num_ffmpeg_threads", "seek_mode")
 _QWEN_LOADERS = ("qwen2_vl", "qwen3_vl")
-_QWEN_MOST = {"fps": 30, "max_frames": 768}  # only some releases let a setting go beyond these
+_QWEN_CAPS = {"fps": 30, "max_frames": 768}  # only some releases let a setting exceed these
 
 
-def _video_part(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _video_settings(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     given = kwargs.get("video") or {}
     if not isinstance(given, Mapping):
-        raise MmlabError('media_io_kwargs are by modality, such as {"video": {"num_frames": 16}}.')
+        raise MmlabError('Group media_io_kwargs by modality: {"video": {"num_frames": 16}}.')
     for name in _NUMBERS:
         value = given.get(name, 0)
         if type(value) not in (int, float) or not abs(value) < 2**31:
@@ -33,29 +34,31 @@ def _video_part(kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def loader_settings(request: Request, server: Server) -> dict[str, Any]:
-    """--media-io-kwargs for video, under the request's own where the release reads those."""
-    settings = _video_part(server.deployment.media_io_kwargs)
+    """Return the server's settings for video, overridden by the request's if vLLM reads those."""
+    settings = _video_settings(server.deployment.media_io_kwargs)
     if not server.release.reads_request_media_kwargs:
         return settings
-    own = _video_part(request.option("media_io_kwargs"))
-    if "num_frames" in own or "fps" in own:  # either one takes the place of both
-        settings = {name: v for name, v in settings.items() if name not in ("num_frames", "fps")}
+    own = _video_settings(request.option("media_io_kwargs"))
+    if "num_frames" in own or "fps" in own:  # either one replaces both
+        settings.pop("num_frames", None)
+        settings.pop("fps", None)
     return settings | own
 
 
 def loader_of(settings: Mapping[str, Any], server: Server) -> str:
-    """The loader's name in vLLM. "opencv" is the one that takes frames at even steps."""
+    """Return the loader's name in vLLM. "opencv" takes evenly spaced frames."""
     formula = server.family.video
     own = formula.loader if formula and server.release.video_loader == "by model" else "opencv"
     return str(settings.get("video_backend") or own)
 
 
 def unfollowed_settings(request: Request, server: Server) -> list[str]:
+    """Return the names of the loader settings whose effect mmlab cannot calculate."""
     settings = loader_settings(request, server)
     loader = loader_of(settings, server)
     names = [name for name in settings if name not in (*_NUMBERS, *_HARMLESS, "video_backend")]
     if loader in _QWEN_LOADERS:
-        names += [name for name, most in _QWEN_MOST.items() if settings.get(name, 0) > most]
+        names += [name for name, cap in _QWEN_CAPS.items() if settings.get(name, 0) > cap]
     elif loader != "opencv":
         names.append("video_backend")
     return names
@@ -73,7 +76,7 @@ def _evenly(video: Video, settings: Mapping[str, Any], takes_fps: bool) -> Seque
 
 
 def _by_rate(video: Video, settings: Mapping[str, Any], in_pairs: bool) -> Sequence[int]:
-    """Qwen's own way: so many a second, whatever num_frames says."""
+    """Return the frames that Qwen's loaders take: by fps, whatever num_frames says."""
     wanted = video.frames / video.fps * settings.get("fps", 2)
     least, most = settings.get("min_frames", 4), settings.get("max_frames", 768)
     count = int(min(max(wanted, least), most, video.frames))
@@ -82,7 +85,7 @@ def _by_rate(video: Video, settings: Mapping[str, Any], in_pairs: bool) -> Seque
 
 
 def whole(video: Video) -> Frames:
-    """All of a video's frames, for a processor that samples by itself."""
+    """Return all of a video's frames, for a processor that samples by itself."""
     frames = Frames(video.width, video.height, range(video.frames))
     if not video.fps:
         return frames
@@ -90,7 +93,8 @@ def whole(video: Video) -> Frames:
 
 
 def load(video: Video, request: Request, server: Server) -> Frames:
-    frames, generation = whole(video), server.release.video_loader
+    """Return the frames that the release's loader decodes from a video."""
+    frames, loader_kind = whole(video), server.release.video_loader
     if not video.fps and not video.stills:
         return frames
     settings = loader_settings(request, server)
@@ -103,33 +107,37 @@ def load(video: Video, request: Request, server: Server) -> Frames:
     if loader in _QWEN_LOADERS:
         indices = _by_rate(video, settings, in_pairs=loader == "qwen2_vl")
     else:
-        indices = _evenly(video, settings, takes_fps=generation in ("fps", "by model"))
+        indices = _evenly(video, settings, takes_fps=loader_kind in ("fps", "by model"))
     frames = replace(frames, indices=indices, may_resample=len(indices) == video.frames)
-    if generation == "num_frames":  # it numbers the frames anew, at the rate that is left
+    if loader_kind == "num_frames":  # this one renumbers the frames, at the reduced rate
         rate = len(indices) / (video.frames / video.fps)
         return replace(frames, indices=range(len(indices)), fps=rate)
     return frames
 
 
 def sampling_note(request: Request, server: Server) -> str:
-    settings, name = loader_settings(request, server), server.release.name
+    """Say which frames the release takes from a video file."""
+    settings, release = loader_settings(request, server), server.release.name
     if loader_of(settings, server) in _QWEN_LOADERS:
-        ignored = " It ignores num_frames." if "num_frames" in settings else ""
-        return (
-            f"vLLM {name} takes {settings.get('fps', 2):g} frames a second from a video for this "
-            f"model, {settings.get('max_frames', 768)} at most.{ignored}"
+        fps, most = settings.get("fps", 2), settings.get("max_frames", 768)
+        note = say("media.frames-by-rate", release=release, fps=fps, most=most)
+        return join(
+            [note, say("media.ignores", name="num_frames") if "num_frames" in settings else ""]
         )
-    wanted = settings.get("num_frames", _DEFAULT_FRAMES)
-    taken = f"up to {wanted} frames at even steps" if wanted > 0 else "every frame"
-    note = f"vLLM {name} takes {taken} from a video"
-    if settings.get("fps", 0) <= 0:
-        return f"{note}."
+    most, fps = settings.get("num_frames", _DEFAULT_FRAMES), settings.get("fps", 0)
+    if most > 0:
+        note = say("media.frames-evenly", release=release, most=most)
+    else:
+        note = say("media.every-frame", release=release)
+    if fps <= 0:
+        return note
     if server.release.video_loader in ("fps", "by model"):
-        return f"{note}, and at most {settings['fps']:g} a second."
-    return f"{note}. It ignores fps."
+        return join([note, say("media.fps-cap", fps=fps)])
+    return join([note, say("media.ignores", name="fps")])
 
 
 def frames_setting(request: Request, server: Server) -> str:
-    """The key of media_io_kwargs that caps the frames of this request's videos."""
+    """Return the key of media_io_kwargs that caps the frames of this request's videos."""
     by_rate = loader_of(loader_settings(request, server), server) in _QWEN_LOADERS
-    return "max_frames" if by_rate and not all(v.stills for v in request.videos) else "num_frames"
+    has_file = not all(video.stills for video in request.videos)
+    return "max_frames" if by_rate and has_file else "num_frames"
