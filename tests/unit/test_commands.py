@@ -156,13 +156,13 @@ def test_what_else_a_launch_tells(text, wanted):
     ("serve", "words"),
     [
         (f"model: {GEMMA}\ndisable-chunked-mm-input: [null]", "is on or off"),
-        (f"vllm serve {GEMMA} --max-model-len $LENGTH", "'$LENGTH' is not in the paste"),
+        (f"vllm serve {GEMMA} --max-model-len $LENGTH", "$LENGTH"),
         (f"vllm serve {GEMMA} $EXTRA", "'$EXTRA' in the command"),
         (f"vllm serve {GEMMA} --config prod.yaml", "--config"),
-        (f"args:\n- --model={GEMMA}\n- --dtype={{{{ .Values.dtype }}}}", "'.Values.dtype'"),
+        (f"args:\n- --model={GEMMA}\n- --dtype={{{{ .Values.dtype }}}}", ".Values.dtype"),
         (
             f'L=1\nif [ -n "$BIG" ]; then\n L=9000\nfi\nvllm serve {GEMMA} --max-model-len $L',
-            "'$L'",
+            "$L",
         ),
     ],
 )

@@ -159,7 +159,7 @@ def test_a_request_must_name_what_is_served(named, codes):
 def test_mistrals_own_format_is_not_called_checked(flags, vllm, is_said):
     serve = f"vllm serve mistralai/Mistral-Small-3.1-24B-Instruct-2503 {flags}"
     found = mmlab.diagnose([{"role": "user", "content": "Hi"}], serve=serve, vllm=vllm, gpu="H100")
-    assert ("consolidated weights" in mmlab.text(found)) == is_said
+    assert found.status == ("not checked" if is_said else "no fault found")
 
 
 def test_nonsense_is_refused():

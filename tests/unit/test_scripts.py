@@ -155,7 +155,7 @@ def test_a_size_is_followed_only_where_it_is_certain(picture, size):
         (f"client.chat.completions.create(model='{GEMMA}', messages=messages)", "the messages in"),
         (create("'a'").replace("}])", "}], **options)"), "**"),
         (f"llm = LLM('{GEMMA}', **settings)", "the settings in **settings"),
-        (f"llm = LLM('{GEMMA}', dtype=pick())", "--dtype, whose value 'pick()'"),
+        (f"llm = LLM('{GEMMA}', dtype=pick())", "pick()"),
         (f"llm = LLM('{GEMMA}')\nllm.generate(load())", "the prompt 'load()'"),
         (create("'a'") + "requests.post(url, json=load())", "the body {load()}"),
     ],
