@@ -66,6 +66,7 @@ class Log:
     is_given: bool = False
     is_understood: bool = False
     is_shortened: bool = False
+    lists_all_flags: bool = False  # it has vLLM's line of non-default arguments
     has_started: bool = False  # the last start got as far as taking requests
 
 

@@ -23,8 +23,6 @@ from mmlab.core.request import Request, user_turn
 from mmlab.core.secrets import SECRET_FLAGS, Secrets, without_home
 from mmlab.read.clips import fetch_medium, read_media
 from mmlab.read.flags import Launch, launch_of, served_names
-from mmlab.read.log import as_picked_out, log_texts, read_log
-from mmlab.read.log_facts import NON_DEFAULT_ARGS
 from mmlab.read.paste import prose
 from mmlab.read.paste.body import Body, Call, InvalidRequest
 from mmlab.read.paste.container import server_port
@@ -165,6 +163,14 @@ def _with_size(sent: _Sent, size: Image, contents: Contents) -> _Sent:
     return replace(sent, request=sized)
 
 
+def _read_logs(given: Any, contents: Contents) -> Log:
+    from mmlab.read.log import as_picked_out, log_texts, read_log  # slow to import
+
+    texts = [*log_texts(given), *contents.logs]
+    log = read_log(*texts, secrets=contents.shell.secrets) if texts else Log()
+    return as_picked_out(log) if prose.complains(contents.words) else log
+
+
 def _logged_launch(log: Log, contents: Contents) -> Launch:
     """Return the launch for the command that a log echoes, if the paste has no other."""
     if log.command and not contents.launches:
@@ -257,8 +263,7 @@ def _build_case(
     deployment, notes = prose.fill_from_prose(
         _merge_by_priority(stated, started, named, from_request), contents.searched_text
     )
-    logs_its_flags = any(NON_DEFAULT_ARGS in line for line in log.lines)
-    shows_all_flags = launch.flags or launch.launcher != "other" or logs_its_flags
+    shows_all_flags = launch.flags or launch.launcher != "other" or log.lists_all_flags
     reading = _understood(contents, log, sent, launch)
     symptom = prose.symptom_in(contents.words) or next(filter(None, contents.symptoms), None)
     return Case(
@@ -345,11 +350,7 @@ def read_case(
                 for sent in requests
             ]
 
-        texts = [*log_texts(log), *contents.logs]
-        logged = read_log(*texts, secrets=secrets) if texts else Log()
-        if prose.complains(contents.words):
-            logged = as_picked_out(logged)
-
+        logged = _read_logs(log, contents) if log or contents.logs else Log()
         pairs = _pair(requests, contents.launches or [_logged_launch(logged, contents)])
         if len(pairs) > limits.CASES_A_PASTE:
             contents.unread.append(say("paste.too-many-cases", most=limits.CASES_A_PASTE))

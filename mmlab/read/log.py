@@ -162,6 +162,7 @@ def read_log(*texts: str, secrets: Secrets | None = None) -> Log:
         is_understood=bool(has_signs or any(recognise("\n".join(remarks)))),
         is_shortened=any(len(text) > limits.LOG_CHARS for text in texts),
         is_given=True,
+        lists_all_flags=any(log_facts.NON_DEFAULT_ARGS in line for line in latest),
         **facts,
     )
 

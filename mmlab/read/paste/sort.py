@@ -10,7 +10,6 @@ from typing import NamedTuple
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError
 from mmlab.core.messages import say
-from mmlab.read.log import looks_like_log
 from mmlab.read.paste.pieces import (
     PYTHON,
     Piece,
@@ -130,6 +129,10 @@ def _words_in_log(text: str) -> Iterator[Piece]:
 
 def _sort_rest(text: str, is_code: bool) -> Iterator[Piece]:
     """Sort what is no request, script, command or manifest: a log, prose, or neither."""
+    if not text.strip():
+        return
+    from mmlab.read.log import looks_like_log  # slow to import, and a JSON case does not need it
+
     head = text[: limits.PROSE_CHARS]
     headings = "\n".join(_HEADING.findall(head))
     if headings and not is_code and looks_like_log(headings):
