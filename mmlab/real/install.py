@@ -23,8 +23,6 @@ _GPU_ONLY = re.compile(
     r"|instanttensor|fastsafetensors|pynvvideocodec|nvtx|ninja",
     re.IGNORECASE,
 )
-# These came out a few days before the first transformers with which they can serve Gemma 3.
-_LATER_DATES = {"0.8.0": "2025-03-22", "0.8.1": "2025-03-22", "0.9.2": "2025-07-11"}
 _TAG = f"py{sys.version_info.major}{min(sys.version_info.minor, 12)}"
 
 
@@ -62,10 +60,9 @@ def _site_packages(folder: Path) -> Path:
 
 
 def _as_of(version: str, date: str | None) -> list[str]:
-    """Return uv's options for the dependencies as they were when the release came out."""
+    """Return uv's options for installing dependencies as they were on a date."""
     if date is None:
         return []
-    date = _LATER_DATES.get(version, date)
     return ["--exclude-newer", str(datetime.date.fromisoformat(date) + datetime.timedelta(days=1))]
 
 
@@ -131,7 +128,7 @@ def _build_overlay(folder: Path, release: Path, transformers: str, report: Repor
 def front_end(version: str, date: str | None, transformers: str, report: Report) -> FrontEnd:
     """Install a release's front end, unless it is cached.
 
-    `date` is the release's, if it is known. `transformers` replaces the version of that day.
+    Its dependencies are as of `date`, if that is known. `transformers` overrides one of them.
     """
     build_release = partial(_build_front_end, version=version, date=date, report=report)
     release = ensure(f"vllm-{version}-{_TAG}", build_release, report)
