@@ -88,10 +88,10 @@ _LOCATIONS = {
     rf"(?:[:/]{_URL_PATH})?",
     "host and port": rf"(?<![\w.-])[a-z][\w.-]{{2,80}}:\d{{4,5}}\b(?:/{_URL_PATH})?",
     "quoted path": r"""(?<=['"])(?:~?/|[A-Za-z]:\\)[^'"\n]{1,300}[/\\][^'"\n]{1,200}(?=['"])""",
-    "path": r"""(?<![\w<>)\]/.])(?:~|\.{0,2})/[\w.@%+-]+[/.?][^\s"'<>),;]+""",
     "Windows path": r"""(?:\b[A-Za-z]:\\|(?<![\w\\])\\\\[\w.-]+\\)[^\s"'<>]+""",
     "query": r"""\?[\w-]+=[^\s"'<>)]+""",
 }
+_PATH = r"""(?<![\w<>)\]/.])(?:~|\.{0,2})/[\w.@%+-]+[/.?][^\s"'<>),;]+"""
 # Labels after which a log may have a harmless value, but prose probably has a secret.
 _LABEL_END = r"""\\?["'*`]{0,2}\s{0,3}[:=：](?:\*\*)?\s{0,3}\[?\\?"""
 _PROSE_VALUE = r"""(?:"[^"\n]{1,500}"|'[^'\n]{1,500}'|[^\s"',;\])}]+)"""
@@ -106,7 +106,7 @@ _LABELLED = (
 )
 _IN_ERRORS = {
     "quoted file": r"""['"][^'"\n]{1,200}\.[A-Za-z]\w{1,11}['"](?! (?:object|has))""",
-    "relative path": r"(?<![\w.@%+-])[\w.@%+-]{1,200}(?:/[\w.@%+=-]+)+",
+    "relative path": r"(?<![\w.@%+-])/?[\w.@%+-]{1,200}(?:/[\w.@%+=-]+)+",
     "file": r"(?i)(?<![^\s(])[^\s(]{1,200}\.(?:jpe?g|png|webp|gif|bmp|tiff?|avif|heic|pdf|mp[34]"
     r"|mov|avi|mkv|webm|wav|flac|ogg|jsonl?|ya?ml|txt|csv|log|jinja|pem|key|gguf|safetensors|bin"
     r"|pt|py)\b",
@@ -242,11 +242,12 @@ def _hide_private(pattern: str, text: str, is_public: Callable[[str], bool]) -> 
     return re.sub(pattern, hide, text, flags=re.ASCII)
 
 
-def scrub(text: str) -> str:
+def scrub(text: str, is_public: Callable[[str], bool] = lambda path: False) -> str:
     """Return a prompt or an answer without keys, random words, base64, URLs, hosts and paths."""
     secrets = Secrets(text)
     for pattern in (*_BLOBS, _URL, *_LOCATIONS.values()):
         text = re.sub(pattern, HIDDEN, text, flags=re.ASCII)
+    text = _hide_private(_PATH, text, is_public)
     for label, value in _LABELLED:
         pattern = rf"({label})(?!\W{{0,2}}(?:hidden\]|None\b|<))(?:{value})"
         text = re.sub(pattern, rf"\1{HIDDEN}", text, flags=re.ASCII | re.IGNORECASE)
@@ -256,7 +257,7 @@ def scrub(text: str) -> str:
 
 def scrub_error(text: str, is_public: Callable[[str], bool]) -> str:
     """Scrub an error line, and also hide variables' values and file names that are not public."""
-    text = scrub(text)
+    text = scrub(text, is_public)
     for pattern in _IN_ERRORS.values():
         text = _hide_private(pattern, text, is_public)
     return text

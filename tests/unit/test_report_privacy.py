@@ -390,6 +390,7 @@ def test_ordinary_prompts_stay_as_they_are(text):
         "KeyError: 'pixel_values'",
         "RuntimeError: shape '[2, 256, 1152]' is invalid for torch.float8_e4m3fn on cuda:0",
         "OSError: no file named config.json",
+        '"POST /v1/chat/completions HTTP/1.1" 401 Unauthorized',
     ],
 )
 def test_ordinary_errors_stay_as_they_are(line):
