@@ -1,6 +1,6 @@
 """Record the names that a report may publish, because they stand in released source code.
 
-    python -m scripts.record_public_names [FOLDER]
+    python scripts/record_public_names.py [FOLDER]
 
 Wheels are unpacked into FOLDER (default: build/sources) and never imported.
 """
@@ -13,10 +13,12 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from mmlab.reports.public_names import POLICY, SOURCE_NAMES
-from scripts.error_sites import RELEASES, ROOT, unpacked
+from wheel_source import SOURCES, unpacked
 
-MORE_RELEASES = {"vllm": ("0.10.1", "0.14.0", "0.26.0"), "transformers": ("4.53.2",)}
+from mmlab.core.releases import RELEASES
+from mmlab.reports.public_names import POLICY, SOURCE_NAMES
+
+TRANSFORMERS_RELEASES = ("4.50.0", "4.53.2", "4.57.1", "5.25.0")
 # As installed from constraints.txt. Their files seldom move, so one release of each is enough.
 LIBRARIES = (
     *("tokenizers", "huggingface_hub", "safetensors", "torch", "torchvision", "bitsandbytes"),
@@ -31,9 +33,8 @@ _HUB_ID = re.compile(rf"\b(?:{'|'.join(POLICY['publishers'])})/[\w.-]*\w", re.AS
 
 
 def package_folders(sources: Path) -> Iterator[Path]:
-    for package, versions in RELEASES.items():
-        for version in (*versions, *MORE_RELEASES[package]):
-            yield unpacked(package, version, sources)
+    yield from (unpacked("vllm", release.name, sources) for release in RELEASES)
+    yield from (unpacked("transformers", version, sources) for version in TRANSFORMERS_RELEASES)
     yield from (Path(sysconfig.get_path("purelib"), name) for name in LIBRARIES)
     yield from (Path(sysconfig.get_path("stdlib"), name) for name in STANDARD_LIBRARY)
 
@@ -55,4 +56,4 @@ def record(sources: Path) -> None:
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]) if sys.argv[1:] else ROOT / "build" / "sources")
+    record(Path(sys.argv[1]) if sys.argv[1:] else SOURCES)

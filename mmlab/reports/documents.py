@@ -25,7 +25,7 @@ from mmlab.show.to_text import to_text
 NO_GPU = "_no_gpu.py"
 _LONGEST_ISSUE = 65_536  # characters, on GitHub
 _OPEN_DATA = "import json\n\nimport mmlab\n\nresults = mmlab.open_report(json.loads(DATA)).results"
-_DIAGNOSE = "mmlab.diagnose(found.request, model=found.public_model, serve=found.deployment)"
+_DIAGNOSE = "mmlab.diagnose(found.request, serve=found.deployment)"
 _RECALCULATED = "The same case, recalculated. `mmlab.verify(again)` runs it on the real release."
 _NOT_RECALCULATED = (
     "This finding depends on something that a report leaves out, such as the log or the model's "
@@ -74,9 +74,9 @@ def _cell_output(result: Result) -> dict[str, str]:
 
 def _recalculated(diagnosis: Diagnosis, contents: Contents) -> Diagnosis | None:
     """Return a fresh diagnosis, unless it would seem to contradict the report."""
-    if not diagnosis.public_model:
+    if not diagnosis.deployment.model:
         return None
-    case = read_case(diagnosis.request, model=diagnosis.public_model, serve=diagnosis.deployment)
+    case = read_case(diagnosis.request, serve=diagnosis.deployment)
     again, finding = diagnose_case(case), contents.reproduction and contents.reproduction.finding
     return again if not finding or finding.code in again.codes else None
 

@@ -28,6 +28,7 @@ from mmlab.core.secrets import HIDDEN, is_secret_name, scrub, scrub_error
 from mmlab.core.storage import to_plain
 from mmlab.core.trace import Trace
 from mmlab.generate.engines.base import Generation
+from mmlab.models.names import LOCAL_MODEL
 from mmlab.reports import public_names
 from mmlab.reports.allow_list import Rule, left_out, map_fields, map_strings
 from mmlab.reports.images import without_metadata
@@ -39,7 +40,7 @@ from mmlab.reports.neutral_text import (
     with_note,
     without_ids,
 )
-from mmlab.reports.public_names import LOCAL_MODEL, POLICY, is_public, strings_in
+from mmlab.reports.public_names import POLICY, is_public, strings_in
 
 _FLAGS = (*POLICY["engine_flags"], *POLICY["server_flags"])
 _OPTIONS = (*POLICY["sampling_options"], *POLICY["request_options"])
@@ -114,6 +115,18 @@ def _harmless(given: dict[str, Any], harmless_names: Collection[str]) -> dict[st
         if _is_key(name):
             kept[name] = _settings(value) if is_harmless and is_usable else None
     return kept
+
+
+def _version_note(note: Any) -> str:
+    """Return a note such as "vLLM 0.9.2+acme at HOST" without the build label and the host."""
+    if isinstance(note, Text):
+        return note.map_values(_version_note)
+
+    def public_form(word: re.Match[str]) -> str:
+        forms = (word[0], word[0].partition("+")[0])
+        return next(filter(is_public, forms), "…")
+
+    return re.sub(r"\S+", public_form, str(note))
 
 
 def _without_named_secrets(value: Any) -> Any:
@@ -219,7 +232,7 @@ class Publisher:
     def publish(self, results: Sequence[Result]) -> tuple[Result, ...]:
         for result in results:
             if isinstance(result, Diagnosis):
-                self._choose_public_model(result.deployment.model, result.public_model)
+                self._choose_public_model(result)
         public = map_fields(rewrite(tuple(results), _with_known_wording), self._filter_value)
         self._choose_replacements()
         public = map_fields(self._without_spelled_secrets(public), self._scan_plain_strings)
@@ -239,12 +252,13 @@ class Publisher:
 
     # Step 1: settings, names and media.
 
-    def _choose_public_model(self, *names: str) -> None:
-        """Give a model and the name that it is served under the same stand-in."""
-        for public in map(public_names.public_model, names):
-            if public != LOCAL_MODEL:
-                self._public_models |= dict.fromkeys(names, public)
-                return
+    def _choose_public_model(self, diagnosis: Diagnosis) -> None:
+        """A diagnosis may know its model by a served name, where its own name tells nothing."""
+        name = diagnosis.deployment.model
+        public = public_names.public_model(name)
+        if public == LOCAL_MODEL:
+            public = public_names.public_model(diagnosis.public_model)
+        self._public_models[name] = public
 
     def _model(self, name: str) -> str:
         if isinstance(name, Text):
@@ -462,17 +476,11 @@ class Publisher:
             values |= {"id": HIDDEN, "text": HIDDEN}
         return Text(text.template, **values)
 
-    def _version_note(self, text: str) -> str:
-        """Return a note such as "vLLM 0.9.2" without a build label or a host."""
-        if isinstance(text, Text):
-            return text.map_values(lambda value: public_names.public_version(str(value)))
-        return public_names.public_words(text)
-
     def _filter_templates(self, owner: Any, name: str, rule: Rule | None, value: Any) -> Any:
         if rule in _SENTENCE_RULES:
             return map_strings(value, self._public_text)
         if rule == "names":
-            return map_strings(value, self._version_note)
+            return map_strings(value, _version_note)
         if rule == "exception":
             return self._public_string(value.rpartition(".")[2])
         return value

@@ -18,11 +18,11 @@ from mmlab.core.facts import FOLDER, read_facts
 from mmlab.core.gpus import GPUS
 from mmlab.core.log import Frame
 from mmlab.diagnosis.request_fixes import FOREIGN_MARKER
+from mmlab.models.names import LOCAL_MODEL
 from mmlab.models.registry import FAMILIES, find_model
 
 POLICY = read_facts("reports.toml")
 SOURCE_NAMES = FOLDER / "source_names.json.gz"  # written by scripts/record_public_names.py
-LOCAL_MODEL = "local-model"  # stands in for a model that is like none that mmlab knows
 
 _ATOMS = {atom for family in FAMILIES for atom in family.atoms if atom.strip()}
 MARKER = "|".join([FOREIGN_MARKER.pattern, *map(re.escape, sorted(_ATOMS, key=len, reverse=True))])
@@ -88,6 +88,8 @@ def _public_names() -> frozenset[str]:
     for family in FAMILIES:
         names.update(field.name for field in dataclasses.fields(family))
         names.update(family.title.split())
+    markers = [name for name in names if name.startswith("<")]
+    names.update(_TOKEN.findall(" ".join(markers)))
     return frozenset(_normalized(name) for name in names if " " not in name)
 
 
@@ -112,7 +114,7 @@ def is_public(text: str) -> bool:
     return all(_is_public_token(token) for token in tokens if token.strip("+/-"))
 
 
-def public_words(text: str) -> str:
+def _public_words(text: str) -> str:
     """Return the text with "…" in place of each path and each word that is not public."""
     text = re.sub(r"\S*/\S*/\S*", "…", text[:200])
     return re.sub(r"[^\W_]+", lambda word: word[0] if is_public(word[0]) else "…", text)
@@ -121,13 +123,7 @@ def public_words(text: str) -> str:
 def public_version(text: str) -> str:
     """Return a version without a private build label, so 0.9.2+acme becomes 0.9.2."""
     version = _VERSION.search(text)
-    return version[0].rstrip(".") if version else public_words(text)
-
-
-@cache
-def _built_in_models() -> tuple[str, ...]:
-    short_named = [name for family in FAMILIES for name in family.short_names.values()]
-    return (*read_facts("shapes.json"), *short_named)
+    return version[0].rstrip(".") if version else _public_words(text)
 
 
 def _words_of_model(name: str) -> set[str]:
@@ -137,7 +133,7 @@ def _words_of_model(name: str) -> set[str]:
 
 @cache
 def _public_model_words() -> set[str]:
-    names = (*_source_names()["models"], *_built_in_models(), *POLICY["variant_words"])
+    names = (*_source_names()["models"], *read_facts("shapes.json"), *POLICY["variant_words"])
     return _words_of_model(" ".join(names))
 
 
@@ -154,16 +150,11 @@ def public_model(name: str) -> str:
     if not name or is_public_model(name):
         return name
     try:
-        family = find_model(name).family
+        model = find_model(name)
     except MmlabError:  # its files are damaged
         return LOCAL_MODEL
-    if not family.has_formula:
-        return LOCAL_MODEL
-    for known in _built_in_models():
-        stem = known.partition("/")[2].lower().removesuffix("-instruct").removesuffix("-it")
-        if stem in name.lower() and find_model(known).family.key == family.key:
-            return known
-    return family.public_name()
+    # Any other model's files may have come from a private repository.
+    return model.public_name if model.family.has_formula else LOCAL_MODEL
 
 
 def public_frame(frame: Frame) -> Frame:
@@ -193,7 +184,7 @@ def _public_env_line(line: str) -> str | None:
     if fact := _ENV_FACT.fullmatch(line):
         name, value = fact.groups()
         is_build = name in ("vLLM Version", "PyTorch version")
-        return f"{name}: {public_version(value) if is_build else public_words(value)}"
+        return f"{name}: {public_version(value) if is_build else _public_words(value)}"
     if package := _ENV_PACKAGE.fullmatch(line):
         name, version = package.groups()
         is_known = re.split("[-_]", name)[0] in POLICY["names"]["packages"] and is_public(name)

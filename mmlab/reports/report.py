@@ -24,12 +24,13 @@ from mmlab.core.errors import MmlabError, clip
 from mmlab.core.result import Result
 from mmlab.core.storage import check_writable, write_atomically
 from mmlab.core.trace import Trace
+from mmlab.models.names import LOCAL_MODEL
 from mmlab.reports import shrink as shrinking
 from mmlab.reports.documents import NO_GPU, write_file
 from mmlab.reports.images import with_pixels
 from mmlab.reports.neutral_text import PromptWords, without_text
 from mmlab.reports.privacy import Publisher
-from mmlab.reports.public_names import LOCAL_MODEL, public_version
+from mmlab.reports.public_names import public_version
 from mmlab.reports.reproduction import reproduction_of
 from mmlab.reports.stored import KINDS, Contents, from_json, read_report
 from mmlab.show import blocks as b
@@ -75,7 +76,9 @@ class Report(Contents):
     def _contents(self) -> Contents:
         """The contents with a reproduction, which a report of format 1 does not store."""
         if self.reproduction is None and (diagnosis := _main_diagnosis(self.results)):
-            return replace(self, reproduction=reproduction_of(diagnosis, diagnosis.public_model))
+            return replace(
+                self, reproduction=reproduction_of(diagnosis, diagnosis.deployment.model)
+            )
         return self
 
     @property
@@ -222,7 +225,7 @@ def report(
 
     reproduction = None
     if diagnosis and isinstance(published := public[-1], Diagnosis):
-        has_public_name = published.public_model != LOCAL_MODEL
+        has_public_name = published.deployment.model != LOCAL_MODEL
         model = (published if has_public_name else diagnosis).deployment.model
         reproduction = reproduction_of(published, model)
     finding = reproduction and reproduction.finding

@@ -12,8 +12,9 @@ from mmlab.core.media import Audio, Image, Video
 from mmlab.core.request import Request
 from mmlab.core.result import Result
 from mmlab.generate.sweep import Sweep
+from mmlab.models.names import LOCAL_MODEL
 from mmlab.reports.images import file_name
-from mmlab.reports.public_names import LOCAL_MODEL, POLICY
+from mmlab.reports.public_names import POLICY
 from mmlab.reports.reproduction import WRONG_OUTPUT, Attempt, Reproduction
 from mmlab.show.python_source import Source, comment, literal
 from mmlab.simulate.clips import assumed

@@ -456,3 +456,13 @@ def test_the_free_text_is_shown_before_it_is_saved(tmp_path, capsys, monkeypatch
     assert all(text in shown for text in texts)
     assert "Wombat fails" in made._repr_html_()
     assert mmlab.open_report(made.save(tmp_path / "bug.json")).free_text == made.free_text
+
+
+@pytest.mark.parametrize("host", ["10.1.2.3:8000", "gpu7.acme.example", "zorba:8000"])
+@pytest.mark.parametrize("is_template", [False, True])
+def test_a_servers_host_and_build_label_leave_the_versions(host, is_template):
+    note = Text("vLLM {version} at {host}", version="0.9.2+acme", host=host)
+    versions = (note if is_template else f"vLLM 0.9.2+acme at {host}", "fault: global-rope")
+    sweep = next(result for result in stored_results() if type(result).__name__ == "Sweep")
+    sweep = dataclasses.replace(sweep, basis=dataclasses.replace(sweep.basis, versions=versions))
+    assert mmlab.report(sweep).results[0].basis.versions == ("vLLM 0.9.2 at …", versions[1])
