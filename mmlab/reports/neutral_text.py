@@ -4,6 +4,7 @@ What findings depend on is kept: the number of tokens, the markers and white spa
 """
 
 import json
+import math
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from mmlab.analysis.bisect import Bisection
 from mmlab.analysis.diagnose import Diagnosis
 from mmlab.analysis.verify import Verification
 from mmlab.core.case import Case
-from mmlab.core.errors import MmlabError
+from mmlab.core.errors import MmlabError, NotCovered
 from mmlab.core.messages import say
 from mmlab.core.request import Message, Part, Request
 from mmlab.core.result import CaseResult, Result, rewrite
@@ -23,6 +24,7 @@ from mmlab.core.secrets import HIDDEN
 from mmlab.core.trace import Trace
 from mmlab.models.family import Family
 from mmlab.models.hints import hint_for
+from mmlab.models.shape import shape_of
 from mmlab.models.tokenizers import OutlineTokenizer, Tokenizer
 from mmlab.reports.public_names import MARKER, POLICY, strings_in
 from mmlab.simulate.prompt import choose_tools
@@ -56,7 +58,10 @@ def is_neutral(text: str) -> bool:
 class NeutralText:
     """Replaces the words of a model's requests. Equal texts get equal replacements."""
 
-    def __init__(self, model: str, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(
+        self, model: str, tokenizer: Tokenizer | None = None, vocabulary_size: int | None = None
+    ) -> None:
+        self._vocabulary_size = vocabulary_size or math.inf
         self._tokenizer = tokenizer or OutlineTokenizer(Family())
         hint = hint_for(model)
         self._model_markers = set(filter(None, (hint.marker, hint.pad))) if hint else set()
@@ -133,10 +138,13 @@ class NeutralText:
         pieces = {token: tokenizer.decode([token]) for token in set(ids) if tokenizer.knows(token)}
         markers = {token for token, piece in pieces.items() if _MARKER_LIKE.fullmatch(piece)}
 
+        largest = max(ids)
+
         def is_kept(at: int) -> bool:
             piece = pieces.get(ids[at])
             if piece is None:
-                return tokenizer.exact  # an id outside the vocabulary spells nothing
+                # vLLM rejects an id beyond the vocabulary, and names the largest.
+                return ids[at] == largest >= self._vocabulary_size
             if piece in _ROLES:
                 return at > 0 and ids[at - 1] in markers
             if piece.isspace():
@@ -201,7 +209,10 @@ def _fit_neutral_text(case: Case, request: Request) -> tuple[NeutralText, Simula
         return NeutralText(model), None
     if original.server.model.uncounted:
         return NeutralText(model), None
-    neutral = NeutralText(model, choose_tools(original.server, case.tokenizer).tokenizer)
+    tokenizer, vocabulary_size = choose_tools(original.server, case.tokenizer).tokenizer, None
+    with suppress(NotCovered):
+        vocabulary_size = shape_of(original.server.model).text.get("vocab_size")
+    neutral = NeutralText(model, tokenizer, vocabulary_size)
     simulation = simulate(replace(case, request=neutral.request(request)))
     if missing_tokens := original.total - simulation.total:
         neutral.lengthen(missing_tokens)

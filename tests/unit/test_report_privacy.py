@@ -398,12 +398,12 @@ def test_ordinary_errors_stay_as_they_are(line):
 
 
 def test_harmless_values_stay_and_other_flags_keep_their_names():
-    serve = f"vllm serve {GUARD} -tp 2 --quantization awq_marlin --enforce-eager --host 10.1.2.3"
+    serve = f"vllm serve {GUARD} -tp 2 --quantization fp8 --enforce-eager --host 10.1.2.3"
     found = mmlab.diagnose(HANGS | {"temperature": 0.3}, serve=serve, **ON)
     made = mmlab.report(found)
     assert made.results[0].findings[0].message == found.findings[0].message
     text = made.to_bytes(".md").decode()
-    assert "--tensor-parallel-size 2 --quantization awq_marlin --enforce-eager\n" in text
+    assert "--tensor-parallel-size 2 --quantization fp8 --enforce-eager\n" in text
     assert "withheld:** \\--host" in text
     assert "temperature=0.3" in text
 

@@ -21,7 +21,7 @@ from tests.unit.test_report_privacy import (
 )
 
 BIG = (4000, 4000)
-SCHEMA = {"type": "object", "properties": {"zorba": {"enum": ["zorba one"], "default": 987123}}}
+SCHEMA = {"type": "object", "properties": {"zorba": {"enum": ["zorba one"], "default": 187123}}}
 TOOL = {"type": "function", "function": {"name": "zorba", "parameters": SCHEMA}}
 
 
@@ -39,16 +39,16 @@ REQUESTS = {
     "a host": chat("see intranet.zorbabank.fr for it", BIG),
     "a password in Markdown": chat("**Password:** Zorba#2024x", BIG),
     "a password in Chinese": chat("密码：Zorba#2024x", BIG),
-    "a word that looks like a marker": chat("<zorba> [ZORBA] <|zorba|> 987123", BIG),
-    "arguments as an object": with_call({"password": "zorbaargpw", "zorba": 987123}),
-    "arguments as JSON": with_call(json.dumps({"password": "zorbaargpw", "pin": 987123})),
+    "a word that looks like a marker": chat("<zorba> [ZORBA] <|zorba|> 187123", BIG),
+    "arguments as an object": with_call({"password": "zorbaargpw", "zorba": 187123}),
+    "arguments as JSON": with_call(json.dumps({"password": "zorbaargpw", "pin": 187123})),
     "tools": chat("Hi", BIG, tools=[TOOL], tool_choice=TOOL),
     "stop strings": chat("Hi", BIG, stop=["zorba", "the zorba end"]),
     "a schema": chat("Hi", BIG, response_format={"type": "json_schema", "json_schema": SCHEMA}),
-    "template variables": chat("Hi", BIG, chat_template_kwargs={"zorba": "zorba 987123"}),
+    "template variables": chat("Hi", BIG, chat_template_kwargs={"zorba": "zorba 187123"}),
     "a role": {"messages": [{"role": "zorba", "content": ["Hi", BIG]}]},
     "a raw prompt": {"prompt": "zorba<|image|>zorba", "multi_modal_data": {"image": BIG}},
-    "ids": {"prompt_token_ids": [200000, 987123, 200090], "multi_modal_data": {"image": BIG}},
+    "ids": {"prompt_token_ids": [200000, 187123, 200090], "multi_modal_data": {"image": BIG}},
 }
 
 
@@ -56,7 +56,7 @@ REQUESTS = {
 def test_no_word_of_the_prompt_is_in_any_form(name):
     found = mmlab.diagnose(REQUESTS[name], model=GUARD, **ON)
     made = mmlab.report(found, *filter(None, [found.trace]))
-    for word in ("zorba", "987123"):
+    for word in ("zorba", "187123"):
         assert_absent(word, made)
     assert made.results[0].codes == found.codes
     assert made.results[0].status == found.status
@@ -132,6 +132,13 @@ def test_a_prompt_that_overflows_by_one_token_still_does():
     assert made.results[0].trace.total == total
     assert made.reproduction.finding.code == "context-overflow"
     assert made.reproduction.is_shown
+
+
+def test_an_id_beyond_the_vocabulary_is_still_rejected():
+    found = mmlab.diagnose({"prompt_token_ids": [2, 4321, 900_001, 900_002]}, model=GEMMA, **ON)
+    made = mmlab.report(found)
+    assert made.results[0].request.prompt_token_ids == (2, 1000, 1000, 900_002)
+    assert (made.reproduction.finding.code, made.reproduction.is_shown) == ("request-invalid", True)
 
 
 def test_a_finding_that_needs_the_words_is_refused(tmp_path):
