@@ -39,7 +39,7 @@ def cause_status(cause: str | None) -> b.Status:
         return b.Status("good", "fits")
     if cause == NOT_CHECKED:
         return OUTCOMES["not checked"]
-    return b.Status("bad", _CAUSES.get(cause, f"fails: {cause}"))
+    return b.Status("bad", _CAUSES.get(cause, f"fails ({cause})"))
 
 
 def earned(status: b.Status, result: CaseResult) -> b.Status:
