@@ -5,6 +5,7 @@ from typing import Any
 from mmlab.analysis.memory import Load, Memory
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding
+from mmlab.core.gpus import GIB
 from mmlab.core.messages import counted
 from mmlab.show import blocks as b
 from mmlab.show import canvas
@@ -12,7 +13,6 @@ from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import plot_view, table_view, text_view
 from mmlab.show.tables import DataFrame, data_frame
 from mmlab.show.verdict import verdict_blocks
-from mmlab.simulate.memory.flags import GIB
 from mmlab.simulate.memory.verdict import gib
 
 _PART_STYLES = {

@@ -104,7 +104,7 @@ def pasted_case(texts: Sequence[str]) -> tuple[Case, str]:
 
 def findings_of(case: Case) -> tuple[Finding, ...]:
     """Return the findings on a paste, except those on its deployment, which controls can hold."""
-    whole = diagnose_case(replace(case, knows_flags=True, others=()), with_fit=False)
+    whole = diagnose_case(replace(case, knows_flags=True), with_fit=False)
     server = diagnose_case(Case(None, case.deployment), with_fit=False)
     held = {identity(finding) for finding in server.findings if not finding.hypothetical}
     return tuple(finding for finding in whole.findings if identity(finding) not in held)

@@ -6,7 +6,6 @@ They share one file so that they share one server. What is on the screen is comp
 import base64
 import csv
 import io
-import json
 import re
 import zipfile
 
@@ -16,7 +15,7 @@ from playwright.sync_api import expect
 import mmlab
 from tests.e2e.lab import MINUTE
 from tests.support import assets
-from tests.support.explorers import photo
+from tests.support.explorers import curl, photo
 
 GEMMA, GUARD = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B"
 KEPT = "mmlab-inputs/phone.jpg"
@@ -26,9 +25,9 @@ def chat(*parts):
     return [{"role": "user", "content": list(parts)}]
 
 
-def curl(model, *parts):
-    body = json.dumps({"model": model, "messages": chat(*parts)})
-    return f"curl http://localhost:8000/v1/chat/completions -d '{body}'"
+def chat_curl(model, *parts):
+    parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    return curl({"model": model, "messages": chat(*parts)})
 
 
 def inline(path):
@@ -130,7 +129,7 @@ def test_image_boundaries(lab, phone_photo, small_photo):
     parts = chat(text, (2000, 500), (640, 480), "More text")
     explorer.agrees_with(mmlab.tokens(parts, GEMMA, **settings))
 
-    explorer.paste(curl(GUARD, inline(phone_photo), "Is this safe?"))  # 20 MB of text
+    explorer.paste(chat_curl(GUARD, inline(phone_photo), "Is this safe?"))  # 20 MB of text
     explorer.shows("The request is now the pasted one")
     trace = mmlab.tokens(chat({"image": KEPT}, "Is this safe?"), GUARD, vllm="0.10.0")
     explorer.agrees_with(trace)
@@ -215,7 +214,7 @@ def test_encoder_budget(lab, phone_photo, small_photo):
     explorer.press("Drop it")
     explorer.lacks("4032×3024")
 
-    explorer.paste(curl(GUARD, {"type": "image_url", "image_url": {"url": "900x900"}}, "Hi"))
+    explorer.paste(chat_curl(GUARD, {"type": "image_url", "image_url": {"url": "900x900"}}, "Hi"))
     explorer.shows("The pasted request has 1 image")
     explorer.press("releases")
     explorer.type("text tokens", "50")
@@ -395,7 +394,7 @@ def test_across_releases(lab, phone_photo):
 def test_bug_report(lab, phone_photo):
     explorer = lab.run_notebook(6)
     explorer.shows("encoder-hang")
-    request = curl(GEMMA, "My words")
+    request = chat_curl(GEMMA, "My words")
     explorer.paste(request)
     explorer.agrees_with(mmlab.diagnose(request))
     explorer.lacks("encoder-hang")
@@ -436,7 +435,7 @@ def test_bug_report(lab, phone_photo):
     explorer.press("Verify")
     explorer.lacks("dtype-refused")
 
-    request = curl(
+    request = chat_curl(
         GUARD, {"type": "image_url", "image_url": {"url": "https://example.com/a"}}, "Hi"
     )
     (lab.root / "server.log").write_text(

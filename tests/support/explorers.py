@@ -2,6 +2,7 @@
 
 import html
 import io
+import json
 import re
 from functools import cache
 
@@ -44,6 +45,11 @@ def run_code(code, **names):
     *lines, last = code.splitlines()
     exec("\n".join(lines), names)
     return names["result"], eval(last, names)
+
+
+def curl(body):
+    header = "-H 'Content-Type: application/json'"
+    return f"curl http://localhost:8000/v1/chat/completions {header} -d '{json.dumps(body)}'"
 
 
 def photo(width, height, turned=False, noise=0):

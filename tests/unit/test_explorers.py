@@ -12,7 +12,16 @@ import mmlab
 from mmlab.analysis.matrix import Matrix
 from mmlab.core.result import Basis
 from mmlab.show.canvas import to_png
-from tests.support.explorers import buttons, hanging_fit, photo, run_code, screen, shown_png, words
+from tests.support.explorers import (
+    buttons,
+    curl,
+    hanging_fit,
+    photo,
+    run_code,
+    screen,
+    shown_png,
+    words,
+)
 
 GUARD = "meta-llama/Llama-Guard-4-12B"
 HEALTHY = {"model": "google/gemma-3-4b-it", "messages": [{"role": "user", "content": "Hello"}]}
@@ -64,10 +73,6 @@ def upload(explorer, **files):
         }
         for name, data in files.items()
     ]
-
-
-def curl(body):
-    return f"curl http://localhost:8000/v1/chat/completions -d '{json.dumps(body)}'"
 
 
 def with_image(url, model=GUARD, **options):
