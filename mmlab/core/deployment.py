@@ -19,8 +19,7 @@ VARIABLES = {
     "max_decode_bytes": "VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES",
     "max_preprocessing_bytes": "VLLM_MAX_MEDIA_PREPROCESSING_BYTES",
 }
-# These stay in `other_flags`, as they were typed: only the account of the GPU's memory reads them,
-# so one that cannot be read, such as $TP, stops no other check.
+# The flags in `other_flags` that decide GPU memory.
 MEMORY_FLAGS = (
     "tensor_parallel_size",
     "pipeline_parallel_size",
@@ -57,7 +56,7 @@ _HOME = re.compile(r"~[\w.-]*(?:/|\Z)", re.ASCII)
 
 @dataclass(frozen=True)
 class Deployment:
-    """None leaves a setting to vLLM's default."""
+    """A model with its versions, GPU and flags. None leaves a setting at vLLM's default."""
 
     model: str
     vllm: str | None = None
@@ -108,7 +107,7 @@ class Deployment:
 
     @classmethod
     def from_flags(cls, model: str, flags: Mapping[str, Any]) -> "Deployment":
-        """From flags by vLLM's names. A variable stands in for each key or token."""
+        """Return a deployment with flags by vLLM's names. A variable stands in for each key or token."""
         names = {
             _FLAG_NAMES.get(f.name, f.name): f.name for f in fields(cls) if f.name not in _NOT_FLAGS
         }
@@ -131,7 +130,7 @@ class Deployment:
         return chosen | {n: value for n, value in self.other_flags.items() if n not in chosen}
 
     def variables(self) -> dict[str, str]:
-        """The environment variables that are set."""
+        """Return the environment variables that have a field here and are set."""
         values = {variable: getattr(self, name) for name, variable in VARIABLES.items()}
         return {variable: f"{value:d}" for variable, value in values.items() if value is not None}
 
@@ -143,9 +142,8 @@ class Deployment:
         return given
 
     def over(self, other: "Deployment") -> "Deployment":
-        """This one, with what it leaves at the default taken from the other."""
-        default = vars(Deployment(""))
-        own = {name: value for name, value in vars(self).items() if value != default[name]}
+        """Return this deployment, with what it leaves at the default taken from the other."""
+        own = {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
         for name in ("other_flags", *FOR_PRINTING):
             own[name] = getattr(other, name) | getattr(self, name)
         return replace(other, **own)
@@ -187,7 +185,7 @@ class Deployment:
         return " ".join(filter(None, words))
 
     def spell(self, flags: Mapping[str, Any]) -> str:
-        """Other flags, as a shell and this deployment's release take them."""
+        """Return flags as they are typed in a shell, for this deployment's release."""
         return " ".join(map(_quoted, arguments(flags, self.vllm)))
 
 
@@ -216,8 +214,8 @@ def _expanding(template: str, is_one_word: bool = False) -> str:
     home = _HOME.match(template)
     word = home[0] if home else ""
     pieces[0] = pieces[0].removeprefix(word)
-    for at, piece in enumerate(pieces):
-        if at % 2 and piece != "$$":
+    for index, piece in enumerate(pieces):
+        if index % 2 and piece != "$$":
             word += f'"{piece}"'
         elif piece:
             word += shlex.quote(piece.replace("$$", "$"))
@@ -225,6 +223,7 @@ def _expanding(template: str, is_one_word: bool = False) -> str:
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:
+    """Return a count as an int, or raise an error that names the setting."""
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or not least <= value < 2**31:
         raise MmlabError(f"{name} must be a whole number from {least} to 2³¹, not {clip(value)}.")

@@ -14,7 +14,7 @@ from mmlab.core.finding import Change, Finding, not_checked
 from mmlab.core.flag_effects import cannot_matter
 from mmlab.core.flags import all_specs, long_flag, parsers_for, read_value
 from mmlab.core.messages import Text, say
-from mmlab.core.releases import NEWEST, RELEASES, Release, find_release, vllm_version
+from mmlab.core.releases import NEWEST, RELEASES, Release, find_release, is_recorded, vllm_version
 from mmlab.read.flags import flag_name, launch_of, settings_of
 from mmlab.simulate.command.features import check_features, check_prompt_format, usual_parsers
 from mmlab.simulate.command.flags import check_flags, missing_flag, refused_value
@@ -78,12 +78,18 @@ def _mistake_finding(mistake: Mistake, deployment: Deployment, is_certain: bool)
     return refusal("flag-refused", mistake.why, *changes, is_certain=is_certain, **details)
 
 
+def _cannot_exist(mistake: Mistake, case: Case) -> bool:
+    """Return whether an unknown name is a misspelling, or a keyword, which no plugin can add."""
+    is_keyword = case.reading.launcher == "LLM" and mistake.flag.spelling not in all_specs()
+    return bool(mistake.meant) or (is_keyword and is_recorded(case.deployment.vllm))
+
+
 def _check_syntax(case: Case) -> tuple[Deployment, dict[str, Finding]]:
     """Return the deployment as it was meant, and the findings of the parser by flag."""
     deployment, reading, findings = case.deployment, case.reading, {}
     is_in_table = RELEASES[0].version <= vllm_version(deployment.vllm) <= NEWEST.version
     for mistake in mistakes(reading.flags, reading.launcher, parsers_for(deployment.vllm)):
-        if mistake.is_unknown and not (mistake.meant and is_in_table):
+        if mistake.is_unknown and not (is_in_table and _cannot_exist(mistake, case)):
             continue  # check_deployment names it, for whichever release a fix tries
         everywhere = mistakes([mistake.flag], reading.launcher, possible_parsers(deployment.vllm))
         is_certain = is_in_table and any(everywhere)

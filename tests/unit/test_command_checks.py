@@ -74,6 +74,8 @@ def test_a_command_from_vllms_docs_gets_its_tick(row):
         (f'CUDA_VISIBLE_DEVICES="" {QWEN}', {}, "gpu-unavailable"),
         ("vllm serve Qwen/Qwen3-VL-235B-A22B-Instruct-FP8 -tp 8", {}, "parallel-size"),
         (f"{QWEN} --gpu-memory-utilization 90", {"vllm": None, "gpu": None}, "flag-refused"),
+        (f"{QWEN} --VLLM_ENABLE_V1_MULTIPROCESSING=1", {}, "flag-refused"),
+        ("LLM('gemma3', temperature=0.1)", {}, "flag-refused"),
         (f"{QWEN} --port 80000", {}, "flag-refused"),
         (f"{QWEN} --enable-auto-tool-choice", {}, "flag-missing"),
         (f"{QWEN} --lora-modules a=/adapters/a", {}, "flag-missing"),
@@ -93,7 +95,7 @@ def test_a_command_from_vllms_docs_gets_its_tick(row):
     ],
 )
 def test_what_will_fail_is_an_error_whose_fix_can_be_typed(command, settings, code):
-    diagnosis = mmlab.diagnose(serve=command, **{"vllm": "0.11.0", "gpu": "H100"} | settings)
+    diagnosis = mmlab.diagnose(command, **{"vllm": "0.11.0", "gpu": "H100"} | settings)
     assert diagnosis.errors[0].code == code
     if passing := diagnosis.errors[0].passing:
         assert parser_errors(passing.deployment.command(), passing.deployment.vllm) == []

@@ -22,6 +22,7 @@ from mmlab.simulate.command.refusal import (
     short,
     use_release,
 )
+from mmlab.simulate.command.values import bad_value
 from mmlab.simulate.command.variables import BACKEND, unset, variable
 from mmlab.simulate.command.versions import architecture_of
 from mmlab.simulate.limits import runs_v0
@@ -138,7 +139,9 @@ def _backend_findings(server: Server) -> Iterator[Finding]:
 
 def _block_findings(server: Server) -> Iterator[Finding]:
     block = read_value(server.deployment.other_flags.get("block_size"))
-    if not isinstance(block, int) or block < 1 or block % _KERNEL_BLOCK == 0:
+    if not isinstance(block, int) or block % _KERNEL_BLOCK == 0:
+        return
+    if bad_value("block_size", block, server.release):  # check_flags reports it
         return
     # The old engine falls back to xFormers, and from 0.11.1 FlexAttention takes a power of two.
     has_fallback = runs_v0(server) or server.release.v0 == "ignored" or not server.gpu.has_bfloat16

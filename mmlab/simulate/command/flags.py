@@ -14,6 +14,7 @@ from mmlab.core.releases import Release, is_recorded
 from mmlab.simulate.command.refusal import (
     leave_out,
     listed,
+    nearest,
     refusal,
     serve_with,
     short,
@@ -176,7 +177,9 @@ def check_flags(deployment: Deployment, release: Release, tool_parser: str | Non
             pieces += _unlisted_pieces(name, value)
         else:
             what = say("command.unknown-flag", flag=long_flag(name), release=release.name)
-            findings.append(not_checked(what, fix=say("command.check-spelling")))
+            near = nearest(long_flag(name), tuple(parsers_for(release.name)[0].spellings))
+            fix = say("command.did-you-mean", name=near) if near else say("command.check-spelling")
+            findings.append(not_checked(what, fix=fix))
     if deployment.other_flags:
         findings += _pair_findings(present, deployment, release, tool_parser)
     if pieces:

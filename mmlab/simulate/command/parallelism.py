@@ -1,6 +1,7 @@
 """Checks whether the model can be split as the flags ask, and whether there are enough GPUs."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from mmlab.core.release_facts import fact, has_check
 from mmlab.models.layers import size
 from mmlab.models.shape import Shape, shape_of
 from mmlab.simulate.command.quantization import checkpoint_method
-from mmlab.simulate.command.refusal import leave_out, refusal, serve_with
+from mmlab.simulate.command.refusal import leave_out, refusal, serve_with, short
 from mmlab.simulate.command.variables import variable
 from mmlab.simulate.command.versions import architecture_of
 from mmlab.simulate.server import Server
@@ -37,11 +38,11 @@ def has_experts(shape: Shape) -> bool:
 
 def _visible_gpus(server: Server) -> tuple[int, str] | None:
     """Return how many GPUs vLLM can see, and what says so."""
-    devices = variable(server.deployment, "CUDA_VISIBLE_DEVICES")
-    if devices is not None:
-        names = [name.strip() for name in devices.split(",") if name.strip()]
-        usable = [name for name in names if name.isdigit() or name.startswith(("GPU-", "MIG-"))]
-        return len(set(usable)), f"CUDA_VISIBLE_DEVICES={devices[:80]}"
+    for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
+        devices = variable(server.deployment, name)
+        if devices not in (None, "all"):
+            usable = re.findall(r"(?:^|,) *((?:\d|GPU-|MIG-)[^,]*)", devices or "")
+            return len(set(usable)), f"{name}={short(devices)}"
     count = gpu_count(server.deployment.gpu or "")
     return None if count is None else (count, str(server.deployment.gpu))
 

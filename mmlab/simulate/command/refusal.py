@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from mmlab.core.deployment import Deployment
@@ -55,7 +56,8 @@ def listed(names: Sequence[Any]) -> Text:
     return join(names, ", ")
 
 
-def nearest(typed: str, choices: Sequence[str]) -> str | None:
+@lru_cache  # a search for a fix asks again at every start
+def nearest(typed: str, choices: tuple[str, ...]) -> str | None:
     """Return the choice that was probably meant, whatever its case."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     typed = typed.lower().removeprefix("torch.")[:_LONGEST_QUOTE]

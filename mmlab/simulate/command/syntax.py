@@ -90,7 +90,7 @@ def _unknown_flag(flag: Flag, spelling: str, parser: Parser) -> Mistake:
     # Another release's spelling, such as --disable-chunked-prefill, or the long form of -O.
     if name in parser.specs or name == "optimization_level":
         return Mistake(flag, why, flag)
-    near = None if name in all_specs() else nearest(spelling, list(parser.spellings))
+    near = None if name in all_specs() else nearest(spelling, tuple(parser.spellings))
     keys = "".join(flag.spelling.partition(".")[1:])
     return Mistake(flag, why, replace(flag, spelling=near + keys) if near else None, True)
 
@@ -101,13 +101,15 @@ def _unknown_keyword(flag: Flag, parser: Parser) -> Mistake | None:
     why = say("command.no-such-keyword", release=parser.release, keyword=flag.spelling)
     if any(flag.spelling in other.keywords for other in parsers()) or flag.spelling in all_specs():
         return Mistake(flag, why, is_unknown=flag.spelling not in parser.specs)
-    near = nearest(flag.spelling, sorted(parser.keywords))
+    near = nearest(flag.spelling, tuple(sorted(parser.keywords)))
     return Mistake(flag, why, replace(flag, spelling=near) if near else None, is_unknown=True)
 
 
 def _mistake(flag: Flag, launcher: Launcher, parser: Parser) -> Mistake | None:
     key, dot, _ = flag.spelling.partition(".")
     spelling, release = key.replace("_", "-"), parser.release
+    if launcher != "other" and (variable := key.lstrip("-").replace("-", "_")).startswith("VLLM_"):
+        return Mistake(flag, say("command.variable-as-flag", variable=variable))
     if not spelling.startswith("-"):
         return _unknown_keyword(flag, parser) if launcher == "LLM" else None
     if launcher == "other" or spelling.startswith("-O"):

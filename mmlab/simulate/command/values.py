@@ -70,7 +70,7 @@ def _out_of_range(path: str, value: Any, release: Release) -> BadValue | None:
     return BadValue(why, value / 100 if is_percentage else None)
 
 
-def _meant_choice(value: Any, choices: Sequence[str]) -> Any:
+def _meant_choice(value: Any, choices: tuple[str, ...]) -> Any:
     if _is_number(value):
         larger = [int(choice) for choice in choices if choice.isdigit() and int(choice) > value]
         return min(larger, default=None)
