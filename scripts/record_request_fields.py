@@ -41,7 +41,9 @@ LIMITS = (
 RULES = {
     "chat_template_needs_trust": "--trust-request-chat-template is not set",
     "forced_tool_needs_parser": r"tool_choice=.*} ?.? requires",
+    "refuses_boolean_count": r"isinstance\(field_value, bool\)",
     "refuses_empty_prompt": "Either prompt or prompt_embeds must be provided and non-empty",
+    "refuses_long_truncation": "Please request a smaller truncation size",
     "refuses_null_tool_choice": 'if "tool_choice" in data:',
     "refuses_suffix": "suffix is not currently supported",
     "restricts_cache_salt": "'cache_salt' must be at most 128 characters",
@@ -59,9 +61,17 @@ def parsed(file: Path) -> ast.Module:
     return ast.parse(file.read_text())
 
 
+def imported_file(statement: ast.ImportFrom, file: Path) -> Path | None:
+    """Return the file that a statement imports from, or None if it is not one of vLLM's."""
+    package = next(folder for folder in file.parents if (folder / "envs.py").exists())
+    start = file.parents[statement.level - 1] if statement.level else package.parent
+    module = start.joinpath(*(statement.module or "").split("."))
+    candidates = (module.with_suffix(".py"), module / "__init__.py")
+    return next((candidate for candidate in candidates if candidate.exists()), None)
+
+
 def defined_in(file: Path, name: str) -> Definition | None:
     """Return the definition of a module's global name, following imports within vLLM."""
-    package = next(folder for folder in file.parents if (folder / "envs.py").exists())
     for statement in parsed(file).body:
         match statement:
             case ast.ClassDef() if statement.name == name:
@@ -69,10 +79,9 @@ def defined_in(file: Path, name: str) -> Definition | None:
             case ast.Assign(targets=[ast.Name(target)]) | ast.AnnAssign(target=ast.Name(target)):
                 if target == name and statement.value:
                     return Definition(statement.value, file)
-            case ast.ImportFrom(module=str(module), names=names) if module.startswith("vllm."):
-                other = package.parent / f"{module.replace('.', '/')}.py"
-                if other.exists() and name in (alias.name for alias in names):
-                    return defined_in(other, name)
+            case ast.ImportFrom() if name in (alias.name for alias in statement.names):
+                source = imported_file(statement, file)
+                return defined_in(source, name) if source else None
     return None
 
 

@@ -65,6 +65,11 @@ def _shown(value: Any) -> Any:
     return value if type(value) in (int, float) else clip(value)
 
 
+def _must_be(name: str, value: Any, expected: Text) -> Refusal:
+    what = say("request.must-be", name=name, value=_shown(value), expected=expected)
+    return Refusal((name,), what)
+
+
 def _type_refusals(fields: Fields, schemas: Fields) -> Iterator[Refusal]:
     for name, value in fields.items():
         mismatch = find_mismatch(value, schemas[name], name) if name in schemas else None
@@ -72,10 +77,8 @@ def _type_refusals(fields: Fields, schemas: Fields) -> Iterator[Refusal]:
             what = say("request.missing-key", name=mismatch.path, expected=mismatch.expected)
             yield Refusal((name,), what)
         elif mismatch:
-            path, shown, expected = mismatch.path, _shown(mismatch.value), mismatch.expected
-            yield Refusal(
-                (name,), say("request.must-be", name=path, value=shown, expected=expected)
-            )
+            refusal = _must_be(mismatch.path, mismatch.value, mismatch.expected)
+            yield refusal._replace(fields=(name,))
 
 
 def _ranges(release: Release) -> dict[str, _Range]:
@@ -102,10 +105,7 @@ def _sampling_refusals(fields: Fields, request: Request, release: Release) -> It
     numbers = {name: as_number(value) for name, value in fields.items() if name in ranges}
     for name, number in numbers.items():
         if not ranges[name].holds(number):
-            value, expected = _shown(fields[name]), ranges[name].describe()
-            yield Refusal(
-                (name,), say("request.must-be", name=name, value=value, expected=expected)
-            )
+            yield _must_be(name, fields[name], ranges[name].describe())
     if numbers.get("top_k") == 0 and not release.takes_top_k_zero:
         yield Refusal(("top_k",), say("request.top-k-zero"), {"top_k": -1})
     if numbers.get("n", 1) > 1 and numbers.get("temperature") == 0:
@@ -118,9 +118,7 @@ def _quoted_numbers(fields: Fields, release: Release) -> Iterator[Refusal]:
     """Yield the numbers that are given as strings, which only the server converts."""
     for name in _ranges(release):
         if isinstance(value := fields.get(name), str):
-            expected = say("request.type-float")
-            what = say("request.must-be", name=name, value=clip(value), expected=expected)
-            yield Refusal((name,), what)
+            yield _must_be(name, value, say("request.type-float"))
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -171,19 +169,14 @@ def _logprobs_refusals(fields: Fields, server: Server, is_chat: bool) -> Iterato
         yield Refusal(("top_logprobs",), say("request.needs-logprobs"), {"logprobs": True})
     for name in (count_field, "prompt_logprobs"):
         count = as_number(fields.get(name))
-        if isinstance(fields.get(name), str):
-            expected = say("request.type-int")  # vLLM compares these before it converts them
-            what = say("request.must-be", name=name, value=clip(fields[name]), expected=expected)
-            yield Refusal((name, "logprobs"), what)
-        elif count > limit >= 0:
+        if count > limit >= 0:
             what = say(
                 "request.over", name=name, count=count, limit=limit, setting="--max-logprobs"
             )
             yield Refusal((name, "logprobs"), what, {name: int(limit)})
         elif count < -1 or (count == -1 and limit != -1):  # -1 asks for the whole vocabulary
             expected = _Range(0, limit if limit >= 0 else math.inf).describe()
-            what = say("request.must-be", name=name, value=fields[name], expected=expected)
-            yield Refusal((name, "logprobs"), what)
+            yield _must_be(name, fields[name], expected)._replace(fields=(name, "logprobs"))
 
 
 def _constraint_refusals(fields: Fields) -> Iterator[Refusal]:
@@ -199,8 +192,13 @@ def _constraint_refusals(fields: Fields) -> Iterator[Refusal]:
         yield Refusal(guides, say("request.exclusive", first=guides[0], second=guides[1]))
 
 
-def _server_refusals(fields: Fields, release: Release) -> Iterator[Refusal]:
+def _server_refusals(fields: Fields, release: Release, is_chat: bool) -> Iterator[Refusal]:
     rules = request_api(release).rules
+    # vLLM compares these counts before it converts them.
+    unconverted = (str, bool) if "refuses_boolean_count" in rules else str
+    for name in ("top_logprobs" if is_chat else "logprobs", "prompt_logprobs"):
+        if isinstance(fields.get(name), unconverted):
+            yield _must_be(name, fields[name], say("request.type-int"))
     if fields.get("stream_options") and not fields.get("stream"):
         yield Refusal(("stream_options",), say("request.needs-stream"))
     if fields.get("stream") and as_number(fields.get("prompt_logprobs")) > 0:
@@ -211,6 +209,19 @@ def _server_refusals(fields: Fields, release: Release) -> Iterator[Refusal]:
     salt = fields.get("cache_salt")
     if salt == "" or (salt and "restricts_cache_salt" in rules and not _CACHE_SALT.fullmatch(salt)):
         yield Refusal(("cache_salt",), say("request.cache-salt"))
+
+
+def _truncation_refusals(fields: Fields, server: Server) -> Iterator[Refusal]:
+    name = "truncate_prompt_tokens"
+    if name not in fields:
+        return
+    count = as_number(fields[name])
+    limit = server.deployment.max_model_len or server.model.context_length or math.inf
+    if count == 0:
+        yield Refusal((name,), say("request.truncates-to-nothing"))
+    elif count > limit and "refuses_long_truncation" in request_api(server.release).rules:
+        what = say("request.over", name=name, count=count, limit=limit, setting="--max-model-len")
+        yield Refusal((name,), what)
 
 
 def _tool_refusals(fields: Fields, request: Request, release: Release) -> Iterator[Refusal]:
@@ -256,7 +267,8 @@ def refused_fields(request: Request, server: Server) -> list[Refusal]:
     if is_offline:
         refusals += _quoted_numbers(fields, release)
     else:
-        refusals += _server_refusals(fields, release)
+        refusals += _server_refusals(fields, release, is_chat)
+        refusals += _truncation_refusals(fields, server)
         refusals += _tool_refusals(fields, request, release)
     continues = is_chat and request.options.get("continue_final_message")
     if continues and request.options.get("add_generation_prompt", True):

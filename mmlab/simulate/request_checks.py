@@ -39,12 +39,12 @@ def check_client(case: Case, request: Request) -> Iterator[Finding]:
 
 def _check_template_fields(case: Case, request: Request, server: Server) -> Iterator[Finding]:
     kwargs, deployment = request.option("chat_template_kwargs"), server.deployment
-    has_template = request.options.get("chat_template") or kwargs.pop("chat_template", None)
+    templates = (request.options.get("chat_template"), kwargs.pop("chat_template", None))
     harmless = request_table()["template"]["harmless_kwargs"] if kwargs else ()
     if unknown := [name for name in kwargs if name not in harmless]:
         what = say("request.template-kwargs", names=join(unknown, ", "))
         yield not_checked(what, fix=say("request.try-without"))
-    if not has_template:
+    if templates == (None, None):
         return
     is_trusted = deployment.offline or deployment.other_flags.get("trust_request_chat_template")
     needs_trust = "chat_template_needs_trust" in request_api(server.release).rules

@@ -77,7 +77,7 @@ def _is_plain_regex(pattern: str) -> bool:
 
 def _doubt(kind: str, value: Any, name: str) -> Text | None:
     """Say what was not checked in one constraint. Raises _Invalid for a certain fault."""
-    if kind == "json":
+    if kind == "json" and value != "":
         try:
             schema = json.loads(value) if isinstance(value, str) else value
         except (ValueError, RecursionError):

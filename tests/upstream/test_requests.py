@@ -1,6 +1,7 @@
 """The checks of a request's fields and of its client, against real vLLM releases."""
 
 import json
+import random
 import subprocess
 from dataclasses import replace
 from functools import cache
@@ -12,7 +13,6 @@ import mmlab
 from mmlab.core.case import Case, Client, Understood
 from mmlab.core.deployment import Deployment
 from mmlab.core.releases import find_release
-from mmlab.core.request import user_turn
 from mmlab.read.request import read_request
 from mmlab.real import job, run
 from mmlab.real.child import child_environment
@@ -131,7 +131,26 @@ PLAIN_SCHEMA = {
 }
 TOOL = {"type": "function", "function": {"name": "look"}}
 ODD_VALUES = (None, True, 0, 1, -1, -2, 1.5, 100, "1", "word", "", [], ["word"], [1], {}, {"1": 1})
-BODIES = [
+# Some servers answer any other type in these with HTTP 500, which ends a real run.
+SAFE_TYPES = {
+    "top_logprobs": int | float,
+    "prompt_logprobs": int | float,
+    "structured_outputs": dict,
+}
+COMPLETION_FIELDS = [
+    {},
+    {"prompt": ""},
+    {"prompt": [9999999]},
+    {"logprobs": True},
+    {"logprobs": 5},
+    {"logprobs": 21},
+    {"max_tokens": 0},
+    {"max_tokens": 0, "echo": True},
+    {"max_tokens": None},
+    {"n": None},
+    {"suffix": "."},
+]
+CHAT_FIELDS = [
     {"response_format": schema_format(PLAIN_SCHEMA)},
     {"response_format": schema_format({"type": "str"})},
     {"response_format": {"type": "json_object"}},
@@ -160,37 +179,45 @@ BODIES = [
     {"stream": True, "stream_options": {"include_usage": "perhaps"}},
     {"chat_template": "{{ messages[0].role }}"},
     {"max_tokens": "9000"},
+    {"tool_choice": None},
+    {"reasoning_effort": "word"},
+    {"truncate_prompt_tokens": 0},
+    {"truncate_prompt_tokens": 9000},
+    {"continue_final_message": True, "add_generation_prompt": False},
 ]
 
 
 def odd_bodies(version):
-    """Return BODIES, and a body for each odd value in each field that mmlab vouches for."""
-    fields, table = request_api(find_release(version)[0]).chat_fields, request_table()["fields"]
-    names = fields.keys() & {*table["checked"], *table["harmless"]} - {"messages", "model"}
-    return BODIES + [
-        {name: value}
-        for name in sorted(names)
-        for value in ODD_VALUES
-        # Older servers answer the others with HTTP 500, which ends a real run.
-        if not name.endswith("_logprobs") or isinstance(value, int | float | None)
-    ]
+    """Return a body for each odd value in each field that mmlab vouches for."""
+    api, table = request_api(find_release(version)[0]), request_table()["fields"]
+    vouched = {*table["checked"], *table["harmless"]} - {"messages", "prompt", "model"}
+    bodies = []
+    for name in sorted(vouched & api.chat_fields.keys()):
+        safe = [v for v in ODD_VALUES if v is None or isinstance(v, SAFE_TYPES.get(name, object))]
+        bodies += [CHAT | {name: value} for value in safe]
+    return bodies
 
 
+@pytest.mark.parametrize("count", [120, pytest.param(None, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("version", RELEASES)
-def test_a_body_that_gets_the_tick_runs_and_one_with_an_error_is_rejected(version, monkeypatch):
+def test_a_body_with_a_tick_runs_and_one_with_an_error_is_rejected(version, count, monkeypatch):
     assets.real_vllm(version)
+
     # A real run passes on only the fields that mmlab doubts. Here it must get them all.
-    monkeypatch.setattr(
-        run,
-        "describe_request",
-        lambda request, server: job.describe_request(user_turn("Hi"), server) | request.options,
-    )
+    def with_all_fields(request, server):
+        return job.describe_request(replace(request, options={}), server) | request.options
+
+    monkeypatch.setattr(run, "describe_request", with_all_fields)
+    bodies = odd_bodies(version)
+    bodies = random.Random(version).sample(bodies, count) if count else bodies
+    bodies += [CHAT | fields for fields in CHAT_FIELDS]
+    bodies += [{"prompt": "<|im_start|>user\nHi"} | fields for fields in COMPLETION_FIELDS]
     serve = "vllm serve Qwen/Qwen2.5-VL-3B-Instruct --max-model-len 8192"
     statuses, wrong = [], []
-    for fields in odd_bodies(version):
+    for body in bodies:
         try:
-            diagnosis = mmlab.diagnose(CHAT | fields, serve=serve, vllm=version, gpu="H100 80GB")
-        except mmlab.MmlabError:  # bad input is no verdict
+            diagnosis = mmlab.diagnose(body, serve=serve, vllm=version, gpu="H100 80GB")
+        except mmlab.MmlabError:  # bad input gets no verdict
             continue
         statuses.append(diagnosis.status)
         if diagnosis.status in ("no fault found", "fault"):
@@ -198,6 +225,6 @@ def test_a_body_that_gets_the_tick_runs_and_one_with_an_error_is_rejected(versio
             # The stand-in engine compiles no grammar, so a constrained request waits in it.
             is_admitted = real.outcome in ("ok", "hang")
             if is_admitted != (diagnosis.status == "no fault found"):
-                wrong.append((fields, diagnosis.summary, real.error))
+                wrong.append((body, diagnosis.summary, real.error))
     assert not wrong, "\n".join(map(str, wrong))
-    assert min(statuses.count("no fault found"), statuses.count("fault")) > 100
+    assert min(statuses.count("no fault found"), statuses.count("fault")) > 30
