@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mmlab.analysis.matrix import matrix_releases
+from record_matrix import matrix_releases
+
 from mmlab.core.flags import FORMS, TABLE
 from mmlab.core.progress import silent
 from mmlab.core.releases import installable

@@ -9,9 +9,8 @@ from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError
 from mmlab.core.messages import counted, join, say
 from mmlab.core.progress import Report
-from mmlab.core.releases import RELEASES, find_release
+from mmlab.core.releases import RELEASES, find_release, first_with
 from mmlab.core.result import Basis, Result
-from mmlab.real.run import FIRST_WITH_VIDEO
 from mmlab.simulate.server import releases_for
 from mmlab.simulate.simulate import simulate, vary
 
@@ -95,7 +94,7 @@ def _calculated_states(case: Case, first: str | None, last: str | None) -> dict[
 
 def bisect_releases(case: Case, first: str | None, last: str | None, report: Report) -> Bisection:
     if case.request and case.request.videos:
-        first = first or FIRST_WITH_VIDEO
+        first = first or first_with("installs_video_decoder")
     states = _calculated_states(case, first, last)
     names = list(states)
     runs: dict[int, Verification] = {}

@@ -13,7 +13,8 @@ from mmlab.core.result import Basis, CaseResult
 from mmlab.core.trace import Trace
 from mmlab.diagnosis.logs import date_log
 from mmlab.diagnosis.verdict import input_findings, judge, rank_findings
-from mmlab.simulate.command_checks import check_command, unsupported_model
+from mmlab.simulate.command.versions import unsupported_model
+from mmlab.simulate.command_checks import check_command
 from mmlab.simulate.prompt_checks import follows_prompt
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulate import simulate
@@ -68,19 +69,15 @@ def _missing_inputs(case: Case, server: Server | None) -> tuple[Text, ...]:
     return tuple(what for is_missing, what in inputs if is_missing)
 
 
-def _with_notes(basis: Basis, *notes: str) -> Basis:
-    return replace(basis, assumptions=(*filter(None, notes), *basis.assumptions))
-
-
 def _diagnosis(
     case: Case, server: Server | None, basis: Basis, findings: tuple[Finding, ...]
 ) -> Diagnosis:
     """Return what every diagnosis has, even if nothing could be calculated."""
     if not case.deployment.vllm and (dating := date_log(case.log)):
-        basis = _with_notes(basis, dating.note)
+        basis = basis.with_notes(dating.note)
     if overcome := sum(failure.is_overcome for failure in case.log.failures):
         lines = counted(overcome, "error line")
-        basis = _with_notes(basis, say("verdict.outweighed", failures=lines))
+        basis = basis.with_notes(say("verdict.outweighed", failures=lines))
     model = server.deployment.model if server else case.deployment.model
     return Diagnosis(
         basis=basis,
@@ -114,7 +111,7 @@ def _diagnose_one(case: Case, with_fit: bool) -> Diagnosis:
     findings = judge(simulation, thorough=True)
     unchecked = simulation.startup.memory.unchecked
     memory_note = unchecked and say("verdict.memory-not-checked", reason=unchecked)
-    basis = _with_notes(simulation.basis, memory_note)
+    basis = simulation.basis.with_notes(memory_note)
     diagnosis = _diagnosis(case, simulation.server, basis, findings)
 
     verdict = tuple(replace(finding, passing=None) for finding in findings)
@@ -151,4 +148,4 @@ def diagnose_case(case: Case, with_fit: bool = True) -> Diagnosis:
         return diagnoses[0]
     index = min(range(len(diagnoses)), key=lambda index: _worst_first(diagnoses[index]))
     note = say("verdict.worst-of-several", count=len(diagnoses), number=index + 1)
-    return replace(diagnoses[index], basis=_with_notes(diagnoses[index].basis, note))
+    return replace(diagnoses[index], basis=diagnoses[index].basis.with_notes(note))

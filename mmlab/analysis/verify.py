@@ -7,6 +7,7 @@ from mmlab.core.behaviour import Behaviour
 from mmlab.core.case import Case
 from mmlab.core.deployment import Deployment
 from mmlab.core.finding import Finding, Outcome, finding, not_checked
+from mmlab.core.flag_effects import cannot_matter
 from mmlab.core.flags import long_flag
 from mmlab.core.messages import Text, join, say
 from mmlab.core.progress import Report
@@ -15,7 +16,6 @@ from mmlab.core.result import Basis, CaseResult
 from mmlab.diagnosis.verdict import judge, merge_verdicts
 from mmlab.real.job import withheld_flags
 from mmlab.real.run import RealRun, run_real
-from mmlab.simulate.command_checks import cannot_matter
 from mmlab.simulate.recorded import real_finding
 from mmlab.simulate.simulate import simulate, vary
 from mmlab.simulate.simulation import Simulation

@@ -24,7 +24,7 @@ from mmlab.diagnosis.verdict import judge
 from mmlab.models.registry import FAMILIES
 from mmlab.read.case import read_case
 from mmlab.read.clips import read_media
-from mmlab.read.dataset import Entry, read_dataset
+from mmlab.read.dataset import Entry, SkippedFiles, read_dataset
 from mmlab.read.images import read_image
 from mmlab.simulate.simulate import require_counts, simulate
 from mmlab.simulate.simulation import Simulation
@@ -81,7 +81,8 @@ def scan(
     text_tokens = whole_number(text_tokens, "text_tokens", least=0)
     versions: dict[str, Any] = {"vllm": vllm, "transformers": transformers, "gpu": gpu}
     case = read_case(model=model, serve=serve, trust_remote_code=trust_remote_code, **versions)
-    entries = read_dataset(source)
+    skipped = SkippedFiles()
+    entries = read_dataset(source, skipped.add)
     if not case.deployment.model:
         head = list(itertools.islice(entries, _ROWS_SEARCHED_FOR_MODEL))
         names = [item.model for _, item in head if isinstance(item, Request) and item.model]
@@ -91,7 +92,8 @@ def scan(
         entries = itertools.chain(head, entries)
     server_alone = require_counts(simulate(replace(case, request=None, gaps=(0,))))
     with reporting(progress) as report, _csv_writer(csv) as write:
-        return scan_entries(_with_progress(entries, report), server_alone, text_tokens, write)
+        scanned = scan_entries(_with_progress(entries, report), server_alone, text_tokens, write)
+    return replace(scanned, basis=scanned.basis.with_notes(skipped.note))
 
 
 def _is_dataset(request: Any) -> bool:

@@ -126,6 +126,7 @@ class Release:
     qwen3_profiles_video_by: Literal["file", "size", "max_pixels"] = "file"
     # multimodal/video.py: what chooses a video's frames. Each keeps the ways before it.
     video_loader: Literal["fixed", "num_frames", "fps", "by model"] = "fixed"
+    installs_video_decoder: bool = False  # else a real run cannot take a video
     reads_request_media_kwargs: bool = False
     # multimodal/media/base.py and processing/context.py, in bytes a request; 0 is no limit
     max_decode_bytes: int = 0
@@ -156,10 +157,6 @@ class Release:
     transformers: str = "4.50"
     families: tuple[str, ...] = ("gemma3", "qwen2")  # those whose formulas hold for it
     memory: MemoryRules = MemoryRules()
-
-    @property
-    def has_media_io_flag(self) -> bool:
-        return self.video_loader != "fixed"
 
     @cached_property
     def version(self) -> Version:

@@ -20,6 +20,10 @@ class Basis:
     versions: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
 
+    def with_notes(self, *notes: str) -> "Basis":
+        """Return the basis with these assumptions first. Empty ones are left out."""
+        return dataclasses.replace(self, assumptions=(*filter(None, notes), *self.assumptions))
+
     def __str__(self) -> str:
         return " · ".join(filter(None, (self.how, self.model, *self.versions)))
 

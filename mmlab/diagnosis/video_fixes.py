@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmlab.core.finding import Change
+from mmlab.core.flags import has_flag
 from mmlab.core.media import Medium, Video, VideoCost
 from mmlab.core.messages import say
 from mmlab.core.request import Request
@@ -64,7 +65,7 @@ def _frame_limit(simulation: Simulation, frames: int) -> Change:
     """Limit the frames by the loader's setting if one applies, and else by what is sent."""
     request, server = simulation.request, simulation.server
     is_sampled = all(video.fps or video.stills or not video.known for video in request.videos)
-    if request.attached or not is_sampled or not server.release.has_media_io_flag:
+    if request.attached or not is_sampled or not has_flag("media_io_kwargs", server.release.name):
         cut = _map_videos(request, lambda video: replace(video, frames=min(video.frames, frames)))
         return Change(say("fix.fewer-frames", frames=frames), request=cut)
     setting = {frames_setting(request, server): frames}

@@ -12,11 +12,10 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 from jinja2 import nodes
-from packaging.version import Version
 
 from mmlab.core.errors import MmlabError
 from mmlab.core.messages import fixed
-from mmlab.core.releases import Release, find_release
+from mmlab.core.releases import Release
 from mmlab.models.files import read_json, read_template
 
 Turn = Mapping[str, Any]  # a message as a chat template sees it
@@ -149,14 +148,14 @@ class ChatTemplate:
                 f'The chat template does not parse: {error}. Fix it, or use tokenizer="outline".'
             ) from error
         self._special_tokens = special_tokens
-        self._formats: dict[Version, str] = {}
+        self._formats: dict[Release, str] = {}
         self.knows_developer = "'developer'" in source.replace('"', "'")
 
-    def content_format(self, vllm: Version) -> str:
+    def content_format(self, release: Release) -> str:
         """Return the format that "auto" chooses for this template in a vLLM release."""
-        if vllm not in self._formats:
-            self._formats[vllm] = _detect_content_format(self._tree, find_release(str(vllm))[0])
-        return self._formats[vllm]
+        if release not in self._formats:
+            self._formats[release] = _detect_content_format(self._tree, release)
+        return self._formats[release]
 
     def render(self, turns: Sequence[Turn], **options: Any) -> str:
         """Return the prompt, or raise TemplateRefusal."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from mmlab.core.errors import MmlabError, NotCovered
 from mmlab.core.media import Medium
-from mmlab.core.messages import say
+from mmlab.core.messages import counted, say
 from mmlab.core.request import Request
 from mmlab.core.storage import remember_input
 from mmlab.read.clips import READERS, modality_of
@@ -20,6 +20,22 @@ _NOT_MEDIA = re.compile(
     r"(?i)^\.|^(?:readme|license|makefile|thumbs\.db)$"
     r"|\.(?:txt|md|rst|jsonl?|[ct]sv|xml|xmp|ya?ml|toml|ini|html?|log|py|ipynb|sh|srt|vtt)$"
 )
+
+
+class SkippedFiles:
+    """Counts the files of a folder that are obviously not media."""
+
+    def __init__(self) -> None:
+        self._count, self._example = 0, ""
+
+    def add(self, name: str) -> None:
+        self._count += 1
+        self._example = self._example or name
+
+    @property
+    def note(self) -> str:
+        files = counted(self._count, "file")
+        return self._example and say("read.files-skipped", files=files, name=self._example)
 
 
 def _is_media_name(name: str) -> bool:

@@ -11,7 +11,7 @@ from mmlab.core.flags import arguments
 from mmlab.core.media import Audio, Image, Video
 from mmlab.core.request import PROMPT_OPTIONS, Request
 from mmlab.simulate.clips import assumed
-from mmlab.simulate.request_checks import refused_fields
+from mmlab.simulate.field_checks import refused_fields
 from mmlab.simulate.server import ASSUMED_SIZE, Server
 from mmlab.simulate.tool_calls import TOOL_FLAGS
 
@@ -92,7 +92,7 @@ def _passed_settings(request: Request, server: Server) -> dict[str, Any]:
 def describe_request(request: Request, server: Server) -> dict[str, Any]:
     if why := why_unsendable(request):
         raise MmlabError(why)
-    passed = (*PROMPT_OPTIONS, "truncate_prompt_tokens")
+    passed = (*PROMPT_OPTIONS, "truncate_prompt_tokens", "continue_final_message")
     options = {name: value for name, value in request.options.items() if name in passed}
     body = replace(request, model=None, options=options).body(_describe_image, _describe_clip)
     if "prompt_token_ids" in body and not request.media:

@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from packaging.version import Version
-
 from mmlab.core import limits
 from mmlab.core.behaviour import Behaviour
 from mmlab.core.deployment import Deployment
@@ -16,7 +14,7 @@ from mmlab.core.known_errors import known_errors
 from mmlab.core.media import VideoCost
 from mmlab.core.messages import Text, say
 from mmlab.core.progress import Report
-from mmlab.core.releases import installable
+from mmlab.core.releases import first_with, installable
 from mmlab.core.secrets import redact
 from mmlab.core.trace import Range
 from mmlab.models.registry import find_model
@@ -32,7 +30,6 @@ from mmlab.simulate.startup import start
 
 # These may be faults of mmlab's own installation of the release, and so no verdict.
 _ENVIRONMENT_CODES = ("package-missing", "install-broken", "gpu-unavailable", "version-mismatch")
-FIRST_WITH_VIDEO = "0.8.3"
 
 
 class RealRun(NamedTuple):
@@ -128,9 +125,10 @@ def _check_runnable(simulation: Simulation) -> None:
         raise MmlabError('A real release runs as "released", or with the "complete" fix.')
     if not model.config:
         raise MmlabError(f"A real run needs the model's config, but {model.uncounted}")
-    if request.videos and simulation.server.release.version < Version(FIRST_WITH_VIDEO):
+    if request.videos and not simulation.server.release.installs_video_decoder:
+        first = first_with("installs_video_decoder")
         raise MmlabError(
-            f"A real run takes video from vLLM {FIRST_WITH_VIDEO}. Earlier releases decode it "
+            f"A real run takes video from vLLM {first}. Earlier releases decode it "
             "with a package that they do not install."
         )
     if request.attached and any(video.fps for video in request.videos):

@@ -4,8 +4,7 @@ from itertools import groupby
 
 from packaging.version import Version
 
-from mmlab.analysis.matrix import Cell, Matrix
-from mmlab.analysis.matrix_cases import EDGE_CASES
+from mmlab.analysis.matrix import Cell, Matrix, matrix_rows
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
@@ -38,7 +37,8 @@ def _case_groups(matrix: Matrix) -> dict[str, dict[str, list[Cell]]]:
     wide, narrow = "Run on every release", "Run only on the releases where a rule changed"
     groups: dict[str, dict[str, list[Cell]]] = {wide: {}, narrow: {}}
     for case in sorted(cases, key=lambda name: name.partition(":")[0]):
-        groups[narrow if case in EDGE_CASES else wide][case] = cases[case]
+        row = matrix_rows().get(case)  # a stored report may have other cases
+        groups[narrow if row and row.releases else wide][case] = cases[case]
     return {heading: group for heading, group in groups.items() if group}
 
 

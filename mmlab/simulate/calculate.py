@@ -15,6 +15,7 @@ from mmlab.core.trace import Trace
 from mmlab.models.family import price
 from mmlab.models.tokenizers import estimate_tokens
 from mmlab.simulate.clips import Counted, byte_findings, count_clips, unchecked_clips
+from mmlab.simulate.command.features import check_prompt_format
 from mmlab.simulate.prompt import choose_tools
 from mmlab.simulate.prompt_checks import check_prompt
 from mmlab.simulate.request_checks import check_request
@@ -216,6 +217,7 @@ def calculate(
     findings = [
         *startup.findings,
         *float16_findings(server, startup, case.request),
+        *(check_prompt_format(server) if case.request else ()),
         *check_request(case, given, server),
         *byte_findings(request, costs, server),
         *check_prompt(case, request, server, prompt.trace, longest),

@@ -16,17 +16,15 @@ from mmlab.core.flags import all_specs, long_flag, parsers_for, read_value
 from mmlab.core.messages import Text, say
 from mmlab.core.releases import NEWEST, RELEASES, Release, find_release, is_recorded, vllm_version
 from mmlab.read.flags import flag_name, launch_of, settings_of
-from mmlab.simulate.command.features import check_features, check_prompt_format, usual_parsers
+from mmlab.simulate.command.features import check_features, usual_parsers
 from mmlab.simulate.command.flags import check_flags, missing_flag, refused_value
 from mmlab.simulate.command.parallelism import check_parallelism
 from mmlab.simulate.command.quantization import check_quantization
 from mmlab.simulate.command.refusal import refusal, short
 from mmlab.simulate.command.syntax import Mistake, has_value, mistakes, possible_parsers
 from mmlab.simulate.command.variables import check_variables, refused_variable
-from mmlab.simulate.command.versions import check_versions, unsupported_model
+from mmlab.simulate.command.versions import check_versions
 from mmlab.simulate.server import Server
-
-__all__ = ["cannot_matter", "check_command", "check_deployment", "unsupported_model"]
 
 
 def _as_meant(deployment: Deployment, mistake: Mistake) -> Deployment:
@@ -155,11 +153,8 @@ def check_command(case: Case) -> Case:
     return replace(case, input_findings=(*case.input_findings, *findings.values(), *unchecked))
 
 
-def check_deployment(server: Server, *, has_request: bool = True) -> list[Finding]:
-    """Return what stops a server from starting, and what of its settings was not checked.
-
-    Without `has_request` the verdict is only about the start, so the prompt's format is left out.
-    """
+def check_deployment(server: Server) -> list[Finding]:
+    """Return what stops a server from starting, and what of its settings was not checked."""
     deployment, release = server.deployment, server.release
     wants_tools = "enable_auto_tool_choice" in deployment.other_flags
     tool_parsers = usual_parsers(server, "tool_call_parser") if wants_tools else []
@@ -170,5 +165,4 @@ def check_deployment(server: Server, *, has_request: bool = True) -> list[Findin
         *check_parallelism(server),
         *check_quantization(server),
         *check_features(server),
-        *(check_prompt_format(server) if has_request else ()),
     ]

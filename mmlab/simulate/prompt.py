@@ -60,7 +60,7 @@ def choose_tools(server: Server, choice: str = "auto") -> Renderer:
 def content_format(server: Server, renderer: Renderer) -> str:
     """Return how the template gets a message's content: "string" or "openai"."""
     given = server.deployment.content_format
-    return renderer.template.content_format(server.release.version) if given == "auto" else given
+    return renderer.template.content_format(server.release) if given == "auto" else given
 
 
 def _as_string(message: Message, placeholders: dict[str, str], server: Server) -> str:

@@ -9,7 +9,6 @@ from mmlab.core.messages import join, say
 from mmlab.core.releases import RELEASES, Release, find_release
 from mmlab.core.request import Request
 from mmlab.simulate.field_checks import check_fields, uses_llm_class
-from mmlab.simulate.field_checks import refused_fields as refused_fields
 from mmlab.simulate.http_checks import check_http, check_model_name
 from mmlab.simulate.media_checks import check_media, check_media_sources
 from mmlab.simulate.name_checks import check_names

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from mmlab.analysis.matrix import Matrix
-from mmlab.analysis.matrix_cases import CASES
+from mmlab.analysis.matrix import Matrix, matrix_rows
 from mmlab.core.case import Case
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
@@ -24,11 +23,10 @@ _OWN = "your own"
 class MatrixExplorer(Explorer):
     def __init__(self, matrix: Matrix) -> None:
         super().__init__(matrix)
-        self._case = choice("start from", [*CASES, _OWN], next(iter(CASES)), 380)
+        titles = [title for title, case in matrix_rows().items() if not case.releases]
+        self._case = choice("start from", [*titles, _OWN], titles[0], 380)
         self.controls["case"] = self._case
-        first = CASES[self._case.value].request
-        assert first
-        self.editor = RequestEditor(self, first, self._adopt)
+        self.editor = RequestEditor(self, matrix_rows()[titles[0]].request, self._adopt)
         releases = {release.name: release.name for release in RELEASES}
         settings = {
             "serve": field("command", "", 760, "vllm serve MODEL ..."),
@@ -61,8 +59,7 @@ class MatrixExplorer(Explorer):
             set_value(self.controls[name], getattr(deployment, name))
 
     def _load_case(self) -> None:
-        if case := CASES.get(self._case.value):
-            assert case.request
+        if case := matrix_rows().get(self._case.value):
             self.editor.load(case.request)
             self._set_server(case.deployment)
             self._loaded = self._inputs()

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import mmlab
-from mmlab.analysis.matrix import matrix_releases
 from mmlab.core.flags import parsers, parsers_for
 from mmlab.read.serve import read_deployment
+from scripts.record_matrix import matrix_releases
 from tests.support.commands import parser_errors
 
 VERDICTS = json.loads((Path(__file__).parents[1] / "data" / "parser-verdicts.json").read_text())

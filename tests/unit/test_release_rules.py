@@ -9,6 +9,7 @@ import mmlab
 from mmlab.analysis import matrix
 from mmlab.core.releases import RELEASES, RULE_CHANGES, find_release, is_recorded
 from mmlab.simulate import server
+from scripts.record_matrix import cases_for, matrix_releases
 
 RECORDS = matrix.open_records(mmlab.sample("matrix.json"))[1]
 CHANGES = [(name, rule) for name, rules in RULE_CHANGES.items() for rule in rules]
@@ -17,9 +18,7 @@ CHANGES = [(name, rule) for name, rules in RULE_CHANGES.items() for rule in rule
 def test_the_calculation_agrees_with_every_recorded_cell():
     cells = mmlab.matrix().cells
     assert [cell for cell in cells if not cell.agrees] == []
-    wanted = {
-        (each, title) for each in matrix.matrix_releases() for title in matrix.cases_for(each)
-    }
+    wanted = {(each, title) for each in matrix_releases() for title in cases_for(each)}
     assert {(cell.release, cell.case) for cell in cells} == wanted
 
 

@@ -27,6 +27,13 @@ def test_a_folder_with_bad_files_and_a_formula_for_a_name(command, tmp_path):
     assert PIL.Image.open(tmp_path / "out.png").width == 900
 
 
+def test_a_scan_says_which_files_it_skipped(tmp_path):
+    PIL.Image.new("L", (64, 64)).save(tmp_path / "a.png")
+    (tmp_path / "labels.csv").write_text("a.png,cat")
+    assert "Skipped 1 file" in mmlab.text(mmlab.scan(tmp_path, "guard4"))
+    assert "labels.csv" in mmlab.text(mmlab.scan(tmp_path, "guard4"))
+
+
 def test_only_headers_are_read(tmp_path):
     PIL.Image.effect_noise((1024, 1024), 9).save(tmp_path / "a.png")
     (tmp_path / "a.png").write_bytes((tmp_path / "a.png").read_bytes()[:100])

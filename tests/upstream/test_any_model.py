@@ -8,7 +8,6 @@ import PIL.Image
 import pytest
 
 import mmlab
-from mmlab.analysis import matrix
 from tests.support import assets, families
 
 SIZES = [(640, 480), (333, 1000), (1500, 1500), (2000, 90)]
@@ -113,15 +112,6 @@ def test_a_failure_that_only_the_real_release_knows_is_kept(llava):
     assert mmlab.diagnose(request, model=llava, **ON).status == "not checked"
     assert mmlab.verify(request, model=llava, **ON).outcome == "error"
     assert errors(mmlab.diagnose(request, model=llava, **ON)) == ["model-unsupported"]
-
-
-def test_the_matrix_row_without_a_formula_is_todays_calculation():
-    assets.real_vllm("0.35.0")
-    records = matrix.open_records(mmlab.sample("matrix.json"))[1]
-    (record,) = [each for each in records if each.calculated and each.release == "0.35.0"]
-    case = matrix.cases_for("0.35.0")[record.case]
-    today = matrix.to_record(record.case, mmlab.verify(case.request, serve=case.deployment))
-    assert (today.calculated, today.measured) == (record.calculated, record.measured)
 
 
 OWN_PROCESSOR = """

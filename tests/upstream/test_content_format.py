@@ -9,9 +9,9 @@ import logging
 
 import jinja2
 import pytest
-from packaging.version import Version
 
 import mmlab
+from mmlab.core.releases import find_release
 from mmlab.models.registry import FAMILIES
 from mmlab.models.template import ChatTemplate
 from tests.support import assets
@@ -86,7 +86,8 @@ def own_detection(version):
 )
 def test_auto_chooses_as_the_release_does(version):
     theirs = list(map(own_detection(version), TEMPLATES))
-    ours = [ChatTemplate(source, {}).content_format(Version(version)) for source in TEMPLATES]
+    release, _ = find_release(version)
+    ours = [ChatTemplate(source, {}).content_format(release) for source in TEMPLATES]
     assert dict(zip(TEMPLATES, ours, strict=True)) == dict(zip(TEMPLATES, theirs, strict=True))
     assert set(theirs) == {"string", "openai"}
 

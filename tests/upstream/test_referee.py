@@ -18,7 +18,7 @@ from tests.support.clips import TOOL_CHAT, VIDEO_HANG, video_chat, write_tool_mo
 from tests.support.docstrings import EXAMPLES, run_example
 from tests.support.public_face import json_keys, real_commands
 from tests.unit.test_diagnose import diagnose_fault
-from tests.unit.test_public_face import RELEASED
+from tests.unit.test_public_face import FIRST
 
 GEMMA, GUARD, MARKER = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B", "<start_of_image>"
 PAN = {"do_pan_and_scan": True}
@@ -268,7 +268,7 @@ def test_the_docstrings_example(name):
 @pytest.mark.parametrize("name", real_commands())
 def test_every_json_key_is_kept(name):
     assets.real_vllm("0.35.0")
-    assert set(RELEASED["json"][name]) <= set(json_keys(name, *real_commands()[name]))
+    assert set(FIRST["json"][name]) <= set(json_keys(name, *real_commands()[name]))
 
 
 def test_the_patch_gives_the_processors_ids_for_every_layout(gemma_folder, processors):
