@@ -107,7 +107,7 @@ class Deployment:
 
     @classmethod
     def from_flags(cls, model: str, flags: Mapping[str, Any]) -> "Deployment":
-        """Return a deployment with flags by vLLM's names. A variable stands in for each key or token."""
+        """Return a deployment from flags by vLLM's names, with a variable for each secret."""
         names = {
             _FLAG_NAMES.get(f.name, f.name): f.name for f in fields(cls) if f.name not in _NOT_FLAGS
         }

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from mmlab.core.case import Case, Client
 from mmlab.core.errors import clip
 from mmlab.core.facts import read_facts
-from mmlab.core.finding import Finding, finding, not_checked
+from mmlab.core.finding import CAUSES, Finding, finding, not_checked
 from mmlab.core.messages import Text, join, say
 from mmlab.core.releases import Release
 from mmlab.core.request import Request
@@ -96,7 +96,8 @@ def _ignored_media(name: str, request: Request, client: Client) -> Finding:
         fix = say("request.send-as-part")
     else:
         fix = say("request.send-as-multi-modal-data")
-    return finding("content-dropped", say("request.media-ignored", name=name), fix=fix)
+    message, source = say("request.media-ignored", name=name), CAUSES["field-ignored"].source
+    return finding("content-dropped", message, fix=fix, source=source)
 
 
 def _check_ignored_fields(

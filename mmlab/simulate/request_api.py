@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from functools import cache
+from itertools import takewhile
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ def request_api(release: Release) -> RequestApi:
     """Return a release's tables, by applying the recorded changes of each release up to it."""
     rows = read_facts("request_fields.json")["releases"]
     tables: dict[str, dict[str, Any]] = {name: {} for name in RequestApi._fields}
-    for earlier in RELEASES[: RELEASES.index(release) + 1]:
+    for earlier in takewhile(lambda earlier: earlier.version <= release.version, RELEASES):
         for name, changes in rows[earlier.name].items():
             merged = tables[name] | changes
             tables[name] = {key: value for key, value in merged.items() if value is not None}

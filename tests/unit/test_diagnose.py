@@ -93,6 +93,7 @@ def test_every_code_is_tested_and_documented():
     others = {
         "unknown-error",
         "api-key-refused",
+        "field-ignored",
         "not-checked",
         *triage.CAUSES,
         *(e.code for e in known.entries()),

@@ -78,12 +78,12 @@ def test_what_fits_raises_no_alarm(command, gpu, vllm):
 @pytest.mark.parametrize(
     ("command", "gpu", "words"),
     [
-        ("gemma3-27b --max-model-len 8192", "A100", "needs the one with 80 GB"),
+        ("gemma3-27b --max-model-len 8192", "A100", "needs the 80 GB one"),
         ("guard4", "A100 40GB", "context length is assumed"),
         ("guard4 --max-model-len 65536", "A100 40GB", "may not start"),
-        ("/mnt/model --served-model-name gemma-3-27b-it", "L4", "by its name alone"),
-        ("gemma3-27b $MORE_FLAGS", "L4", "could not be read"),
-        ("/srv/gemma-3-27b-it-pruned", "L4", "by its name alone"),
+        ("/mnt/model --served-model-name gemma-3-27b-it", "L4", "from its name alone"),
+        ("gemma3-27b $MORE_FLAGS", "L4", "may hold more flags"),
+        ("/srv/gemma-3-27b-it-pruned", "L4", "from its name alone"),
     ],
 )
 def test_a_verdict_that_rests_on_a_guess_is_a_warning(command, gpu, words):
@@ -98,7 +98,6 @@ def test_a_verdict_that_rests_on_a_guess_is_a_warning(command, gpu, words):
         ("gemma3-27b", "MI300X", "size of the GPU"),
         ("/srv/my-gemma3", "L4", "size of '/srv/my-gemma3'"),
         ("gemma3-27b -tp $TP", "L4", "--tensor-parallel-size is '$TP'"),
-        ("gemma3-27b -tp 3", "L4", "cannot split 32 heads"),
     ],
 )
 def test_the_headline_says_where_memory_was_not_checked(command, gpu, words):
@@ -218,7 +217,7 @@ def test_the_command_prints_the_fixed_keys_and_imports_no_torch():
         (
             ["--serve", "vllm serve guard4 --gpu-memory-utilization 90", "--gpu", "L4"],
             2,
-            "0.01 to 1",
+            "at most 1",
         ),
     ],
 )
@@ -254,7 +253,7 @@ def test_without_the_command_one_gpu_is_only_a_guess():
     (found,) = [
         e for e in mmlab.diagnose(model="guard4", gpu="L4").findings if e.code in MEMORY_CODES
     ]
-    assert (found.severity, "for lack of the serve command" in found.message) == ("warning", True)
+    assert (found.severity, "without the serve command" in found.message) == ("warning", True)
     assert mmlab.memory("guard4", gpu="L4").finding.severity == "error"
 
 

@@ -65,4 +65,4 @@ def test_a_batch_file_and_the_flags_that_admit_all_of_it(tmp_path):
         ("d", "modality-unsupported"),
     ]
     again = mmlab.scan(tmp_path / "batch.jsonl", serve=found.flags, vllm="0.9.2", gpu="L40S")
-    assert again.counts == {"ok": 3, "unreadable": 1, "not-checked": 1}
+    assert again.counts == {"ok": 3, "unreadable": 1, "modality-unsupported": 1}

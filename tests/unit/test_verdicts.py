@@ -32,6 +32,11 @@ RIGHT = {
 }
 # These say that something failed, and claim no cause.
 NO_CAUSE = {"unknown-error", "engine-died", "cuda-error", "request-timeout", "server-unreachable"}
+# These pastes have a second, real fault beside the one that their thread is about.
+ALSO_TRUE = {
+    "vllm-project/vllm/issues/40290": "model-not-served",  # no --served-model-name gemma
+    "vllm-project/vllm/issues/9284": "content-dropped",  # the API has no multi_modal_data
+}
 
 
 @pytest.mark.parametrize("case", verdict_cases(), ids=lambda case: case["name"])
@@ -50,4 +55,5 @@ def test_a_public_report_gets_no_tick_and_no_wrong_cause(report):
         return  # a refusal asks for more, and claims nothing
     assert found.status != "no fault found"
     if found.errors:
-        assert found.errors[0].code in {*NO_CAUSE, *(report["expect"] or ())}, found.summary
+        true = {*NO_CAUSE, *(report["expect"] or ()), ALSO_TRUE.get(report["source"])}
+        assert found.errors[0].code in true, found.summary

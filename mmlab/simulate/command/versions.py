@@ -1,6 +1,7 @@
 """Checks the versions of vLLM and transformers, and the GPU, against each other and the model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -34,7 +35,9 @@ def _too_new(model: Model, vllm: str | None) -> Finding | None:
     why = say("command.model-added-later", release=vllm, model=title, first=having[0].name)
     # Without a class of its own, vLLM may still run a model through transformers.
     is_certain = model.family.has_formula
-    return refusal("model-unsupported", why, use_release(having[0].name), is_certain=is_certain)
+    first = having[0].name
+    upgrade = replace(use_release(first), text=say("command.upgrade-to", release=first))
+    return refusal("model-unsupported", why, upgrade, is_certain=is_certain)
 
 
 def unsupported_model(deployment: Deployment) -> Finding | None:
@@ -81,9 +84,10 @@ def _transformers_findings(server: Server, version: Version) -> Iterator[Finding
     elif not _is_in(version, required) and not _is_in(version, release.also_runs_with_transformers):
         why = say("command.transformers-range", range=required, **values)
         change = Change(say("command.install-transformers", range=required), {"transformers": None})
-        yield refusal(
-            "version-mismatch", why, change, is_certain=is_recorded(server.deployment.vllm)
-        )
+        # pip only warns of this, and vLLM often runs with another minor version all the same.
+        is_other_major = version.major != Version(release.transformers).major
+        is_certain = is_other_major and is_recorded(server.deployment.vllm)
+        yield refusal("version-mismatch", why, change, is_certain=is_certain)
     if not rules.is_known:
         yield not_checked(
             say("command.transformers-newer", version=str(version)), fix=say("command.verify")
