@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, field, replace
 
 import mmlab
-from mmlab.core.flags import all_specs, long_flag
+from mmlab.core.flags import all_specs, long_flag, parsers
 from mmlab.core.releases import RELEASES
 
 MODELS = ("google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B", "Qwen/Qwen2.5-VL-7B-Instruct")
@@ -85,7 +85,8 @@ def _with_value(case, generator):
 
 def _with_choice(case, generator):
     name = generator.choice(["dtype", "chat_template_content_format", "kv_cache_dtype"])
-    value = generator.choice(all_specs()[name].choices)
+    choices = {choice for parser in parsers() for choice in parser.specs[name].choices}
+    value = generator.choice(sorted(choices))
     return replace(case, flags=(*case.flags, long_flag(name), value))
 
 

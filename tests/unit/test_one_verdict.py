@@ -7,6 +7,7 @@ import pytest
 
 import mmlab
 from tests.support.broken_cases import PIECES, break_one_place, results_of, sound_case, statuses
+from tests.support.explorers import screen
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -31,6 +32,20 @@ def test_no_function_ticks_what_another_calls_an_error(seed, tmp_path):
             if verdicts[name] not in ("refused", "no fault found"):
                 assert "✓" not in mmlab.text(result).split("\n")[0], (case, name)
     assert faults, "no change broke anything"
+
+
+@pytest.mark.parametrize("seed", range(10, 14))
+def test_no_explorer_ticks_what_a_function_calls_an_error(seed, tmp_path):
+    generator, verdicts = random.Random(seed), {}
+    while "fault" not in verdicts.values():
+        case = break_one_place(sound_case(generator), generator)
+        results = results_of(case, tmp_path)
+        verdicts = statuses(results)
+    for name in sorted(results.keys() - {"scan"}):  # a scan has no explorer
+        if verdicts[name] != "refused":
+            explorer = mmlab.explore(results[name])
+            assert explorer.result.status != "no fault found", (case, name)
+            assert "✓" not in screen(explorer), (case, name)
 
 
 @pytest.mark.parametrize("kind", PIECES)
