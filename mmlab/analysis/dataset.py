@@ -67,7 +67,8 @@ class DatasetJudge:
         findings = [*check_client(simulation.case, request), *simulation.findings]
         if unknown := [medium.modality for medium in request.media if not medium.known]:
             findings = [finding for finding in findings if finding.code not in SIZE_CODES]
-            findings.append(not_checked(say("analysis.only-a-url", modality=unknown[0])))
+            what = say("analysis.only-a-url", modality=unknown[0])
+            findings.append(not_checked(what, fix=say("analysis.scan-the-files")))
         return self._item(simulation, findings)
 
     def _item(self, simulation: Simulation, findings: list[Finding]) -> Item:

@@ -95,11 +95,14 @@ class Memory(CaseResult):
     def answer(self) -> str:
         if self.finding and not self.fits:
             return self.finding.message
-        cache = gib(self.kv_cache_bytes)
         if self.load:
-            requests = counted(self.load.at_once, "request")
-            return say("analysis.holds-yours", cache=cache, requests=requests)
-        return say("analysis.holds", cache=cache, count=self.concurrency, tokens=self.max_model_len)
+            requests = say("analysis.like-yours", requests=counted(self.load.at_once, "request"))
+        else:
+            requests = say("analysis.of-length", count=self.concurrency, tokens=self.max_model_len)
+        figures = {"cache": gib(self.kv_cache_bytes), "requests": requests}
+        if self.errors or self.finding:
+            return say("analysis.would-hold", **figures)
+        return say("analysis.holds", **figures)
 
 
 def _length(account: Account, prompt: int, answer: int) -> int:

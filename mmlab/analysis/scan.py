@@ -138,11 +138,14 @@ class _Scanner:
         return _Judged(row, tiles, not self._raise_limits(simulation, problem))
 
 
-def _unread_finding(row: Scanned, count: int) -> Finding:
+def _unread_finding(row: Scanned, count: int, is_request: bool) -> Finding:
     values = {"items": counted(count, "item"), "name": row.name, "reason": row.detail}
     if row.code == NOT_CHECKED:
-        return not_checked(say("analysis.items-skipped", **values))
-    message, fix = say("analysis.items-unreadable", **values), say("analysis.replace-items")
+        return not_checked(say("analysis.items-skipped", **values), fix=say("analysis.move-items"))
+    message = say("analysis.items-unreadable", **values)
+    if is_request:
+        return finding("request-invalid", message, fix=say("analysis.fix-rows"), outcome="rejected")
+    fix = say("analysis.replace-items")
     return finding("media-unreadable", message, fix=fix, outcome="rejected")
 
 
@@ -151,6 +154,7 @@ def scan_entries(
     simulation: Simulation,
     text_tokens: int,
     on_row: Callable[[Scanned], object],
+    holds_requests: bool,
 ) -> Scan:
     """Send each entry to the simulation's server, in place of its own request."""
     scanner = _Scanner(simulation, text_tokens)
@@ -193,7 +197,9 @@ def scan_entries(
         raise MmlabError(
             "There is nothing to scan. Give a folder of images or videos, or a JSON Lines file."
         )
-    unread_findings = (_unread_finding(row, unread[code]) for code, row in first_unread.items())
+    unread_findings = (
+        _unread_finding(row, unread[code], holds_requests) for code, row in first_unread.items()
+    )
     return Scan(
         basis=simulation.server.basis(*scanner.dataset.notes),
         findings=scanner.dataset.verdict(unread_findings),

@@ -187,6 +187,9 @@ def cost(
         media_io_kwargs=media_io_kwargs,
         trust_remote_code=trust_remote_code,
     )
+    for error in simulation.errors:
+        if error.code == "flag-refused":  # costs have no verdict in which to say so
+            raise MmlabError(f"{error.message} Leave it out, or choose another release.")
     return costs_of(simulation)
 
 

@@ -24,7 +24,7 @@ from mmlab.diagnosis.verdict import judge
 from mmlab.models.registry import FAMILIES
 from mmlab.read.case import read_case
 from mmlab.read.clips import read_media
-from mmlab.read.dataset import Entry, SkippedFiles, read_dataset
+from mmlab.read.dataset import Entry, SkippedFiles, holds_requests, read_dataset
 from mmlab.read.images import read_image
 from mmlab.simulate.simulate import require_counts, simulate
 from mmlab.simulate.simulation import Simulation
@@ -92,7 +92,8 @@ def scan(
         entries = itertools.chain(head, entries)
     server_alone = require_counts(simulate(replace(case, request=None, gaps=(0,))))
     with reporting(progress) as report, _csv_writer(csv) as write:
-        scanned = scan_entries(_with_progress(entries, report), server_alone, text_tokens, write)
+        entries = _with_progress(entries, report)
+        scanned = scan_entries(entries, server_alone, text_tokens, write, holds_requests(source))
     return replace(scanned, basis=scanned.basis.with_notes(skipped.note))
 
 

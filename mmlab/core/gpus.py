@@ -98,6 +98,11 @@ def memory_sizes(name: str) -> dict[int, int]:
     return {size: int(gib * GIB) for size, gib in sizes.items()}
 
 
+def is_slice(name: str) -> bool:
+    """Return whether a name is that of a MIG or vGPU slice of a card."""
+    return bool(_SLICE.search(name)) or _has_words(name, "MIG")
+
+
 def gpu_count(name: str) -> int | None:
     """Return the number of GPUs in a name such as "4x A100" or "H100 x8", if it has one."""
     count = _COUNT.search(name.strip())

@@ -159,6 +159,6 @@ class Trace(CaseResult):
                     self.reference_ids[first.reference_start : first.reference_end]
                 ),
             )
-        return (
-            say("prompt.same") if self.checked else say("prompt.processor-only", tokens=self.total)
-        )
+        if not self.checked:
+            return say("prompt.processor-only", tokens=self.total)
+        return say("prompt.otherwise-same") if self.errors else say("prompt.same")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mmlab.core.deployment import Deployment
 from mmlab.core.finding import Change, Finding
-from mmlab.core.gpus import memory_sizes
+from mmlab.core.gpus import is_slice, memory_sizes
 from mmlab.core.messages import Text, say
 from mmlab.core.search import largest_that_works
 from mmlab.simulate.memory.account import Account
@@ -94,7 +94,8 @@ def _levers(simulation: Simulation) -> Iterator[_Lever]:
         yield _Lever(say("fix.fewer-tiles"), [smaller_media], True)
     yield _Lever(say("fix.shorter-context"), [{}])
     yield _Lever(say("fix.quantization"), _quantized(simulation))
-    yield _Lever(say("fix.more-gpus"), _more_gpus(simulation))
+    if not is_slice(simulation.server.deployment.gpu or ""):
+        yield _Lever(say("fix.more-gpus"), _more_gpus(simulation))
     if account.fault() and not account.logged:
         larger = (name for name in _LARGER_GPUS if min(memory_sizes(name).values()) > account.card)
         yield _Lever(say("fix.larger-gpu"), ({"gpu": name} for name in larger))

@@ -7,14 +7,14 @@ import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, get_args
 
 from mmlab.core import limits, storage
 from mmlab.core.deployment import whole_number
@@ -34,7 +34,7 @@ from mmlab.generate.engines.settings import (
     why_unsupported,
 )
 from mmlab.generate.loops import diversity
-from mmlab.generate.outputs import Reading, label_generation, token_at
+from mmlab.generate.outputs import Label, Reading, label_generation, token_at
 from mmlab.read.text import parse_value, read_text
 
 FORMAT_VERSION = 2  # version 1 lacks some fields, which get their defaults
@@ -168,6 +168,9 @@ class Sweep(Result):
 
     def trials(self, setting: str, prompt: str | None = None) -> list[Run]:
         """Return the runs that a rate counts. If the seed has no effect, equal answers are one."""
+        _require_one_of(self.settings, setting, "setting")
+        if prompt is not None:
+            _require_one_of(self.prompt_names, prompt, "prompt")
         settings, trials = self.settings[setting], []
         for name in self._pooled_prompts if prompt is None else [prompt]:
             runs = self._answers(setting, name)
@@ -179,6 +182,8 @@ class Sweep(Result):
 
     def rate(self, setting: str, *labels: str, prompt: str | None = None) -> Rate:
         """Return how often a setting gave one of the labels, on one prompt or pooled over all."""
+        for label in labels:
+            _require_one_of(get_args(Label), label, "label")
         return Rate.of([run.reading.label for run in self.trials(setting, prompt)], labels)
 
     def price(self, setting: str) -> Price:
@@ -256,6 +261,11 @@ class Sweep(Result):
         storage.check_writable(path, "sweep")
         document = storage.dump("sweep", FORMAT_VERSION, {"sweep": self})
         return storage.write_atomically(path, document)
+
+
+def _require_one_of(names: Collection[str], name: str, what: str) -> None:
+    if name not in names:
+        raise MmlabError(f"There is no {what} {clip(name)}. Choose from: {', '.join(names)}.")
 
 
 def open_sweep(path: str | os.PathLike[str]) -> Sweep:

@@ -81,7 +81,7 @@ def _merge_configs(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
 
 
 def bits_in(name: str) -> tuple[int, ...]:
-    """Return the possible bits per weight, if a model's or a method's name implies quantisation."""
+    """Return the possible bits per weight, if a model's or a method's name implies quantization."""
     name = name.lower()
     if "unquantized" in name:
         return ()

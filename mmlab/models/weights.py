@@ -15,7 +15,7 @@ from mmlab.models import files
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 QUANTISED_BYTES = {4: 0.56, 8: 1.02}  # per weight, by bits, including its share of the scales
-MATRICES = ("kv", "experts", "linear")  # the roles that quantisation applies to
+MATRICES = ("kv", "experts", "linear")  # the roles that quantization applies to
 # The first pattern that a tensor's name matches gives its role. vLLM does not load an "unused" one.
 _ROLES = {
     "unused": r"(?:^|\.)mtp\.|inv_freq|position_ids|\.attn\.(?:masked_)?bias$",

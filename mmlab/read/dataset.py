@@ -89,6 +89,13 @@ def _read_requests(path: str) -> Iterator[Entry]:
         yield str(label or place), _read_row(value)
 
 
+def holds_requests(source: str | os.PathLike[str]) -> bool:
+    """Return whether a dataset is a file of requests, and not a folder or one medium."""
+    path = os.path.expanduser(source)
+    is_medium = _is_media_name(os.path.basename(path)) and os.path.isfile(path)
+    return not is_medium and not os.path.isdir(path)
+
+
 def read_dataset(
     source: str | os.PathLike[str], on_skip: Callable[[str], object] = lambda name: None
 ) -> Iterator[Entry]:
@@ -97,10 +104,10 @@ def read_dataset(
     `on_skip` gets the name of each file that is obviously no medium, such as a .txt file.
     """
     path = os.path.expanduser(source)
-    name = os.path.basename(path)
+    if holds_requests(path):
+        return _read_requests(path)
     if os.path.isdir(path):
         remember_input(path)
         return _read_folder(path, "", on_skip)
-    if _is_media_name(name) and os.path.isfile(path):
-        return iter([(name, _read_file(path, name))])
-    return _read_requests(path)
+    name = os.path.basename(path)
+    return iter([(name, _read_file(path, name))])

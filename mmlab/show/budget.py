@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,11 @@ def _fixes(finding: Finding, fit: Fit) -> list[b.Block]:
     for text in fit.video_cures:
         fixes.append(b.Line("Or" if fixes else "Fix", f"{text}."))
     if fit.next_working_release:
-        fixes.append(b.Line("Next release that works", fit.next_working_release))
+        text = fit.next_working_release
+        later = dropwhile(lambda row: row.release != fit.next_working_release, fit.by_release)
+        if failing := next((row.release for row in later if row.outcome != "ok"), None):
+            text += f", although it fails again on {failing}"
+        fixes.append(b.Line("Next release that works", text))
     return fixes
 
 

@@ -115,7 +115,8 @@ def plot_kinds(result: Result) -> list[str]:
 def draw(result: Result, kind: str | None = None, ax: Axes | None = None) -> Figure:
     kinds = plot_kinds(result)
     kind = kind or next(iter(kinds), None)
-    if kind is None or kind not in kinds:
-        advice = f"Choose from: {', '.join(kinds)}." if kinds else "Show it as a table instead."
-        raise MmlabError(f"A {type(result).__name__} has no such plot. {advice}")
+    if kind is None or not kinds:
+        raise MmlabError("This result has no plot. Show it with mmlab.table instead.")
+    if kind not in kinds:
+        raise MmlabError(f"This result has no such plot. Choose from: {', '.join(kinds)}.")
     return _views(result).plots[kind].draw(result, ax)

@@ -52,7 +52,7 @@ def _load(load: Load, memory: Memory) -> b.Line:
     if load.media_tokens:
         text += f" Images and other media are {load.media_share:.0%} of the tokens."
     if memory.fits:
-        text += f" {load.at_once:,} run at once"
+        text += f" {load.at_once:,} {'would fit' if memory.errors else 'run'} at once"
         if load.at_once == memory.max_num_seqs:
             text += ", the limit set by --max-num-seqs"
         elif load.media_tokens:

@@ -233,7 +233,7 @@ def calculate(
     findings += [*startup.memory.unchecked_findings, *unchecked_clips(request, clips, server)]
     if model.uncounted:
         what = say("simulate.prompt-not-counted", reason=model.uncounted)
-        findings.append(not_checked(what, outcome="not checked"))
+        findings.append(not_checked(what, fix=say("simulate.give-model"), outcome="not checked"))
 
     if case.deployment is not server.deployment:
         case = replace(case, deployment=server.deployment)

@@ -108,6 +108,8 @@ def clip_notes(request: Request, server: Server) -> list[str]:
                 notes.append(say("media.counted-by-processor"))
         elif isinstance(sized, Video) and sized.fps:
             notes.append(sampling.sampling_note(request, server))
+            if ignored := sampling.ignored_setting(request, server):
+                notes.append(say("media.ignores", name=ignored))
             if not server.family.video and server.release.video_loader == "by model":
                 notes.append(say("media.other-loaders"))
         elif isinstance(sized, Video) and not sized.stills:
@@ -122,7 +124,7 @@ def clip_notes(request: Request, server: Server) -> list[str]:
 def unchecked_clips(
     request: Request, clips: Sequence[Counted], server: Server
 ) -> Iterator[Finding]:
-    """Yield what could not be checked about the request's clips."""
+    """Yield what could not be checked about the request's clips, and settings that do nothing."""
     taken = [clip for clip in clips if server.model.takes(clip.cost.modality) is not False]
     for modality, reason in {clip.cost.modality: clip.uncounted for clip in taken}.items():
         if reason and not server.model.uncounted:
@@ -136,6 +138,11 @@ def unchecked_clips(
     if "video" in counted:
         if names := sampling.unfollowed_settings(request, server):
             yield not_checked(say("request.loader-settings", names=join(names, ", ")))
+        has_file = any(video.fps or not video.known for video in request.videos)
+        if has_file and (ignored := sampling.ignored_setting(request, server)):
+            message = say("media.limit-ignored", release=server.release.name, name=ignored)
+            fix = say("media.limit-frames-with", name=sampling.frames_setting(request, server))
+            yield finding("field-ignored", message, "warning", fix=fix)
         if server.deployment.other_flags.get("video_pruning_rate"):
             yield not_checked(say("media.pruning"))
 

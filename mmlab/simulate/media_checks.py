@@ -11,7 +11,7 @@ from mmlab.core.case import Case
 from mmlab.core.errors import clip
 from mmlab.core.finding import Change, Finding, finding
 from mmlab.core.media import Image
-from mmlab.core.messages import join, say
+from mmlab.core.messages import counted, join, say
 from mmlab.core.request import Part, Request
 from mmlab.models.hints import hint_for
 from mmlab.read.images import why_undecodable
@@ -73,7 +73,7 @@ def _check_modalities(request: Request, server: Server) -> Iterator[Finding]:
             change = Change(text, request=_without_unsupported(request, server))
             yield finding("modality-unsupported", message, outcome="rejected", changes=(change,))
         elif count > (limit := item_limit(server, modality)):
-            message = say("media.too-many", count=count, modality=modality, limit=limit)
+            message = say("media.too-many", media=counted(count, modality), limit=limit)
             yield finding("too-many-images", message, outcome="rejected")
 
 

@@ -65,7 +65,8 @@ def _check_media_kwargs(request: Request, server: Server) -> Iterator[Finding]:
     if own and (unknown := server.family.unknown_settings(request.processor_kwargs)):
         yield not_checked(say("request.processor-settings", names=join(unknown, ", ")))
     # The settings for video are followed, and checked where the frames are sampled.
-    if unknown := [name for name in request.option("media_io_kwargs") if name != "video"]:
+    by_modality = deployment.media_io_kwargs | request.option("media_io_kwargs")
+    if unknown := [name for name in by_modality if name != "video"]:
         yield not_checked(say("request.loader-settings", names=join(unknown, ", ")))
 
 

@@ -59,9 +59,24 @@ def unfollowed_settings(request: Request, server: Server) -> list[str]:
     names = [name for name in settings if name not in (*_NUMBERS, *_HARMLESS, "video_backend")]
     if loader in _QWEN_LOADERS:
         names += [name for name, cap in _QWEN_CAPS.items() if settings.get(name, 0) > cap]
+        names += [
+            name for name in ("fps", "min_frames", "max_frames") if settings.get(name, 1) <= 0
+        ]
     elif loader != "opencv":
         names.append("video_backend")
     return names
+
+
+def ignored_setting(request: Request, server: Server) -> str | None:
+    """Return the limit on a video file's frames that is set, and that the loader does not read."""
+    settings = loader_settings(request, server)
+    if loader_of(settings, server) in _QWEN_LOADERS:
+        unread = ["num_frames"]
+    elif server.release.video_loader in ("fps", "by model"):
+        unread = ["max_frames"]
+    else:
+        unread = ["fps", "max_frames"]
+    return next((name for name in unread if settings.get(name, 0) > 0), None)
 
 
 def _evenly(video: Video, settings: Mapping[str, Any], takes_fps: bool) -> Sequence[int]:
@@ -120,20 +135,15 @@ def sampling_note(request: Request, server: Server) -> str:
     settings, release = loader_settings(request, server), server.release.name
     if loader_of(settings, server) in _QWEN_LOADERS:
         fps, most = settings.get("fps", 2), settings.get("max_frames", 768)
-        note = say("media.frames-by-rate", release=release, fps=fps, most=most)
-        return join(
-            [note, say("media.ignores", name="num_frames") if "num_frames" in settings else ""]
-        )
+        return say("media.frames-by-rate", release=release, fps=fps, most=most)
     most, fps = settings.get("num_frames", _DEFAULT_FRAMES), settings.get("fps", 0)
     if most > 0:
         note = say("media.frames-evenly", release=release, most=most)
     else:
         note = say("media.every-frame", release=release)
-    if fps <= 0:
-        return note
-    if server.release.video_loader in ("fps", "by model"):
+    if fps > 0 and server.release.video_loader in ("fps", "by model"):
         return join([note, say("media.fps-cap", fps=fps)])
-    return join([note, say("media.ignores", name="fps")])
+    return note
 
 
 def frames_setting(request: Request, server: Server) -> str:

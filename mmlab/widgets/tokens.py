@@ -155,7 +155,7 @@ class TokensExplorer(Explorer):
         )
 
     def _comparison(self, engine: Engine) -> list[Any]:
-        answers, named = self.view("answers"), Named("engine", engine)
+        answers, named = self.view("chances"), Named("engine", engine)
         compare = self.slow("Compare", lambda: api("compare_ids", named, self._call()), answers)
         question = w.Label("Does the wrong token matter? Run both lists of ids on the engine:")
         return [row(question, compare), self.progress, answers.widget]

@@ -84,6 +84,45 @@ def test_a_folder_of_photos_gets_the_faults_of_its_server(model, flags, given, c
     assert command("memory", "--image", photo, *options)[0] == 1
 
 
+@pytest.mark.parametrize(
+    ("settings", "status", "named"),
+    [
+        ({"vidoe": {"fps": 1}}, "not checked", "vidoe"),
+        ({"video": {"max_frames": 0}}, "not checked", "max_frames"),
+        ({"video": {"fps": -3}}, "not checked", "fps"),
+        ({"video": {"num_frames": 8}}, "warning", "ignores num_frames"),
+        ({"video": {"fps": 1}}, "no fault found", "fits"),
+    ],
+)
+def test_a_video_setting_that_does_nothing_gets_no_tick(settings, status, named):
+    fit = mmlab.budget("640x360x300@30", "qwen2.5-vl", gpu="H100", media_io_kwargs=settings)
+    assert (fit.status, named in fit.summary) == (status, True), fit.summary
+
+
+def test_a_cost_is_not_counted_with_a_flag_that_the_release_lacks():
+    settings = {"video": {"num_frames": 8}}
+    with pytest.raises(mmlab.MmlabError, match="--media-io-kwargs"):
+        mmlab.cost("640x360x300@30", "qwen2.5-vl", vllm="0.8.5", media_io_kwargs=settings)
+
+
+def test_parallelism_across_slices_is_neither_ticked_nor_advised():
+    given = {"gpu": "A100 MIG 1g.10gb", "max_model_len": 8192}
+    assert mmlab.memory("gemma3-4b", tensor_parallel_size=2, **given).status == "not checked"
+    assert "more GPUs" not in [fix.cost for fix in mmlab.memory("gemma3-4b", **given).cures]
+
+
+def test_a_request_that_hangs_is_not_said_to_fit():
+    given = {"gpu": "A100 80GB", "vllm": "0.9.2", "max_model_len": 8192}
+    text = mmlab.text(mmlab.memory("guard4", images=(1024, 1024), **given))
+    assert ("hangs" in text, "It fits" in text, "run at once" in text) == (True, False, False)
+
+
+def test_a_scan_and_a_diagnosis_agree_on_a_malformed_request(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"messages": 3}')
+    assert mmlab.scan(tmp_path / "a.jsonl", "gemma3").errors[0].code == "request-invalid"
+    assert mmlab.diagnose('{"messages": 3}', model="gemma3").errors[0].code == "request-invalid"
+
+
 def test_a_scan_finds_a_local_file_that_the_server_may_not_read(tmp_path):
     part = {"type": "image_url", "image_url": {"url": "file:///srv/a.jpg"}}
     (tmp_path / "a.jsonl").write_text(

@@ -6,8 +6,6 @@ import random
 import re
 from dataclasses import replace
 
-import pytest
-
 import mmlab
 from mmlab.core.flags import long_flag, parsers
 from tests.support.broken_cases import break_one_place, results_of, sound_case

@@ -8,7 +8,7 @@ from typing import Any
 from mmlab.core.errors import NotCovered
 from mmlab.core.finding import Finding, not_checked
 from mmlab.core.flags import read_value
-from mmlab.core.gpus import gpu_count
+from mmlab.core.gpus import gpu_count, is_slice
 from mmlab.core.messages import Text, say
 from mmlab.core.release_facts import fact, has_check
 from mmlab.models.layers import size
@@ -55,6 +55,8 @@ def _gpu_findings(server: Server) -> Iterator[Finding]:
     if needed % nodes:
         why = say("command.nodes", gpus=needed, nodes=nodes)
         yield refusal("parallel-size", why, leave_out("nnodes"))
+    if needed > 1 and is_slice(server.deployment.gpu or ""):
+        yield not_checked(say("command.across-slices"), fix=say("command.try-it"))
     visible = _visible_gpus(server)
     if visible is None or visible[0] >= needed // nodes or "data_parallel_size_local" in flags:
         return
