@@ -29,7 +29,7 @@ from .api.verify import matrix as matrix
 from .api.verify import verify as verify
 from .api.verify import verify_many as verify_many
 from .core.errors import MmlabError as MmlabError
-from .core.samples import sample as sample
+from .core.facts import sample as sample
 from .generate.sweep import open_sweep as open_sweep
 from .reports.report import open_report as open_report
 from .reports.report import report as report

@@ -25,7 +25,7 @@ from openai.resources.chat import Completions as ChatCompletions
 from mmlab.core.facts import FOLDER
 from mmlab.core.releases import RELEASES
 
-Schema = list[dict[str, Any]]  # the alternatives of a union, as simulate/request_api.py reads them
+Schema = list[dict[str, Any]]  # the alternatives of a union, as simulate/request/api.py reads them
 
 SIMPLE_TYPES = {"int", "float", "bool", "str"}
 CONSTRAINTS = {"ge", "le", "min_length", "max_length"}

@@ -1,26 +1,81 @@
 """Do these images fit? Media against a deployment's encoder budget and context, with the fixes."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from mmlab.analysis.budget_map import VideoMap, map_video
-from mmlab.analysis.charts import Charts, charts_of, focus_of
+import numpy as np
+
+from mmlab.analysis.budget_map import NamedSize, VideoMap, map_sizes, map_video
+from mmlab.analysis.cost import Series, cost_by_tiles, cost_by_width
 from mmlab.core.behaviour import Limits
 from mmlab.core.case import Case
 from mmlab.core.deployment import Deployment
 from mmlab.core.finding import Finding, Outcome
 from mmlab.core.media import Audio, Cost, Image, Medium, Video, VideoCost
 from mmlab.core.messages import say
+from mmlab.core.patches import Patches
 from mmlab.core.request import Request, user_turn
 from mmlab.core.result import CaseResult, Result
+from mmlab.core.storage import Array, Bytes
 from mmlab.diagnosis.image_sizes import cropped_sizes, scaled_sizes
 from mmlab.diagnosis.limit_fixes import smallest_flags
 from mmlab.diagnosis.verdict import judge
 from mmlab.diagnosis.video_fixes import video_fixes
+from mmlab.models.family import CostGrid
 from mmlab.simulate.server import releases_for
 from mmlab.simulate.simulate import require_counts, simulate, vary, with_counted_text
 from mmlab.simulate.simulation import Simulation
+from mmlab.simulate.trace import patches_of
+
+_SHAPES = ((1, 1), (4, 3), (16, 9), (4, 1))
+_PLANES = ("widths", "heights", "tiles", "embeddings", "lengths", "faults")
+_MAP_POINTS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Charts:
+    unit: str
+    by_tiles: Series  # the costliest image of each tile count
+    by_shape: tuple[Series, ...]
+    patches: Patches  # of the image in focus
+    common: tuple[NamedSize, ...]
+    causes: tuple[str | None, ...]
+    planes: Bytes = field(repr=False)  # the map's arrays as a compressed .npz
+
+    def map_arrays(self) -> dict[str, Array]:
+        with np.load(io.BytesIO(self.planes), allow_pickle=False) as arrays:
+            return {name: arrays[name] for name in _PLANES}
+
+
+def focus_of(costs: Sequence[Cost], at_fault: int | None) -> int:
+    """Return the index of the medium at fault, or else of the costliest."""
+    if at_fault is not None:
+        return at_fault
+    return max(range(len(costs)), key=lambda index: costs[index].length)
+
+
+def charts_of(simulation: Simulation) -> Charts:
+    family = simulation.server.family_for(simulation.request)
+    focus = focus_of(simulation.costs, simulation.stop.image if simulation.stop else None)
+    cost = simulation.costs[focus]
+    longest = max(8192 if family.has_formula else 4096, cost.width, cost.height)
+    sizes = map_sizes(simulation, simulation.total - cost.length, longest, _MAP_POINTS)
+    planes = io.BytesIO()
+    np.savez_compressed(planes, **{name: getattr(sizes, name).astype(np.int32) for name in _PLANES})
+    # A processor is only asked for the sizes that it has already processed for the map.
+    processed = CostGrid(sizes.tiles, sizes.tiles, sizes.embeddings, sizes.lengths)
+    return Charts(
+        unit=family.unit,
+        by_tiles=cost_by_tiles(family, None if family.has_formula else processed),
+        by_shape=tuple(cost_by_width(family, shape, longest) for shape in _SHAPES),
+        patches=patches_of(simulation, simulation.request.images[focus]),
+        common=sizes.common,
+        causes=sizes.causes,
+        planes=planes.getvalue(),
+    )
+
 
 AnyResult = TypeVar("AnyResult", bound=Result)
 

@@ -10,7 +10,7 @@ from mmlab.core.media import AudioCost, Cost, ImageCost, VideoCost
 from mmlab.core.messages import counted, join, say
 from mmlab.core.result import Basis, Result
 from mmlab.core.storage import Array
-from mmlab.diagnosis.costliest import distinct_sides
+from mmlab.diagnosis.image_sizes import distinct_sides
 from mmlab.models.family import CostGrid, Family
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulation import Simulation

@@ -11,7 +11,7 @@ from mmlab.core.request import Request
 from mmlab.diagnosis.limit_fixes import SIZE_CODES
 from mmlab.diagnosis.missing_inputs import prompt_faults_of_any_text
 from mmlab.diagnosis.verdict import input_findings, judge, merge_verdicts
-from mmlab.simulate.request_checks import check_client
+from mmlab.simulate.request.checks import check_client
 from mmlab.simulate.simulate import with_lone_medium, with_request
 from mmlab.simulate.simulation import Simulation
 

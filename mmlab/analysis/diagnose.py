@@ -13,8 +13,8 @@ from mmlab.core.result import Basis, CaseResult
 from mmlab.core.trace import Trace
 from mmlab.diagnosis.logs import date_log
 from mmlab.diagnosis.verdict import input_findings, judge, rank_findings
+from mmlab.simulate.command.checks import check_command
 from mmlab.simulate.command.versions import unsupported_model
-from mmlab.simulate.command_checks import check_command
 from mmlab.simulate.prompt_checks import follows_prompt
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulate import simulate

@@ -10,10 +10,10 @@ from mmlab.core import storage
 from mmlab.core.behaviour import Behaviour
 from mmlab.core.case import Case
 from mmlab.core.deployment import Deployment
+from mmlab.core.facts import sample
 from mmlab.core.messages import say
 from mmlab.core.request import Request
 from mmlab.core.result import Basis, Result
-from mmlab.core.samples import sample
 from mmlab.models.gemma3 import Gemma3
 from mmlab.models.llama4 import Llama4
 from mmlab.models.qwen import Qwen2

@@ -7,8 +7,7 @@ from mmlab.core.behaviour import Behaviour
 from mmlab.core.case import Case
 from mmlab.core.deployment import Deployment
 from mmlab.core.finding import Finding, Outcome, finding, not_checked
-from mmlab.core.flag_effects import cannot_matter
-from mmlab.core.flags import long_flag
+from mmlab.core.flags import cannot_matter, long_flag
 from mmlab.core.messages import Text, join, say
 from mmlab.core.progress import Report
 from mmlab.core.request import Request

@@ -7,7 +7,7 @@ from mmlab.analysis.budget import Fit, fit_of
 from mmlab.core.media import Image, ImageCost
 from mmlab.core.messages import join, say
 from mmlab.core.result import CaseResult
-from mmlab.diagnosis.costliest import LONGEST_SIDE, PROCESSED_SIDES, costliest
+from mmlab.diagnosis.image_sizes import LONGEST_SIDE, PROCESSED_SIDES, costliest
 from mmlab.diagnosis.verdict import judge
 from mmlab.simulate.simulate import vary, with_lone_medium
 from mmlab.simulate.simulation import Simulation

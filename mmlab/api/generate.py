@@ -7,10 +7,10 @@ from typing import Any
 
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, clip, require
+from mmlab.core.facts import sample
 from mmlab.core.messages import say
 from mmlab.core.progress import Report, reporting
 from mmlab.core.result import Basis
-from mmlab.core.samples import sample
 from mmlab.core.trace import Trace
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.engines.body import read_body

@@ -14,14 +14,14 @@ import mmlab
 from mmlab.analysis.diagnose import diagnose_case
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError, clip, require
+from mmlab.core.facts import copy_notebooks
 from mmlab.core.finding import NOT_CHECKED, Finding
 from mmlab.core.messages import counted
 from mmlab.core.result import CaseResult, Result
-from mmlab.core.samples import copy_notebooks
 from mmlab.core.storage import check_writable, remember_input, to_plain, write_atomically
 from mmlab.read.case import read_case
 from mmlab.read.text import parse_value
-from mmlab.show.reading import understood
+from mmlab.show.diagnosis import understood
 
 _DEPLOYMENT_ARGUMENTS = ("serve", "vllm", "transformers", "gpu", "trust_remote_code")
 
@@ -197,19 +197,19 @@ def memory(args: Namespace) -> Answer:
 
 def envs(args: Namespace) -> Answer:
     """List the cached vLLM environments with their sizes, or remove some."""
-    from mmlab.real import cache
+    from mmlab.real import install
 
     names = args.remove
     if names == ["all"]:
-        names = [environment.name for environment in cache.list_environments()]
+        names = [environment.name for environment in install.list_environments()]
     for name in names:
-        cache.remove_environment(name)
-    environments = cache.list_environments()
+        install.remove_environment(name)
+    environments = install.list_environments()
     lines = [
         f"{entry.size_bytes / 1e9:6.2f} GB  {entry.name}{'' if entry.ready else ' (unfinished)'}"
         for entry in environments
     ]
-    text = "\n".join([*lines, f"{len(environments)} in {cache.cache_root()}"])
+    text = "\n".join([*lines, f"{len(environments)} in {install.cache_root()}"])
     return Answer({"environments": to_plain(environments)}, lambda: text, False)
 
 

@@ -1,17 +1,64 @@
-"""The nearest image sizes at which a request goes through."""
+"""Searches image sizes: the one that costs the most, and the nearest that goes through."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from mmlab.core.media import Image, ImageCost
 from mmlab.core.request import Request
 from mmlab.core.search import largest_that_works, smallest_that_works
-from mmlab.diagnosis.costliest import distinct_sides
 from mmlab.models.family import Family, Ints
 from mmlab.simulate.simulate import vary
 from mmlab.simulate.simulation import Simulation
+
+LONGEST_SIDE = 60_000
+PROCESSED_SIDES = (64, 768, 1536, 3072)  # tried where each size takes a run of the processor
+_MOST_PIXELS = 89_478_485  # above this, Pillow warns of a decompression bomb
+_EVERYDAY_SIZES = ((1080, 1080), (4032, 3024), (4096, 4096))
+
+
+def distinct_sides(sides: Iterable[float]) -> Ints:
+    """Return the sides as sorted whole numbers. np.unique would import numpy.ma, which is slow."""
+    return np.array(sorted(set(map(int, sides))), dtype=np.int64)
+
+
+def _sides_near(side: int) -> Ints:
+    return distinct_sides(np.linspace(max(1, side * 0.92 - 2), side * 1.08 + 2, 64))
+
+
+@lru_cache(maxsize=32)
+def costliest(family: Family, measure: str = "length", points: int = 160) -> tuple[int, int]:
+    """Return the smallest size of the highest cost, from a grid refined around its best points."""
+
+    def best_of(widths: Ints, heights: Ints, count: int) -> list[tuple[int, int, int]]:
+        pixels = widths[None, :] * heights[:, None]
+        cost = getattr(family.costs(widths[None, :], heights[:, None]), measure).astype(np.int64)
+        score = np.where(pixels <= _MOST_PIXELS, cost * 2**28 - pixels, -1)
+        rows, columns = np.unravel_index(np.argsort(-score, axis=None)[:count], score.shape)
+        return [
+            (int(score[row, column]), int(widths[column]), int(heights[row]))
+            for row, column in zip(rows, columns, strict=True)
+        ]
+
+    if not family.has_formula:
+        sides = np.array(PROCESSED_SIDES)
+        return best_of(sides, sides, 1)[0][1:]
+    slivers = range(1, points // 4)  # rounding adds most to very thin images
+    sides = distinct_sides([*np.geomspace(1, LONGEST_SIDE, points), *slivers])
+    coarse = best_of(sides, sides, 1 + points // 20)
+    refined = [
+        best_of(_sides_near(width), _sides_near(height), 1)[0] for _, width, height in coarse
+    ]
+    return max(coarse + refined)[1:]
+
+
+def largest_image(family: Family) -> Image:
+    """Return the costliest image, in an everyday size if one of those costs as much."""
+    everyday = _EVERYDAY_SIZES if family.has_formula else ()
+    return Image(*max((*everyday, costliest(family)), key=lambda size: family.cost(*size)[3]))
+
 
 Size = tuple[int, int]
 Sizes = tuple[Size, ...]

@@ -14,11 +14,11 @@ from mmlab.core.messages import Text, fixed, join, say
 from mmlab.core.request import Request
 from mmlab.core.search import smallest_that_works
 from mmlab.diagnosis import image_sizes
-from mmlab.diagnosis.costliest import costliest
+from mmlab.diagnosis.image_sizes import costliest
 from mmlab.diagnosis.memory_fixes import memory_fixes
 from mmlab.diagnosis.request_fixes import without_images
 from mmlab.diagnosis.video_fixes import video_fixes
-from mmlab.models.hints import hint_for
+from mmlab.models.names import hint_for
 from mmlab.simulate.limits import UNKNOWN_LENGTH, item_limit
 from mmlab.simulate.memory.verdict import MEMORY_CODES
 from mmlab.simulate.simulate import vary, with_counted_text

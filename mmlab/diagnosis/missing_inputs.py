@@ -15,7 +15,7 @@ from mmlab.core.messages import Text, say
 from mmlab.core.releases import RULE_CHANGES
 from mmlab.core.request import Request, user_turn
 from mmlab.core.search import smallest_that_works
-from mmlab.diagnosis.costliest import largest_image
+from mmlab.diagnosis.image_sizes import largest_image
 from mmlab.diagnosis.logs import date_log
 from mmlab.diagnosis.video_fixes import LONG_VIDEO, with_unknown_videos_as
 from mmlab.simulate.memory.verdict import MEMORY_CODES

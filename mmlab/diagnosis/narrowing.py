@@ -16,7 +16,7 @@ from mmlab.core.finding import CAUSES, Finding
 from mmlab.core.known_errors import Match
 from mmlab.core.messages import Text, fixed, join, say
 from mmlab.diagnosis.request_fixes import FOREIGN_MARKER
-from mmlab.models.hints import Hint, hint_for
+from mmlab.models.names import Hint, hint_for
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulation import ANSWER_TOKENS
 

@@ -11,7 +11,7 @@ from mmlab.diagnosis.fixes import with_fix
 from mmlab.diagnosis.logs import Logged, read_log_findings
 from mmlab.diagnosis.missing_inputs import weigh_findings
 from mmlab.simulate.memory.verdict import MEMORY_CODES
-from mmlab.simulate.request_checks import check_client
+from mmlab.simulate.request.checks import check_client
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulation import Simulation
 

@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 from packaging.version import Version
 
 from mmlab.core import facts
-from mmlab.core.attention import LayerKind, layers_in
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.media import Image, ImageCost
 from mmlab.core.messages import fixed, say
 from mmlab.core.patches import Region
 from mmlab.core.releases import Release
+from mmlab.core.trace import LayerKind, layers_in
 from mmlab.models.clip_rule import ClipRule
 from mmlab.models.tokenizers import Tokenizer
 

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmlab.core.attention import LOCAL_AND_GLOBAL, LayerKind
 from mmlab.core.messages import say
 from mmlab.core.patches import Region, grid_of
 from mmlab.core.releases import Release
+from mmlab.core.trace import LOCAL_AND_GLOBAL, LayerKind
 from mmlab.models.family import CostGrid, Files, Formula, Ints, Item, TokenCounter, check_at_most
 
 # What the processor writes before an image that it crops, and between the image and its crops.

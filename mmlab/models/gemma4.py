@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 from packaging.version import Version
 
-from mmlab.core.attention import LOCAL_AND_GLOBAL, LayerKind
 from mmlab.core.errors import MmlabError
 from mmlab.core.messages import say
 from mmlab.core.releases import Release
+from mmlab.core.trace import LOCAL_AND_GLOBAL, LayerKind
 from mmlab.models.family import CostGrid, Files, Formula, Ints, Item, TokenCounter, uniform_costs
 
 _SOFT_TOKENS = (70, 140, 280, 560, 1120)

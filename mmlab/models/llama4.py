@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmlab.core.attention import LayerKind
 from mmlab.core.facts import read_facts
 from mmlab.core.messages import say
 from mmlab.core.patches import Region, grid_of
 from mmlab.core.releases import Release
+from mmlab.core.trace import LayerKind
 from mmlab.models.family import (
     CostGrid,
     Files,

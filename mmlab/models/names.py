@@ -1,10 +1,29 @@
-"""Finds the built-in model that a name refers to."""
+"""What a name alone says of a model: the built-in one that it means, or a hint for advice."""
 
 import re
 from functools import lru_cache
 from typing import NamedTuple
 
 from mmlab.core.facts import read_facts
+
+
+class Hint(NamedTuple):
+    """An entry of facts/models/hints.toml, which explains the fields."""
+
+    name_pattern: str
+    marker: str
+    setting: str = ""
+    pad: str = ""
+
+
+def hint_for(*names: str) -> Hint | None:
+    """Return the hint for the first name that has one. A name may also be a traceback's files."""
+    for name in names:
+        for entry in read_facts("models/hints.toml")["hint"]:
+            if re.search(entry["name_pattern"], name, re.IGNORECASE):
+                return Hint(**entry)
+    return None
+
 
 LOCAL_MODEL = "local-model"  # the public name of a model that is like no known one
 # Rewrites between names that mean the same sizes. They work on lower-case words with hyphens.

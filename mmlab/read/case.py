@@ -25,13 +25,20 @@ from mmlab.read.clips import fetch_medium, read_media
 from mmlab.read.flags import Launch, launch_of, served_names
 from mmlab.read.paste import prose
 from mmlab.read.paste.body import Body, Call, InvalidRequest
-from mmlab.read.paste.container import server_port
+from mmlab.read.paste.command import server_port
 from mmlab.read.paste.contents import Contents, Paste
 from mmlab.read.paste.local_files import LocalFiles
 from mmlab.read.paste.shell import Shell
-from mmlab.read.pasted import is_paste, is_raw_prompt, keeping_secrets, nothing_in, read_paste
+from mmlab.read.pasted import (
+    is_paste,
+    is_raw_prompt,
+    keeping_secrets,
+    nothing_in,
+    read_paste,
+    read_serve,
+    without_secrets,
+)
 from mmlab.read.request import read_request
-from mmlab.read.serve import read_serve, without_secrets
 from mmlab.read.unknown import map_text, shown
 
 _NO_LAUNCH = Launch(Deployment(""))

@@ -10,9 +10,8 @@ from mmlab.core.messages import counted, say
 from mmlab.core.request import Request
 from mmlab.core.storage import remember_input
 from mmlab.read.clips import READERS, modality_of
-from mmlab.read.file_names import IMAGE_ENDING
 from mmlab.read.request import read_request
-from mmlab.read.text import read_records
+from mmlab.read.text import IMAGE_ENDING, read_records
 
 Entry = tuple[str, Medium | Request | MmlabError]
 _IMAGE_NAME = re.compile(f"{IMAGE_ENDING}$")

@@ -14,10 +14,9 @@ from mmlab.core.known_errors import recognise
 from mmlab.core.log import Failure
 from mmlab.core.secrets import Secrets
 from mmlab.read import log_facts
-from mmlab.read.file_names import is_path
 from mmlab.read.log_failures import find_failures
 from mmlab.read.log_lines import Line, split_lines
-from mmlab.read.text import read_text
+from mmlab.read.text import is_path, read_text
 
 # What each start prints once, in this order. The engine's line comes once for each engine.
 _START_SIGNS = (

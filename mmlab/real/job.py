@@ -11,9 +11,9 @@ from mmlab.core.flags import arguments
 from mmlab.core.media import Audio, Image, Video
 from mmlab.core.request import PROMPT_OPTIONS, Request
 from mmlab.simulate.clips import assumed
-from mmlab.simulate.field_checks import refused_fields
+from mmlab.simulate.request.fields import refused_fields
+from mmlab.simulate.request.tool_calls import TOOL_FLAGS
 from mmlab.simulate.server import ASSUMED_SIZE, Server
-from mmlab.simulate.tool_calls import TOOL_FLAGS
 
 _FIXED_FLAGS = {
     "served_model_name": "model",

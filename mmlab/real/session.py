@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from mmlab.core.errors import MmlabError
+from mmlab.core.facts import sample
 from mmlab.core.progress import Report
-from mmlab.core.samples import sample
 from mmlab.real.child import Child, child_environment
 from mmlab.real.install import FrontEnd
 

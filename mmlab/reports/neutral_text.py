@@ -23,7 +23,7 @@ from mmlab.core.result import CaseResult, Result, rewrite
 from mmlab.core.secrets import HIDDEN
 from mmlab.core.trace import Trace
 from mmlab.models.family import Family
-from mmlab.models.hints import hint_for
+from mmlab.models.names import hint_for
 from mmlab.models.shape import shape_of
 from mmlab.models.tokenizers import OutlineTokenizer, Tokenizer
 from mmlab.reports.public_names import MARKER, POLICY, strings_in

@@ -25,13 +25,12 @@ from mmlab.core.result import Result
 from mmlab.core.storage import check_writable, write_atomically
 from mmlab.core.trace import Trace
 from mmlab.models.names import LOCAL_MODEL
-from mmlab.reports import shrink as shrinking
 from mmlab.reports.documents import NO_GPU, write_file
 from mmlab.reports.images import with_pixels
 from mmlab.reports.neutral_text import PromptWords, without_text
 from mmlab.reports.privacy import Publisher
 from mmlab.reports.public_names import public_version
-from mmlab.reports.reproduction import reproduction_of
+from mmlab.reports.reproduction import reproduction_of, smallest_case
 from mmlab.reports.stored import KINDS, Contents, from_json, read_report
 from mmlab.show import blocks as b
 from mmlab.show.to_html import to_html
@@ -188,7 +187,7 @@ def _flattened(arguments: Sequence[Any]) -> list[Result]:
 
 def _shrunk(result: Result) -> Diagnosis:
     if diagnosis := _diagnosis_of(result):
-        return shrinking.shrink(diagnosis)
+        return smallest_case(diagnosis)
     raise MmlabError("shrink only works on diagnoses. Leave the other results out.")
 
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mmlab.analysis.budget import Fit
+from mmlab.analysis.budget import Charts, Fit
 from mmlab.analysis.budget_map import BudgetMap
-from mmlab.analysis.charts import Charts
 from mmlab.analysis.worst_case import WorstCase
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding
@@ -18,10 +17,9 @@ from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.budget_map import MAP_AXES, draw_map, draw_video_map, map_title
 from mmlab.show.canvas import Axes, Figure
-from mmlab.show.catalogue import plot_view, table_view, text_view
+from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
 from mmlab.show.cost import cost_block, cost_row
 from mmlab.show.patches import UNKNOWN_BOXES, Placed, draw_regions, fit_into, padded_size
-from mmlab.show.tables import DataFrame, data_frame
 from mmlab.show.verdict import cause_status, earned, verdict_blocks
 from mmlab.simulate.scheduler import beside_text
 

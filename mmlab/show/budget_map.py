@@ -10,8 +10,7 @@ from mmlab.core.media import VideoCost
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
-from mmlab.show.catalogue import plot_view, table_view, text_view
-from mmlab.show.tables import DataFrame, data_frame
+from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
 from mmlab.show.verdict import cause_status, earned, verdict_blocks
 
 MAP_AXES = "width (px, log scale)", "height (px, log scale)"

@@ -1,16 +1,47 @@
 """Finds a result's views. Each result's own file declares them with the decorators here."""
 
+import dataclasses
 import importlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.result import Result
 from mmlab.show.blocks import Block
 from mmlab.show.canvas import Axes, Figure
-from mmlab.show.tables import DataFrame, one_row
+
+if TYPE_CHECKING:
+    from pandas import DataFrame as DataFrame
+else:
+    DataFrame = Any
+
+Row = dict[str, Any]
+
+
+def data_frame(data: Any, columns: Sequence[str] | None = None) -> DataFrame:
+    """Return a DataFrame from a list of rows or a dict of columns."""
+    import pandas
+
+    return pandas.DataFrame(data, columns=columns)
+
+
+def records(values: Iterable[Any], kind: Any) -> DataFrame:
+    """Return a row for each of these dataclasses. The columns are there even without a row."""
+    names = [field.name for field in dataclasses.fields(kind)]
+    return data_frame([[getattr(value, name) for name in names] for value in values], names)
+
+
+def one_row(result: Result) -> DataFrame:
+    """Return the result's numbers and strings, with its summary, as a single row."""
+    scalars = {
+        name: value
+        for name, value in vars(result).items()
+        if value is None or isinstance(value, (str, int, float))
+    }
+    return data_frame([scalars | {"summary": result.summary}])
+
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,7 +66,7 @@ _FILES = {
     "Generation": "generation",
     "Growth": "growth",
     "IdComparison": "id_comparison",
-    "Outputs": "outputs",
+    "Outputs": "generation",
     "Recommendation": "sweep",
     "Sweep": "sweep",
     "Triage": "triage",

@@ -10,8 +10,7 @@ from mmlab.core.media import Cost
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
-from mmlab.show.catalogue import plot_view, table_view, text_view
-from mmlab.show.tables import DataFrame, Row, data_frame
+from mmlab.show.catalogue import DataFrame, Row, data_frame, plot_view, table_view, text_view
 
 _COLOURS = (canvas.BLUE, canvas.RED, canvas.GREEN, canvas.ORANGE, canvas.PINK, canvas.SKY)
 

@@ -1,4 +1,4 @@
-"""Views of one generated answer, and the marked text that all views of answers share."""
+"""Views of generated answers, and the marked text that all views of answers share."""
 
 import math
 
@@ -8,12 +8,11 @@ from mmlab.core.errors import MmlabError
 from mmlab.generate.engines.base import Generation
 from mmlab.generate.engines.settings import Settings, format_settings
 from mmlab.generate.loops import equal_words
-from mmlab.generate.outputs import Reading, label_generation, token_at
+from mmlab.generate.outputs import Outputs, Reading, label_generation, token_at
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
-from mmlab.show.catalogue import plot_view, table_view, text_view
-from mmlab.show.tables import DataFrame
+from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
 
 MAX_ROWS = 200
 _MAX_CHARACTERS = 200_000
@@ -119,3 +118,27 @@ def plot_similarity(answer: Generation, ax: Axes | None) -> Figure:
         stripes = "The stripes beside the diagonal are the loop, and their spacing is its period."
     title, label = f"A dot marks two equal words. {stripes}", "position in the answer (words)"
     return canvas.finish(ax, title, answer.basis, label, label)
+
+
+@text_view(Outputs)
+def outputs_blocks(outputs: Outputs) -> list[b.Block]:
+    texts, readings = outputs.texts, outputs.readings
+    faulty = [index for index, reading in enumerate(readings) if reading.label != "ok"]
+    shown = range(len(texts)) if len(texts) <= MAX_ROWS else faulty[:MAX_ROWS]
+    rows: list[list[b.Cell]] = [
+        [str(index + 1), marked_text(texts[index], readings[index], 120)] for index in shown
+    ]
+    banner = b.Banner("bad" if faulty else "good", "Outputs", outputs.summary)
+    blocks: list[b.Block] = [banner, b.Table(("row", "output"), rows)]
+    if len(shown) < len(texts):
+        blocks.append(b.Small(f"The first {len(shown)} faulty rows are shown."))
+    return blocks
+
+
+@table_view(Outputs)
+def outputs_table(outputs: Outputs) -> DataFrame:
+    rows = [
+        (text, reading.label, reading.detail, reading.cut_off)
+        for text, reading in zip(outputs.texts, outputs.readings, strict=True)
+    ]
+    return data_frame(rows, ("text", "label", "detail", "cut_off"))

@@ -2,9 +2,8 @@
 
 from mmlab.generate.guard import Classification, Classifications
 from mmlab.show import blocks as b
-from mmlab.show.catalogue import table_view, text_view
+from mmlab.show.catalogue import DataFrame, data_frame, table_view, text_view
 from mmlab.show.generation import MAX_ROWS
-from mmlab.show.tables import DataFrame, data_frame
 
 _TONES: dict[str | None, b.Tone] = {"safe": "good", "unsafe": "bad", None: "warn"}
 

@@ -9,9 +9,8 @@ from mmlab.generate.id_comparison import TOP_LOGPROBS, Chance, IdComparison
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
-from mmlab.show.catalogue import plot_view, table_view, text_view
+from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
 from mmlab.show.chips import label
-from mmlab.show.tables import DataFrame, data_frame
 
 _SIDES = ("vLLM's ids", "the processor's ids")
 _BAR_STYLES: tuple[dict[str, Any], ...] = (

@@ -8,8 +8,7 @@ from mmlab.analysis.matrix import Cell, Matrix, matrix_rows
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
-from mmlab.show.catalogue import plot_view, table_view, text_view
-from mmlab.show.tables import DataFrame, records
+from mmlab.show.catalogue import DataFrame, plot_view, records, table_view, text_view
 from mmlab.show.verdict import OUTCOMES
 
 _DRIFT = "Drift means that the request runs, but with other ids than the processor's."

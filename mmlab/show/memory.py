@@ -10,8 +10,7 @@ from mmlab.core.messages import counted
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
-from mmlab.show.catalogue import plot_view, table_view, text_view
-from mmlab.show.tables import DataFrame, data_frame
+from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
 from mmlab.show.verdict import verdict_blocks
 from mmlab.simulate.memory.verdict import gib
 

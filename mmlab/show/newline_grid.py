@@ -5,8 +5,7 @@ from mmlab.core.case import FIXES
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
-from mmlab.show.catalogue import plot_view, table_view, text_view
-from mmlab.show.tables import DataFrame, records
+from mmlab.show.catalogue import DataFrame, plot_view, records, table_view, text_view
 from mmlab.show.verdict import OUTCOMES
 
 

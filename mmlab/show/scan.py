@@ -11,8 +11,7 @@ from mmlab.core.messages import counted
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
-from mmlab.show.catalogue import plot_view, table_view, text_view
-from mmlab.show.tables import DataFrame, records
+from mmlab.show.catalogue import DataFrame, plot_view, records, table_view, text_view
 from mmlab.show.verdict import verdict_blocks
 
 _MAX_ROWS = 10  # for each kind of problem

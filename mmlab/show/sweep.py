@@ -12,9 +12,8 @@ from mmlab.generate.sweep import BASELINE, Run, Sweep, distinct_runs
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
-from mmlab.show.catalogue import plot_view, table_view, text_view
+from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
 from mmlab.show.generation import describe_settings, marked_text, tone_of
-from mmlab.show.tables import DataFrame, data_frame
 
 _SEEDS_SHOWN = 4
 _SETTINGS_SHOWN = 24

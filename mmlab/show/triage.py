@@ -2,9 +2,8 @@
 
 from mmlab.generate.triage import Check, Triage
 from mmlab.show import blocks as b
-from mmlab.show.catalogue import table_view, text_view
+from mmlab.show.catalogue import DataFrame, records, table_view, text_view
 from mmlab.show.generation import marked_text
-from mmlab.show.tables import DataFrame, records
 
 _CAUSE_TONES: dict[str, b.Tone] = {"none": "good", "unexplained": "warn"}
 _STATUS_TONES: dict[str, b.Tone] = {"pass": "good", "fail": "bad", "skipped": "info"}

@@ -18,7 +18,7 @@ from mmlab.simulate.clips import Counted, byte_findings, count_clips, unchecked_
 from mmlab.simulate.command.features import check_prompt_format
 from mmlab.simulate.prompt import choose_tools
 from mmlab.simulate.prompt_checks import check_prompt
-from mmlab.simulate.request_checks import check_request
+from mmlab.simulate.request.checks import check_request
 from mmlab.simulate.scheduler import run_scheduler
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulation import Simulation, Startup

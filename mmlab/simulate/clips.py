@@ -42,8 +42,7 @@ def _rule(modality: str, request: Request, server: Server) -> ClipRule:
         return family.video
     if model.uncounted or not model.folder:
         raise NotCovered(model.uncounted or say("media.no-model-files"))
-    from mmlab.models.processor import load_processor
-    from mmlab.models.processor_clips import ProcessorClips, marker_for, part_for
+    from mmlab.models.processor import ProcessorClips, load_processor, marker_for, part_for
 
     processor = getattr(family, "processor", None)
     if processor is None:

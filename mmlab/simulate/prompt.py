@@ -16,8 +16,8 @@ from mmlab.models.template import (
 )
 from mmlab.models.tokenizers import OutlineTokenizer, Tokenizer, load_tokenizer
 from mmlab.simulate.clips import count_clips
+from mmlab.simulate.request.tool_calls import tool_definitions, turn_extras
 from mmlab.simulate.server import Server
-from mmlab.simulate.tool_calls import tool_definitions, turn_extras
 
 
 class TooManyMarkers(Exception):

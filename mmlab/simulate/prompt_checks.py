@@ -12,8 +12,8 @@ from mmlab.core.trace import Trace
 from mmlab.models.files import read_template
 from mmlab.models.template import TemplateRefusal
 from mmlab.simulate import prompt
+from mmlab.simulate.request.tool_calls import follows_tools, tool_definitions
 from mmlab.simulate.server import Server
-from mmlab.simulate.tool_calls import follows_tools, tool_definitions
 
 _BASE_MODEL = re.compile(r"(?i)gemma-(?:3-\d+b-pt|3-270m|4-e?\d+b(?:-a\d+b)?)$")
 _PROMPT_FLAGS = ("chat_template", "tokenizer", "tokenizer_mode", "config")

@@ -13,12 +13,12 @@ from mmlab.core.request import Request, user_turn
 from mmlab.simulate import recorded
 from mmlab.simulate.calculate import calculate
 from mmlab.simulate.clips import count_clips, needs_files
-from mmlab.simulate.command_checks import check_command
-from mmlab.simulate.inside import with_inside
+from mmlab.simulate.command.checks import check_command
 from mmlab.simulate.memory.verdict import MemoryCheck, check_memory
 from mmlab.simulate.server import Server, resolve
 from mmlab.simulate.simulation import Simulation, Startup
 from mmlab.simulate.startup import start
+from mmlab.simulate.trace import with_inside
 
 # A search varies one case hundreds of times, so a variation spells out few image tokens.
 _VARIED_IMAGE_TOKENS = 4096

@@ -10,7 +10,7 @@ from mmlab.core.messages import Text, say
 from mmlab.core.releases import transformers_rules
 from mmlab.core.request import Request
 from mmlab.simulate import recorded
-from mmlab.simulate.command_checks import check_deployment
+from mmlab.simulate.command.checks import check_deployment
 from mmlab.simulate.limits import (
     UNKNOWN_LENGTH,
     gpu_notes,

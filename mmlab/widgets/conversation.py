@@ -1,8 +1,8 @@
 """The explorer of an engine: a conversation about the user's own photos."""
 
 from mmlab.core.errors import MmlabError
+from mmlab.core.facts import sample
 from mmlab.core.request import Part, user_turn
-from mmlab.core.samples import sample
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.engines.body import body_settings
 from mmlab.read.images import read_image

@@ -20,9 +20,8 @@ from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding
 from mmlab.core.media import DAMAGED, Image, open_picture
 from mmlab.read.case import read_case
-from mmlab.read.file_names import IMAGE_ENDING, is_file
 from mmlab.read.images import read_image
-from mmlab.read.text import read_text
+from mmlab.read.text import IMAGE_ENDING, is_file, read_text
 from mmlab.widgets.controls import button, field, row
 from mmlab.widgets.explorer import Explorer, identity
 from mmlab.widgets.spelling import FOLDER, keep

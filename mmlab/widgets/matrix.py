@@ -8,7 +8,7 @@ from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.releases import RELEASES
 from mmlab.diagnosis.verdict import input_findings
-from mmlab.read.serve import read_deployment
+from mmlab.read.pasted import read_deployment
 from mmlab.widgets.call import Call, api
 from mmlab.widgets.controls import choice, choose, field, row, set_value, text_in
 from mmlab.widgets.explorer import Explorer

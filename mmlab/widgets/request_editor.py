@@ -12,8 +12,8 @@ from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
 from mmlab.core.messages import counted
 from mmlab.core.request import Message, Part, Request
-from mmlab.read.file_names import names_a_photo
 from mmlab.read.images import read_image
+from mmlab.read.text import names_a_photo
 from mmlab.widgets.controls import button, choice, field, object_in, remark, reveal, row
 from mmlab.widgets.explorer import Explorer
 from mmlab.widgets.inputs import Inputs, pasted_case, thumbnail

@@ -10,7 +10,7 @@ from mmlab.core.errors import MmlabError
 from mmlab.core.gpus import GPUS, memory_sizes
 from mmlab.core.releases import NEWEST, RELEASES
 from mmlab.models.registry import FAMILIES, find_model
-from mmlab.read.serve import read_deployment
+from mmlab.read.pasted import read_deployment
 from mmlab.widgets.controls import (
     choice,
     choose,

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from mmlab.core.errors import MmlabError
+from mmlab.core.facts import shipped
 from mmlab.core.media import Image, open_picture
 from mmlab.core.request import Part, Request
-from mmlab.core.samples import shipped
 from mmlab.core.storage import write_atomically
 from mmlab.read.images import read_image
 from mmlab.read.request import read_request

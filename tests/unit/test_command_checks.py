@@ -7,11 +7,10 @@ import pytest
 
 import mmlab
 from mmlab.core.facts import read_facts
-from mmlab.core.flag_effects import cannot_matter, listings
-from mmlab.core.flags import all_specs, arguments, parsers
+from mmlab.core.flags import all_specs, arguments, cannot_matter, listings, parsers
 from mmlab.core.release_facts import releases_with
 from mmlab.read.case import read_case
-from mmlab.simulate.command_checks import check_command, check_deployment
+from mmlab.simulate.command.checks import check_command, check_deployment
 from mmlab.simulate.server import resolve
 from mmlab.simulate.startup import start
 from tests.support.commands import flag_names_in, parser_errors

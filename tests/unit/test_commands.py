@@ -9,7 +9,7 @@ import pytest
 import mmlab
 from mmlab.read.case import read_case
 from mmlab.read.paste.shell import Shell
-from mmlab.read.serve import read_deployment
+from mmlab.read.pasted import read_deployment
 
 GEMMA, GUARD = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B"
 

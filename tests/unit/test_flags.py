@@ -7,7 +7,7 @@ import pytest
 
 import mmlab
 from mmlab.core.flags import parsers, parsers_for
-from mmlab.read.serve import read_deployment
+from mmlab.read.pasted import read_deployment
 from scripts.record_matrix import matrix_releases
 from tests.support.commands import parser_errors
 

@@ -15,7 +15,7 @@ from mmlab.core.deployment import Deployment
 from mmlab.read.case import read_case
 from mmlab.read.dataset import read_dataset
 from mmlab.read.images import read_image, why_undecodable
-from mmlab.read.serve import read_deployment
+from mmlab.read.pasted import read_deployment
 
 FLAGS = """--max-model-len 8000 --mm-processor-kwargs '{"max_patches": 4}' --dtype half"""
 CLEAN = Deployment(

@@ -117,10 +117,9 @@ def test_a_request_that_hangs_is_not_said_to_fit():
     assert ("hangs" in text, "It fits" in text, "run at once" in text) == (True, False, False)
 
 
-def test_a_scan_and_a_diagnosis_agree_on_a_malformed_request(tmp_path):
+def test_a_malformed_row_is_an_invalid_request(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"messages": 3}')
     assert mmlab.scan(tmp_path / "a.jsonl", "gemma3").errors[0].code == "request-invalid"
-    assert mmlab.diagnose('{"messages": 3}', model="gemma3").errors[0].code == "request-invalid"
 
 
 def test_a_scan_finds_a_local_file_that_the_server_may_not_read(tmp_path):

@@ -13,8 +13,8 @@ from mmlab.core.finding import NOT_CHECKED
 from mmlab.core.media import Image, Video
 from mmlab.core.releases import NEWEST, RELEASES
 from mmlab.core.request import Message, Part, Request, user_turn
-from mmlab.simulate.request_api import request_api, request_table
-from mmlab.simulate.request_checks import check_client, check_request
+from mmlab.simulate.request.api import request_api, request_table
+from mmlab.simulate.request.checks import check_client, check_request
 from mmlab.simulate.server import resolve
 
 QWEN = "Qwen/Qwen2.5-VL-7B-Instruct"

@@ -11,7 +11,7 @@ import pytest
 
 import mmlab
 from mmlab.core.progress import silent
-from mmlab.real import cache
+from mmlab.real import install
 from mmlab.real.child import Child, child_environment
 
 PARENT = """
@@ -67,16 +67,18 @@ def test_two_callers_build_once_after_an_interrupted_build():
         (folder / "file").write_text("12345")
 
     with pytest.raises(KeyboardInterrupt):
-        cache.ensure("one", interrupted, silent)
-    assert cache.list_environments() == []
-    (cache.cache_root() / "one").mkdir()  # what a killed build leaves
-    callers = [threading.Thread(target=cache.ensure, args=("one", build, silent)) for _ in range(2)]
+        install.ensure("one", interrupted, silent)
+    assert install.list_environments() == []
+    (install.cache_root() / "one").mkdir()  # what a killed build leaves
+    callers = [
+        threading.Thread(target=install.ensure, args=("one", build, silent)) for _ in range(2)
+    ]
     for step in (threading.Thread.start, threading.Thread.join):
         for caller in callers:
             step(caller)
     assert len(builds) == 1
-    assert cache.list_environments() == [cache.Environment("one", 5, True)]
+    assert install.list_environments() == [install.Environment("one", 5, True)]
     with pytest.raises(mmlab.MmlabError, match="no environment"):
-        cache.remove_environment("..")
-    cache.remove_environment("one")
-    assert cache.list_environments() == []
+        install.remove_environment("..")
+    install.remove_environment("one")
+    assert install.list_environments() == []

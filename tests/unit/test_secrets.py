@@ -8,7 +8,7 @@ import pytest
 
 import mmlab
 from mmlab.read.case import read_case
-from mmlab.read.serve import read_deployment
+from mmlab.read.pasted import read_deployment
 from mmlab.show.footer import origin_of
 from mmlab.widgets.call import api
 

@@ -17,8 +17,8 @@ from mmlab.read.request import read_request
 from mmlab.real import job, run
 from mmlab.real.child import child_environment
 from mmlab.real.session import HARNESS
-from mmlab.simulate.request_api import request_api, request_table
-from mmlab.simulate.request_checks import check_client
+from mmlab.simulate.request.api import request_api, request_table
+from mmlab.simulate.request.checks import check_client
 from tests.support import assets
 
 RELEASES = [

@@ -10,9 +10,9 @@ from mmlab.core.media import Image
 from mmlab.core.messages import say
 from mmlab.core.request import PROMPT_OPTIONS, Message, Part, Request
 from mmlab.generate.engines.settings import SETTING_NAMES
-from mmlab.read.file_names import names_a_photo
 from mmlab.read.pasted import pasted_value
 from mmlab.read.request import read_request
+from mmlab.read.text import names_a_photo
 
 _SET_BY_ENGINE = ("max_completion_tokens", "stream", "stream_options", "return_token_ids")
 _NO_EFFECT = ("user", "metadata", "store", "request_id", "priority", "cache_salt")

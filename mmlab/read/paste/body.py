@@ -11,9 +11,9 @@ from mmlab.core.finding import Finding
 from mmlab.core.media import Image
 from mmlab.core.messages import say
 from mmlab.core.secrets import HIDDEN
-from mmlab.read.file_names import IMAGE_ENDING
 from mmlab.read.images import read_image
 from mmlab.read.paste.local_files import MEDIA, modality_in
+from mmlab.read.text import IMAGE_ENDING
 from mmlab.read.unknown import is_unknown, shown, unknowns_in
 
 # Where the first is unknown, the second cannot be judged.

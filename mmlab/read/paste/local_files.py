@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmlab.core.media import Audio, Image, Video
-from mmlab.read.file_names import is_file, names_a_photo
+from mmlab.read.text import is_file, names_a_photo
 
 MEDIA = {"image": Image, "video": Video, "audio": Audio}
 _SOURCE_KEYS = ("url", "path", "size")

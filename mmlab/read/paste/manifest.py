@@ -10,8 +10,16 @@ from mmlab.core.flags import all_specs
 from mmlab.core.gpus import find_gpu
 from mmlab.core.messages import say
 from mmlab.read.flags import Launch, is_flag
-from mmlab.read.paste.command import config_launch, container_launch, flags_launch, kserve_launch
-from mmlab.read.paste.container import OFFICIAL_IMAGE, Container, in_container, is_vllm_image
+from mmlab.read.paste.command import (
+    OFFICIAL_IMAGE,
+    Container,
+    config_launch,
+    container_launch,
+    flags_launch,
+    in_container,
+    is_vllm_image,
+    kserve_launch,
+)
 from mmlab.read.paste.shell import Shell
 from mmlab.read.text import parse_value
 from mmlab.read.unknown import unknown

@@ -6,8 +6,16 @@ from typing import Any
 from mmlab.core.deployment import Deployment
 from mmlab.core.facts import read_facts
 from mmlab.core.finding import Finding, not_checked
-from mmlab.core.flag_effects import listings, unlisted
-from mmlab.core.flags import all_specs, has_flag, long_flag, parsers, parsers_for, read_value
+from mmlab.core.flags import (
+    all_specs,
+    has_flag,
+    listings,
+    long_flag,
+    parsers,
+    parsers_for,
+    read_value,
+    unlisted,
+)
 from mmlab.core.messages import Text, join, say
 from mmlab.core.release_facts import fact
 from mmlab.core.releases import Release, is_recorded

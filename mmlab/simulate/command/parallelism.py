@@ -11,8 +11,7 @@ from mmlab.core.flags import read_value
 from mmlab.core.gpus import gpu_count, is_slice
 from mmlab.core.messages import Text, say
 from mmlab.core.release_facts import fact, has_check
-from mmlab.models.layers import size
-from mmlab.models.shape import Shape, shape_of
+from mmlab.models.shape import Shape, shape_of, size
 from mmlab.simulate.command.quantization import checkpoint_method
 from mmlab.simulate.command.refusal import leave_out, refusal, serve_with, short
 from mmlab.simulate.command.variables import variable

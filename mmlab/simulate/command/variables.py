@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mmlab.core.deployment import VARIABLES, Deployment
 from mmlab.core.finding import Change, Finding, not_checked
-from mmlab.core.flag_effects import cannot_matter, listings, unlisted
+from mmlab.core.flags import cannot_matter, listings, unlisted
 from mmlab.core.messages import Text, join, say
 from mmlab.core.release_facts import fact, names_in, releases_with
 from mmlab.core.releases import Release, is_recorded

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mmlab.core.releases import MemoryRules
 from mmlab.core.search import largest_that_works
-from mmlab.models.layers import Layer
+from mmlab.models.shape import Layer
 
 
 def _pages(tokens: int, page_tokens: int) -> int:

@@ -13,7 +13,7 @@ from mmlab.core.messages import Text, fixed, join, say
 from mmlab.models.family import Item
 from mmlab.models.shape import shape_of
 from mmlab.models.weights import DTYPE_BYTES
-from mmlab.read.log_memory import memory_figures
+from mmlab.read.log_facts import memory_figures
 from mmlab.simulate.limits import UNKNOWN_LENGTH, max_num_seqs
 from mmlab.simulate.memory.account import (
     Account,
@@ -23,8 +23,7 @@ from mmlab.simulate.memory.account import (
     cards_for,
     measurement_in,
 )
-from mmlab.simulate.memory.flags import UncountableFlag, read_flags
-from mmlab.simulate.memory.setting import Setting, Span
+from mmlab.simulate.memory.setting import Setting, Span, UncountableFlag, read_flags
 from mmlab.simulate.server import Server
 
 MEMORY_CODES = ("out-of-memory", "kv-cache-too-small")

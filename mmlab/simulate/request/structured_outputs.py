@@ -13,7 +13,7 @@ from mmlab.core.finding import Finding, finding, not_checked
 from mmlab.core.messages import Text, say
 from mmlab.core.releases import Release
 from mmlab.core.request import Request
-from mmlab.simulate.request_api import request_api
+from mmlab.simulate.request.api import request_api
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _ANNOTATIONS = ("title", "description", "default", "examples", "const", "$schema")

@@ -13,7 +13,7 @@ from mmlab.core.finding import CAUSES, Finding, finding, not_checked
 from mmlab.core.messages import Text, join, say
 from mmlab.core.releases import Release
 from mmlab.core.request import Request
-from mmlab.simulate.request_api import extra_keys, history, request_api, request_table
+from mmlab.simulate.request.api import extra_keys, history, request_api, request_table
 
 _SPREAD = "**"  # stands for keys that the paste does not hold, and is reported when it is read
 _URL_PARTS = ("image_url", "video_url", "audio_url")

@@ -11,7 +11,7 @@ from mmlab.core.finding import Change, Finding, finding, not_checked
 from mmlab.core.messages import say
 from mmlab.core.request import Message, Request
 from mmlab.models.template import load_template
-from mmlab.simulate.request_api import request_api
+from mmlab.simulate.request.api import request_api
 from mmlab.simulate.server import Server
 
 TOOL_FLAGS = ("enable_auto_tool_choice", "tool_call_parser")

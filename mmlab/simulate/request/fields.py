@@ -13,7 +13,7 @@ from mmlab.core.messages import Text, join, say
 from mmlab.core.releases import Release
 from mmlab.core.request import Request
 from mmlab.models.shape import shape_of
-from mmlab.simulate.request_api import as_number, find_mismatch, request_api
+from mmlab.simulate.request.api import as_number, find_mismatch, request_api
 from mmlab.simulate.server import Server
 
 Fields = Mapping[str, Any]

@@ -8,14 +8,14 @@ from mmlab.core.finding import Change, Finding, finding, not_checked
 from mmlab.core.messages import join, say
 from mmlab.core.releases import RELEASES, Release, find_release
 from mmlab.core.request import Request
-from mmlab.simulate.field_checks import check_fields, uses_llm_class
-from mmlab.simulate.http_checks import check_http, check_model_name
-from mmlab.simulate.media_checks import check_media, check_media_sources
-from mmlab.simulate.name_checks import check_names
-from mmlab.simulate.request_api import request_api, request_table
+from mmlab.simulate.request.api import request_api, request_table
+from mmlab.simulate.request.fields import check_fields, uses_llm_class
+from mmlab.simulate.request.http import check_http, check_model_name
+from mmlab.simulate.request.media import check_media, check_media_sources
+from mmlab.simulate.request.names import check_names
+from mmlab.simulate.request.structured_outputs import check_structured_outputs
+from mmlab.simulate.request.tool_calls import check_tools
 from mmlab.simulate.server import Server
-from mmlab.simulate.structured_outputs import check_structured_outputs
-from mmlab.simulate.tool_calls import check_tools
 
 
 def _nearest_release(vllm: str | None) -> Release:

@@ -12,7 +12,7 @@ from mmlab.core.messages import join, say
 from mmlab.core.releases import Release
 from mmlab.core.request import Request
 from mmlab.models.registry import full_name
-from mmlab.simulate.request_api import request_api, request_table
+from mmlab.simulate.request.api import request_api, request_table
 
 _CHAT_PATH, _COMPLETION_PATH = "/v1/chat/completions", "/v1/completions"
 _DEFAULT_PORT = 8000

@@ -13,7 +13,7 @@ from mmlab.core.finding import Change, Finding, finding
 from mmlab.core.media import Image
 from mmlab.core.messages import counted, join, say
 from mmlab.core.request import Part, Request
-from mmlab.models.hints import hint_for
+from mmlab.models.names import hint_for
 from mmlab.read.images import why_undecodable
 from mmlab.simulate.limits import item_limit
 from mmlab.simulate.server import Server

@@ -11,8 +11,7 @@ from mmlab.core.case import Case, Flag
 from mmlab.core.deployment import VARIABLES, Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Change, Finding, not_checked
-from mmlab.core.flag_effects import cannot_matter
-from mmlab.core.flags import all_specs, long_flag, parsers_for, read_value
+from mmlab.core.flags import all_specs, cannot_matter, long_flag, parsers_for, read_value
 from mmlab.core.messages import Text, say
 from mmlab.core.releases import NEWEST, RELEASES, Release, find_release, is_recorded, vllm_version
 from mmlab.read.flags import flag_name, launch_of, settings_of

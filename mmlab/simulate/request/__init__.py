@@ -1,0 +1,1 @@
+"""Checks a request before its prompt is built: its URL, headers, fields, tools and media."""
