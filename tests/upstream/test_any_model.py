@@ -93,7 +93,7 @@ def test_the_profilers_item_is_not_checked_until_the_release_has_run(llava, tmp_
     assert mmlab.budget((672, 672), llava, **ON, max_num_batched_tokens=3000).outcome == "ok"
     assert mmlab.scan(tmp_path / "a.png", llava, **ON).counts == {"not-checked": 1}
     assert mmlab.worst_case(llava, **ON).summary.startswith("Not checked")
-    assert "not checked" in mmlab.tokens(chat((672, 672)), llava).summary
+    assert mmlab.tokens(chat((672, 672)), llava).status == "not checked"
 
     (run,) = mmlab.bisect(chat("Look", (64, 64)), model=llava, gpu="L4", first="0.35.0").runs
     after = mmlab.budget((672, 672), llava, **ON)

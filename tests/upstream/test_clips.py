@@ -179,7 +179,7 @@ def test_a_files_header_gives_what_vllms_decoder_reads(tmp_path):
 
 
 def test_gemma_4_has_a_formula_for_images_and_its_processor_for_clips(tmp_path):
-    processor = real_processor("gemma4")
+    processor = real_processor("gemma4", tmp_path)
     processor.save_pretrained(tmp_path)
     t.Gemma4Config(audio_config={}).save_pretrained(tmp_path)
     costs = mmlab.cost([(200, 120, 4), "2.5s"], tmp_path)
