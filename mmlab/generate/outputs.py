@@ -14,6 +14,7 @@ from mmlab.core.request import Request
 from mmlab.core.result import Result
 from mmlab.generate.engines.base import UNFINISHED, Generation
 from mmlab.generate.loops import Loop, find_loop
+from mmlab.read.generations import is_only_reasoning
 
 Label = Literal[
     "ok", "loop", "empty", "echo", "wrong-script", "gibberish", "stalled", "error", "unfinished"
@@ -142,6 +143,7 @@ def label_output(
     tokens: int | None = None,
     finite: bool | None = None,
     mean_logprob: float | None = None,
+    only_reasoning: bool = False,
 ) -> Reading:
     """Label a text. For the finish reason "error", the text is the error's message."""
     if finish_reason in ("error", "abort"):
@@ -154,12 +156,15 @@ def label_output(
         return Reading("loop", say("outputs.loop", kind=fixed(loop.kind), **where), loop, cut_off)
     if finish_reason == "repetition":
         return Reading("loop", say("outputs.repetition-detection"))
-    if detail := _why_gibberish(text, tokens, mean_logprob):
-        return Reading("gibberish", detail, None, cut_off)
+    if only_reasoning:
+        detail = say("outputs.reasoning-cut-off") if cut_off else say("outputs.only-reasoning")
+        return Reading("empty", detail, None, cut_off)
+    if why := _why_gibberish(text, tokens, mean_logprob):
+        return Reading("gibberish", why, None, cut_off)
     if _is_echo(text, prompt):
         return Reading("echo", say("outputs.echo"), None, cut_off)
-    if detail := _why_wrong_script(text, prompt):
-        return Reading("wrong-script", detail, None, cut_off)
+    if why := _why_wrong_script(text, prompt):
+        return Reading("wrong-script", why, None, cut_off)
     return Reading("ok", say("outputs.cut-off") if cut_off else "", None, cut_off)
 
 
@@ -177,6 +182,7 @@ def label_generation(answer: Generation, request: Request | None = None) -> Read
         len(answer.token_ids),
         answer.finite,
         answer.mean_logprob,
+        is_only_reasoning(answer.reasoning, answer.text, answer.tool_calls),
     )
 
 

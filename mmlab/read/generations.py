@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -17,12 +17,18 @@ class Row(NamedTuple):
     tokens: int | None = None
     finite: bool | None = None
     mean_logprob: float | None = None
+    only_reasoning: bool = False
 
 
 def all_said(reasoning: str, content: str, calls: Iterable[Mapping[str, str]] = ()) -> str:
     """Return all the text that a model generated, since a loop may be in any part of it."""
     called = (f"{call.get('name')}({call.get('arguments') or ''})" for call in calls)
     return "\n".join(filter(None, (reasoning, content, *called)))
+
+
+def is_only_reasoning(reasoning: str, content: str, calls: Sequence[object]) -> bool:
+    """Return whether the model reasoned, and the client got neither an answer nor a tool call."""
+    return bool(reasoning) and not content.strip() and not calls
 
 
 def message_texts(message: Mapping[str, Any]) -> tuple[str, str]:
@@ -52,23 +58,33 @@ def _choice(choice: Mapping[str, Any], prompt: Any) -> Row:
     calls = [call.get("function") or call for call in message.get("tool_calls") or ()]
     ids, logprobs = choice.get("token_ids"), _logprobs(choice.get("logprobs"))
     reason, has_nan = choice.get("finish_reason"), any(map(math.isnan, logprobs))
+    reasoning, content = message_texts(message)
     return Row(
-        all_said(*message_texts(message), calls),
+        all_said(reasoning, content, calls),
         (reason.strip().lower() or None) if isinstance(reason, str) else None,
         prompt if isinstance(prompt, str) else "",
         len(ids if isinstance(ids, list) else logprobs) or None,
         False if has_nan else None,
         fmean(logprobs) if logprobs and not has_nan else None,
+        is_only_reasoning(reasoning, content, calls),
     )
 
 
 def _responses_api(response: Mapping[str, Any]) -> Row:
-    texts = [
-        all_said(*message_texts(item), [item] if item.get("type") == "function_call" else [])
-        for item in response["output"]
-    ]
+    reasoning, answer = [], []
+    for item in response["output"]:
+        calls = [item] if item.get("type") == "function_call" else []
+        if text := all_said(*message_texts(item), calls):
+            if item.get("type") == "reasoning":
+                reasoning.append(text)
+            else:
+                answer.append(text)
     reasons = {"completed": "stop", "incomplete": "length", "cancelled": "abort"}
-    return Row("\n".join(filter(None, texts)), reasons.get(response.get("status", "")))
+    return Row(
+        "\n".join([*reasoning, *answer]),
+        reasons.get(response.get("status", "")),
+        only_reasoning=is_only_reasoning("".join(reasoning), "".join(answer), ()),
+    )
 
 
 def _rows(record: Mapping[str, Any]) -> list[Row]:

@@ -187,6 +187,29 @@ def test_responses_and_a_batchs_output_file_are_read(tmp_path):
     assert mmlab.outputs(bodies["loop"]).readings[0].label == "loop"
 
 
+@pytest.mark.parametrize(
+    ("content", "finish_reason", "label", "detail"),
+    [
+        (None, "length", "empty", "the reasoning used up max_tokens"),
+        ("\n\n", "length", "empty", "the reasoning used up max_tokens"),
+        (None, "stop", "empty", "no answer after it"),
+        ("It is", "length", "ok", "cut off"),
+    ],
+)
+def test_reasoning_is_not_an_answer(content, finish_reason, label, detail):
+    thought = "Let me think about this."
+    message = {"content": content, "reasoning_content": thought}
+    chat = {"choices": [{"message": message, "finish_reason": finish_reason}]}
+    output = [
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": thought}]},
+        {"type": "message", "content": [{"type": "output_text", "text": content}]},
+    ]
+    status = "completed" if finish_reason == "stop" else "incomplete"
+    for reading in mmlab.outputs([chat, {"output": output, "status": status}]).readings:
+        assert reading.label == label
+        assert detail in reading.detail
+
+
 def test_a_bad_row_is_named(command, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"text": "a"}\n\n{"txt": "b"}\n')
     status, message = command("outputs", tmp_path / "rows.jsonl")

@@ -153,6 +153,12 @@ def test_reasoning_is_read_and_keeps_a_stream_alive(server, key):
     )
 
 
+def test_an_answer_whose_reasoning_used_up_max_tokens_is_empty(server):
+    server.script.append([chunk({"reasoning": "Let me think about this."}, "length")])
+    answer = mmlab.connect(server.url).generate(HELLO)
+    assert "empty: the reasoning used up max_tokens" in mmlab.text(answer)
+
+
 def test_odd_but_valid_chunks_do_not_fail_a_good_run(server):
     logprobs = {"content": [{"token": "Hi", "logprob": -0.5, "top_logprobs": None}]}
     calls = ({"name": "wave", "arguments": "{"}, {"name": None, "arguments": "}"})
