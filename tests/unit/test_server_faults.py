@@ -229,6 +229,13 @@ def test_a_body_is_sent_as_it_is(server):
     assert {key: server.bodies[0][key] for key in body} == body
 
 
+def test_a_video_that_cannot_be_sent_is_not_dropped(server):
+    request = [{"role": "user", "content": [(64, 64, 8), "What happens?"]}]
+    with pytest.raises(mmlab.MmlabError, match="cannot send this request's video"):
+        mmlab.connect(server.url).generate(request)
+    assert server.bodies == []
+
+
 def test_a_setting_that_the_servers_release_lacks_is_marked(server):
     settings = {
         "watch": {"repetition_detection": {"max_pattern_size": 9, "min_count": 3}},

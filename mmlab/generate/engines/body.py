@@ -43,6 +43,20 @@ def _embed(image: Image) -> Image:
         raise MmlabError(f"Cannot read {image.name or 'an image'}: {error.strerror}.") from error
 
 
+def _with_original_messages(request: Request, source: Any) -> Request:
+    """Return the request with each message's JSON from `source`, if that has any."""
+    for wrapper in ("body", "request", "messages"):
+        if isinstance(source, Mapping) and isinstance(source.get(wrapper), (Mapping, list, tuple)):
+            source = source[wrapper]
+    if not isinstance(source, (list, tuple)) or len(source) != len(request.messages):
+        return request
+    messages = tuple(
+        _OriginalMessage(message.role, message.parts, message.extra, original=original)
+        for message, original in zip(request.messages, source, strict=True)
+    )
+    return replace(request, messages=messages)
+
+
 def read_body(source: Any, images: Any = None) -> Request:
     """Return the request with its image files loaded, so that it does not depend on them."""
     value = pasted_value(source)
@@ -53,16 +67,7 @@ def read_body(source: Any, images: Any = None) -> Request:
             warnings.warn(f"{part.text!r} goes to the model as text. {advice}", stacklevel=3)
     if any(image.path for image in request.images):
         request = request.map_images(_embed)
-    for wrapper in ("body", "request", "messages"):
-        if isinstance(value, Mapping) and isinstance(value.get(wrapper), (Mapping, list, tuple)):
-            value = value[wrapper]
-    if not isinstance(value, (list, tuple)) or len(value) != len(request.messages):
-        return request
-    messages = tuple(
-        _OriginalMessage(message.role, message.parts, message.extra, original=original)
-        for message, original in zip(request.messages, value, strict=True)
-    )
-    return replace(request, messages=messages)
+    return _with_original_messages(request, value)
 
 
 def as_stored(request: Request) -> Request:
@@ -71,29 +76,35 @@ def as_stored(request: Request) -> Request:
     return replace(request, messages=tuple(messages)).map_images(_embed)
 
 
-def _part_to_send(part: Part, original: Any = None) -> Any:
-    original = original if isinstance(original, Mapping) else {}
-    if not part.image:
-        return original or {"type": "text", "text": part.text}
+def _image_to_send(image: Image, original: Mapping[str, Any]) -> Mapping[str, Any]:
     image_url = original.get("image_url")
     details = dict(image_url) if isinstance(image_url, Mapping) else {}
     if str(details.get("url")).startswith("data:"):
         return original
-    url = part.image.url if part.image.url and not part.image.known else part.image.data_url()
+    url = image.url if image.url and not image.known else image.data_url()
     return {"type": "image_url", "image_url": details | {"url": url}}
 
 
+def _part_to_send(part: Part, written: object = None) -> Mapping[str, Any]:
+    """Return a content part. Only text and images can be written without their original JSON."""
+    original: Mapping[str, Any] = written if isinstance(written, Mapping) else {}
+    if part.image:
+        return _image_to_send(part.image, original)
+    if original:
+        return original
+    if part.kind != "text":
+        raise MmlabError(say("engines.cannot-send-part", kind=part.text or part.kind))
+    return {"type": "text", "text": part.text}
+
+
 def _message_to_send(message: Message) -> dict[str, Any]:
-    if isinstance(message, _OriginalMessage):
-        sent = dict(message.original)
-        if isinstance(sent.get("content"), (list, tuple)):
-            sent["content"] = list(map(_part_to_send, message.parts, sent["content"]))
-        return sent
-    for part in message.parts:
-        if part.kind not in ("text", "image"):
-            raise MmlabError(say("engines.part-not-kept", kind=part.text or part.kind))
-    content = [_part_to_send(part) for part in message.parts]
-    return {"role": message.role, "content": content} | message.extra
+    if not isinstance(message, _OriginalMessage):
+        content = [_part_to_send(part) for part in message.parts]
+        return {"role": message.role, "content": content} | message.extra
+    sent = dict(message.original)
+    if isinstance(sent.get("content"), (list, tuple)):
+        sent["content"] = list(map(_part_to_send, message.parts, sent["content"]))
+    return sent
 
 
 def body_to_send(request: Request) -> dict[str, Any]:
