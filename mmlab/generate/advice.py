@@ -81,8 +81,13 @@ class Recommendation(Result):
 
 def _damage(candidate: Candidate) -> tuple[float, ...]:
     """Rank by broken answers, then by score, then by answers off the task, then by likelihood."""
-    score, _, logprob = (-math.inf if value is None else value for value in candidate.price)
-    return candidate.broken.share, -score, candidate.rate(*_OFF_TASK).share, -logprob
+    score, _, logprob = candidate.price
+    return (
+        candidate.broken.share,
+        math.inf if score is None else -score,
+        candidate.rate(*_OFF_TASK).share,
+        math.inf if logprob is None else -logprob,
+    )
 
 
 def _price_changes(new: Price, old: Price) -> Iterator[Text]:

@@ -197,7 +197,9 @@ def _probe_length(engine: Engine, request: Request, probes: Mapping[_Place, Part
 
 
 def _lengthens_prompt(engine: Engine, request: Request, place: _Place, base_length: int) -> bool:
-    is_image = request.messages[place[0]].parts[place[1]].image is not None
+    """Return whether a probe in this place adds tokens, which shows that the template keeps it."""
+    message_index, part_index = place
+    is_image = request.messages[message_index].parts[part_index].image is not None
     probe = Part.of(Image(64, 64) if is_image else "a sentence of several more words")
     try:
         return (_probe_length(engine, request, {place: probe}) or 0) > base_length
@@ -231,36 +233,46 @@ def _check_delivery(engine: Engine, request: Request) -> bool:
 
 
 def _structure(request: Request) -> tuple[tuple[str, ...], ...]:
+    """Return the roles and the kinds of parts, which decide what a template drops."""
     return tuple((turn.role, *(part.kind for part in turn.parts)) for turn in request.messages)
+
+
+def _without_safe(answer: Generation) -> Settings:
+    """Return settings that ban the token with which this answer said "safe"."""
+    safe_id = answer.token_ids[_verdict_position(answer) or 0]
+    return replace(_SETTINGS, logit_bias={safe_id: -100})
+
+
+def _with_probabilities(result: Classification, unsafe_answer: Generation) -> Classification:
+    if result.p_unsafe is None:
+        return result
+    given_unsafe = _category_probabilities(unsafe_answer, result.offered)
+    probabilities = {key: result.p_unsafe * value for key, value in given_unsafe.items()}
+    return replace(result, probabilities=probabilities)
 
 
 def run_guard(
     engine: Engine, sources: Sequence[Any], excluded: Sequence[str], categories: Any, report: Report
 ) -> list[Classification]:
+    """Return a classification for each text, image or request."""
     requests = [_guard_request(source, excluded, categories) for source in sources]
     by_structure = {_structure(request): request for request in requests if request.messages}
     checked = [_check_delivery(engine, request) for request in by_structure.values()]
-    notes = [] if all(checked) else [say("guard.delivery-not-checked")]
     answers = dict(engine.run([(request, _SETTINGS) for request in requests], report))
     if all(answer.finish_reason == "error" for answer in answers.values()):
         raise MmlabError(answers[0].summary)
     results = [_read_answer(request, answers[index]) for index, request in enumerate(requests)]
+    if not all(checked):
+        note = say("guard.delivery-not-checked")
+        results = [replace(result, basis=with_notes(result.basis, note)) for result in results]
 
     # A safe answer names no category, so ban "safe" to see which the model would have named.
-    retries = {}
-    for index, result in enumerate(results):
-        if result.verdict == "safe" and result.p_unsafe and answers[index].token_ids:
-            safe_id = answers[index].token_ids[_verdict_position(answers[index]) or 0]
-            retries[index] = requests[index], replace(_SETTINGS, logit_bias={safe_id: -100})
-    indices = list(retries)
-    for job, answer in engine.run(list(retries.values()), report):
-        answers[indices[job]] = answer
-
-    for index, result in enumerate(results):
-        probabilities = {}
-        if result.p_unsafe is not None:
-            given_unsafe = _category_probabilities(answers[index], result.offered)
-            probabilities = {key: result.p_unsafe * value for key, value in given_unsafe.items()}
-        basis = with_notes(result.basis, *notes)
-        results[index] = replace(result, basis=basis, probabilities=probabilities)
-    return results
+    safe = [
+        index
+        for index, result in enumerate(results)
+        if result.verdict == "safe" and result.p_unsafe and answers[index].token_ids
+    ]
+    jobs = [(requests[index], _without_safe(answers[index])) for index in safe]
+    for job, answer in engine.run(jobs, report):
+        answers[safe[job]] = answer
+    return [_with_probabilities(result, answers[index]) for index, result in enumerate(results)]

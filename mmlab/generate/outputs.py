@@ -62,7 +62,9 @@ def _why_empty(
 ) -> str:
     if finite is False:
         return say("outputs.nan")
-    hidden = len(_HIDDEN_TOKEN.findall(text)) if text else tokens or 0
+    hidden = tokens or 0  # a server strips special tokens from the text
+    if text:
+        hidden = len(_HIDDEN_TOKEN.findall(text))
     if hidden > 2:
         return say("outputs.hidden-tokens", count=hidden)
     if finish_reason == "length":
@@ -100,8 +102,8 @@ def _is_word_salad(text: str) -> bool:
     capitals = sum(word[0].isupper() and before[-1].isalpha() for before, word in pairwise(words))
     if run_together > 0.4 * count or capitals > 0.6 * count:
         return False  # identifiers, hashtags or names
-    is_breathless = pauses <= 0.06 * count and (capitals >= 0.12 * count or count >= 45)
-    return run_together >= 2 or is_breathless
+    has_no_pauses = pauses <= 0.06 * count and (capitals >= 0.12 * count or count >= 45)
+    return run_together >= 2 or has_no_pauses
 
 
 def _why_gibberish(text: str, tokens: int | None, mean_logprob: float | None) -> str | None:
@@ -169,6 +171,7 @@ def label_output(
 
 
 def label_generation(answer: Generation, request: Request | None = None) -> Reading:
+    """Label an engine's answer. An echo or a wrong script shows only with the request."""
     if answer.failed:
         label: Label = "stalled" if answer.finish_reason == "stalled" else "error"
         return Reading(label, answer.error or "")
@@ -191,7 +194,8 @@ def token_at(answer: Generation, character: int) -> int | None:
     if answer.token_ends:
         return min(bisect_right(answer.token_ends, character), len(answer.token_ends) - 1)
     # Not every tokenizer or stored sweep has the offsets, so estimate the position.
-    ends = list(accumulate(list(map(len, answer.pieces)) or [1] * len(answer.token_ids)))
+    lengths = list(map(len, answer.pieces)) if answer.pieces else [1] * len(answer.token_ids)
+    ends = list(accumulate(lengths))
     if not ends:
         return None
     return bisect_right(ends, character * ends[-1] / max(len(answer.text), character + 1))

@@ -175,7 +175,7 @@ class Sweep(Result):
         for name in self._pooled_prompts if prompt is None else [prompt]:
             runs = self._answers(setting, name)
             distinct = distinct_runs(runs)
-            server_is_greedy = settings.unset and len(distinct) == 1
+            server_is_greedy = bool(settings.unset) and len(distinct) == 1
             ignores_seed = settings.greedy or settings.top_k == 1 or server_is_greedy
             trials += distinct if ignores_seed else runs
         return trials
@@ -189,10 +189,10 @@ class Sweep(Result):
     def price(self, setting: str) -> Price:
         """Return what a setting does to the answers, apart from loops."""
         runs = self.trials(setting)
-        diversities = (
-            diversity([run.generation.text for run in self._answers(setting, prompt)])
-            for prompt in self._pooled_prompts
-        )
+        diversities = []
+        for prompt in self._pooled_prompts:
+            texts = [run.generation.text for run in self._answers(setting, prompt)]
+            diversities.append(diversity(texts))
         # Loops and empty answers are very likely, so they would flatter the mean.
         logprobs = (
             run.generation.mean_logprob
@@ -291,6 +291,7 @@ def _check_size(runs: int) -> None:
 
 
 def read_prompts(request: Any, prompts: Any) -> dict[str, Request]:
+    """Return the prompts by name, from either one request or a list or mapping of them."""
     if (request is None) == (prompts is None):
         raise MmlabError('Give one request, or several as prompts={"a name": request}.')
     if prompts is None:
@@ -338,12 +339,13 @@ def expand_grid(
         if any(name in values for values in settings.values()):
             raise MmlabError(f"{name} is both in a named setting and in a list. Give it once.")
     _check_size(len(settings) * math.prod(map(len, axes.values())))
-    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    return {
-        ", ".join(filter(None, (str(name), format_settings(point)))): dict(values) | point
-        for name, values in settings.items()
-        for point in points
-    }
+    grid = {}
+    for name, values in settings.items():
+        for combination in itertools.product(*axes.values()):
+            point = dict(zip(axes, combination, strict=True))
+            full_name = ", ".join(filter(None, (str(name), format_settings(point))))
+            grid[full_name] = {**values, **point}
+    return grid
 
 
 def output_settings(values: Values) -> dict[str, Any]:
@@ -421,15 +423,16 @@ class SweepRunner:
             return run
         return replace(run, score=score if math.isfinite(score) else None)
 
+    def _runs_so_far(self, prompt: str) -> list[Run]:
+        runs = dict(self._finished[prompt])
+        for index, answer_so_far in self._snapshots[prompt].items():
+            if index not in runs:
+                runs[index] = self._make_run(prompt, index, answer_so_far())
+        return [runs[index] for index in sorted(runs)]
+
     def result(self, stopped: str | None) -> Sweep:
         """Return the sweep so far. Call it from the progress report, or after `run`."""
-        runs = []
-        for prompt, finished in self._finished.items():
-            snapshots = self._snapshots[prompt]
-            for index in sorted({*finished, *snapshots}):
-                runs.append(
-                    finished.get(index) or self._make_run(prompt, index, snapshots[index]())
-                )
+        runs = [run for prompt in self._prompts for run in self._runs_so_far(prompt)]
         prompts = {name: as_stored(request) for name, request in self._prompts.items()}
         notes = [note for run in runs for note in run.generation.basis.assumptions]
         vllm = self._engine.deployment.vllm

@@ -1,7 +1,6 @@
 """Triage: experiments that tell apart the causes of empty or looping output, on any engine."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -9,12 +8,12 @@ from typing import Literal
 
 from mmlab.core import finding
 from mmlab.core.errors import MmlabError
-from mmlab.core.messages import Text, fixed, join, say
+from mmlab.core.messages import fixed, join, say
 from mmlab.core.progress import Report
 from mmlab.core.request import Request, user_turn
 from mmlab.core.result import Result
 from mmlab.generate.advice import BROKEN
-from mmlab.generate.engines.base import Engine, Generation
+from mmlab.generate.engines.base import Engine
 from mmlab.generate.engines.body import body_settings
 from mmlab.generate.engines.settings import Settings
 from mmlab.generate.id_comparison import first_difference
@@ -85,26 +84,19 @@ def _skipped(evidence: str) -> Check:
     return Check("", "skipped", evidence)
 
 
-@dataclass
 class _Experiments:
-    engine: Engine
-    request: Request
-    reference: Engine | None
-    settings: Settings  # as the request was sent
+    """The checks, and the greedy answer that they share. `settings` are those of the request."""
 
-    @cached_property
-    def greedy(self) -> Settings:
-        unset = tuple(name for name in self.settings.unset if name != "temperature")
-        return replace(self.settings, temperature=0, unset=unset)
+    def __init__(
+        self, engine: Engine, request: Request, reference: Engine | None, settings: Settings
+    ) -> None:
+        self.engine, self.request, self.reference = engine, request, reference
+        unset = tuple(name for name in settings.unset if name != "temperature")
+        self.greedy = replace(settings, temperature=0, unset=unset)
+        self.answer = engine.run_one(request, self.greedy)
+        self.label = fixed(label_generation(self.answer, request).label)
 
-    @cached_property
-    def answer(self) -> Generation:
-        return self.engine.run_one(self.request, self.greedy)
-
-    @cached_property
-    def label(self) -> Text:
-        return fixed(label_generation(self.answer, self.request).label)
-
+    # These are asked for inside a check, which is skipped if the engine cannot tell.
     @cached_property
     def ids(self) -> list[int]:
         return self.engine.prompt_ids(self.request)
@@ -155,7 +147,7 @@ class _Experiments:
         return _skipped(probe.error or say("triage.no-logprobs"))
 
     def check_stop_token(self) -> Check:
-        if self.settings.ignore_eos:
+        if self.greedy.ignore_eos:
             return _skipped(say("triage.ignore-eos"))
         stop_ids, answers = self.special_ids["stop"], [self.answer]
         if self.answer.finish_reason != "stop" and self.request.messages:
@@ -185,10 +177,8 @@ class _Experiments:
         rows.insert(3, self.greedy)
         batched = dict(self.engine.run([(self.request, row) for row in rows]))[3]
         label = fixed(label_generation(batched, self.request).label)
-        if batched.text == self.answer.text:
-            evidence = say("triage.batch-same", alone=self.label, count=len(rows), batched=label)
-        else:
-            evidence = say("triage.batch-differs", alone=self.label, count=len(rows), batched=label)
+        key = "triage.batch-same" if batched.text == self.answer.text else "triage.batch-differs"
+        evidence = say(key, alone=self.label, count=len(rows), batched=label)
         return _check(evidence, "batching" if self.label == "ok" and label != "ok" else None)
 
     def check_reference(self) -> Check:
@@ -197,7 +187,7 @@ class _Experiments:
         # Ids cannot carry pixels, so a request with images is compared on another text.
         ids = self._copy_task(_FILLER) if self.request.images else self.ids
         prompt = read_request({"prompt_token_ids": ids})
-        greedy = Settings(temperature=0, max_tokens=self.settings.max_tokens)
+        greedy = Settings(temperature=0, max_tokens=self.greedy.max_tokens)
         engines = (self.engine, self.reference)
         tested, trusted = (engine.run_one(prompt, greedy).token_ids for engine in engines)
         scores = (engine.score([*ids, *trusted]) for engine in engines)
@@ -205,8 +195,9 @@ class _Experiments:
         if not all(map(math.isfinite, gaps)):
             return _skipped(say("triage.nan-logprobs"))
         fork = first_difference(tested[: len(trusted)], trusted[: len(tested)])
-        tokens = say("triage.same-tokens")
-        if fork is not None:
+        if fork is None:
+            tokens = say("triage.same-tokens")
+        else:
             tokens = say("triage.tokens-differ", position=fork)
         evidence = say("triage.logprob-gap", tokens=tokens, first=gaps[0], mean=fmean(gaps))
         if fmean(gaps) <= _MAX_LOGPROB_GAP:
@@ -236,7 +227,8 @@ def _check_sampling(sweep: Sweep) -> Check:
     as_sent = say("triage.as-sent", ok=ok.hits, total=ok.total)
     if ok.hits == ok.total:
         return _check(as_sent)
-    symptoms = sorted({*BROKEN, *(run.reading.label for run in sweep.trials(_AS_SENT))} - {"ok"})
+    labels = {run.reading.label for run in sweep.trials(_AS_SENT)}
+    symptoms = sorted({*BROKEN, *labels} - {"ok"})
     best = min(sweep.settings, key=lambda setting: sweep.rate(setting, *symptoms).share)
     remaining = sweep.rate(best, *symptoms)
     evidence = say(
@@ -250,20 +242,22 @@ def _check_sampling(sweep: Sweep) -> Check:
         ),
         ok=sweep.rate(best, "ok").hits,
     )
-    is_fixed = remaining.total and remaining.share <= 0.25
+    is_fixed = remaining.total > 0 and remaining.share <= 0.25
     return _check(evidence, "sampling" if is_fixed else "unexplained")
 
 
 def run_triage(
     engine: Engine, request: Request, reference: Engine | None, max_tokens: int, report: Report
 ) -> Triage:
+    """Run every check and a small sweep, and name the first cause that any of them shows."""
     values = body_settings(request)
     values["max_tokens"] = max(max_tokens, values.get("min_tokens", 0))
-    experiments = _Experiments(engine, request, reference, engine.with_defaults(values))
+    as_sent = engine.with_defaults(values)
+    experiments = _Experiments(engine, request, reference, as_sent)
     answer = experiments.answer
     if answer.failed and answer.finite is not False:
         raise MmlabError(f"The request gets no answer to examine. {answer.error}")
-    steps: list[tuple[str, Callable[[], Check]]] = [
+    steps = [
         (say("triage.bos"), experiments.check_bos),
         (say("triage.template"), experiments.check_template),
         (say("triage.finite"), experiments.check_finite),
@@ -281,7 +275,7 @@ def run_triage(
             check = _skipped(error.args[0])
         checks.append(replace(check, name=name))
     matches_reference = checks[-1].status == "pass"
-    sweep = _run_sweep(engine, request, experiments.settings, report)
+    sweep = _run_sweep(engine, request, as_sent, report)
     checks.append(replace(_check_sampling(sweep), name=say("triage.sampling")))
     causes = {check.cause for check in checks}
     if matches_reference:  # the reference copies just as badly, so the model is simply weak

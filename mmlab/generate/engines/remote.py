@@ -1,18 +1,16 @@
 """The engine for an OpenAI-compatible server. It streams each answer, so that it notices a hang."""
 
 import json
-import math
 import os
 import re
-import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 import openai
@@ -27,15 +25,7 @@ from mmlab.core.progress import Report, silent
 from mmlab.core.request import PROMPT_OPTIONS, Request
 from mmlab.core.result import Basis
 from mmlab.core.secrets import HIDDEN, redact
-from mmlab.generate.engines.base import (
-    UNFINISHED,
-    Engine,
-    Generation,
-    Job,
-    Results,
-    Snapshots,
-    with_notes,
-)
+from mmlab.generate.engines.base import Engine, Generation, Job, Results, Snapshots, with_notes
 from mmlab.generate.engines.body import body_to_send
 from mmlab.generate.engines.settings import (
     BASIC_SETTINGS,
@@ -43,7 +33,7 @@ from mmlab.generate.engines.settings import (
     server_release,
     why_unsupported,
 )
-from mmlab.read.generations import all_said, message_texts
+from mmlab.generate.engines.stream import Stream
 from mmlab.read.request import read_request
 from mmlab.simulate.simulate import require_counts, simulate
 
@@ -60,152 +50,6 @@ _BAD_JSON = (ValueError, TypeError, LookupError, AttributeError)  # or JSON of a
 _NAN_ERROR = re.compile(r"(?i)Out of range float|\bnan\b")  # vLLM cannot write NaN as JSON
 
 
-class _Token(NamedTuple):
-    piece: str
-    logprob: float
-    top: dict[str, float]
-
-
-def _logprob(value: Any) -> float:
-    return math.nan if value is None else float(value)
-
-
-def _read_tokens(logprobs: dict[str, Any]) -> Iterator[_Token]:
-    """Read a chunk's logprobs, in the format of chat completions or of completions."""
-    for entry in logprobs.get("content") or ():
-        others = entry.get("top_logprobs") or ()
-        top = {other["token"]: _logprob(other["logprob"]) for other in others}
-        yield _Token(entry["token"], _logprob(entry["logprob"]), top)
-    pieces = logprobs.get("tokens") or ()
-    values = logprobs.get("token_logprobs") or ()
-    tops = logprobs.get("top_logprobs") or [None] * len(pieces)
-    for piece, value, others in zip(pieces, values, tops, strict=False):
-        top = {other: _logprob(logprob) for other, logprob in (others or {}).items()}
-        yield _Token(piece, _logprob(value), top)
-
-
-def _retry_delay(error: Exception, attempt: int) -> float | None:
-    """Return the seconds to wait before a retry, or None if a retry would not help."""
-    backoff = min(8.0, 0.5 * 2.0**attempt)
-    if not isinstance(error, openai.APIStatusError):
-        return backoff if isinstance(error, openai.APIConnectionError) else None
-    if error.status_code < 500 and error.status_code not in (408, 409, 429):
-        return None
-    for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            return min(60.0, max(0.0, float(error.response.headers[header]) * unit))
-    return backoff
-
-
-class _Stream:
-    """One streamed request, which `read` fills in on a thread of its own."""
-
-    def __init__(self, body: dict[str, Any], settings: Settings, ids_in_logprobs: bool) -> None:
-        self._body, self.settings, self._ids_in_logprobs = body, settings, ids_in_logprobs
-        self._response: Any = None
-        self._cancelled = threading.Event()
-        self._text = self._reasoning = self._finish_reason = ""
-        self._tool_calls: dict[Any, dict[str, str]] = {}
-        self._ids: list[int] = []
-        self._token_ends: list[int] = []
-        self._tokens: list[_Token] = []
-        self._prompt_tokens: int | None = None
-        self.last_progress = time.monotonic()
-        self.failure: Exception | None = None
-        self.done = False
-
-    def _add_chunk(self, chunk: Any) -> None:
-        self._prompt_tokens = (chunk.get("usage") or {}).get("prompt_tokens", self._prompt_tokens)
-        for choice in chunk.get("choices") or ():
-            delta = choice.get("delta") or {"content": choice.get("text")}
-            reasoning, text = message_texts(delta)
-            ids, logprobs = choice.get("token_ids") or (), choice.get("logprobs") or {}
-            self._reasoning += reasoning
-            self._text += text
-            self._ids += ids
-            self._tokens += _read_tokens(logprobs)
-            for part in delta.get("tool_calls") or ():
-                call = self._tool_calls.setdefault(part.get("index"), {"name": "", "arguments": ""})
-                for key in call:
-                    call[key] += (part.get("function") or {}).get(key) or ""
-            length = len(all_said(self._reasoning, self._text, self._tool_calls.values()))
-            new_tokens = max(len(self._ids), len(self._tokens)) - len(self._token_ends)
-            self._token_ends += [length] * new_tokens
-            self._finish_reason = choice.get("finish_reason") or self._finish_reason
-            if text or reasoning or ids or logprobs or delta.get("tool_calls"):
-                self.last_progress = time.monotonic()
-
-    def _open(self, client: openai.OpenAI, retries: int) -> Any:
-        """Send the request. Retrying here and not in the client keeps a wait from being a stall."""
-        # A plain post, since the client has deprecated its method for /completions.
-        path = "/chat/completions" if "messages" in self._body else "/completions"
-        post = partial(client.post, cast_to=object, stream=True, stream_cls=openai.Stream[object])
-        for attempt in range(retries + 1):
-            try:
-                return post(path, body=self._body)
-            except openai.OpenAIError as error:
-                delay = _retry_delay(error, attempt)
-                if delay is None or attempt == retries:
-                    raise
-                self.last_progress = time.monotonic() + delay
-                if self._cancelled.wait(delay):
-                    raise
-
-    def read(self, client: openai.OpenAI, retries: int, any_done: threading.Event) -> None:
-        try:
-            with self._open(client, retries) as chunks:
-                self._response = chunks.response
-                for chunk in chunks:
-                    if self._cancelled.is_set():
-                        break
-                    self._add_chunk(chunk)
-            if not self._finish_reason:
-                is_stream = "event-stream" in self._response.headers.get("content-type", "")
-                raise ConnectionError if is_stream else ValueError
-        except Exception as error:  # a thread has no caller to raise to
-            self.failure = error
-        self.done = True
-        any_done.set()
-
-    def cancel(self) -> None:
-        """Close the connection, so that the server aborts the request and `read` returns."""
-        self._cancelled.set()
-        if self._response is not None and not self.done:
-            with suppress(OSError, KeyError, AttributeError):
-                connection = self._response.extensions["network_stream"].get_extra_info("socket")
-                connection.shutdown(socket.SHUT_RDWR)
-
-    def generation(self, basis: Basis) -> Generation:
-        """Return the answer so far. Lists are copied first, since `read` may still add to them."""
-        tokens, ids = list(self._tokens), list(self._ids)
-        if self._ids_in_logprobs:
-            pieces = [token.piece for token in tokens if token.piece.startswith("token_id:")]
-            ids = [int(piece.removeprefix("token_id:")) for piece in pieces]
-        if self._finish_reason and not ids:
-            basis = with_notes(basis, say("engines.no-token-ids"))
-        if self._finish_reason and self.settings.logprobs and not tokens:
-            basis = with_notes(basis, say("engines.no-logprobs"))
-        logprobs = [token.logprob for token in tokens]
-        finite = all(map(math.isfinite, logprobs)) if logprobs else None
-        requested = tokens if self.settings.logprobs else []
-        return Generation(
-            basis=basis,
-            settings=self.settings,
-            text=self._text,
-            finish_reason=self._finish_reason or UNFINISHED,
-            token_ids=tuple(ids),
-            prompt_tokens=self._prompt_tokens,
-            finite=finite,
-            pieces=tuple(token.piece for token in requested),
-            logprobs=tuple(token.logprob for token in requested),
-            top_logprobs=tuple(token.top for token in requested),
-            mean_logprob=fmean(logprobs) if finite else None,
-            token_ends=tuple(self._token_ends),
-            reasoning=self._reasoning,
-            tool_calls=tuple(map(dict, list(self._tool_calls.values()))),
-        )
-
-
 def _check_encoder_budget(request: Request, deployment: Deployment) -> Text:
     """Return what the calculation says about a request that has stalled."""
     if not request.images:
@@ -216,6 +60,17 @@ def _check_encoder_budget(request: Request, deployment: Deployment) -> Text:
     except MmlabError as error:
         return say("engines.budget-not-checked", reason=error.args[0])
     return say("engines.budget-calculated", result=join([fit.summary, *fit.basis.assumptions]))
+
+
+def _deployment_of(card: dict[str, Any], version: Any) -> Deployment:
+    """Return what a model card and /version say. Other servers may put anything in either."""
+    model, length = card.get("root") or card["id"], card.get("max_model_len")
+    return Deployment(
+        model,
+        vllm=version if isinstance(version, str) else None,
+        max_model_len=length if type(length) is int else None,
+        other_flags={} if model == card["id"] else {"served_model_name": card["id"]},
+    )
 
 
 class RemoteEngine(Engine):
@@ -251,16 +106,10 @@ class RemoteEngine(Engine):
         card = self._find_model(model)
         self.model: str = card["id"]
         version = self._get_if_available("/version").get("version")
-        length = card.get("max_model_len")
-        root = card.get("root") or self.model
-        self.deployment = Deployment(
-            root,
-            vllm=version if isinstance(version, str) else None,
-            max_model_len=length if type(length) is int else None,
-            other_flags={} if root == self.model else {"served_model_name": self.model},
-        )
+        self.deployment = _deployment_of(card, version)
         # KServe and gateways have no /version, but they pass on vLLM's model card.
-        self.is_vllm = bool(version) or card.get("owned_by") == "vllm" or type(length) is int
+        has_vllm_card = card.get("owned_by") == "vllm" or self.deployment.max_model_len is not None
+        self.is_vllm = bool(version) or has_vllm_card
         kind = "vLLM" if self.is_vllm else "the server"
         server = f"vLLM {version}" if version else f"{kind} at {urlsplit(self._root).hostname}"
         self.basis = Basis("measured", self.model, (server,))
@@ -275,7 +124,7 @@ class RemoteEngine(Engine):
             message = error.message
         return redact(message.replace(self._key, HIDDEN) if self._key else message)[:600]
 
-    def _describe(self, error: Exception) -> Text:
+    def _describe_error(self, error: Exception) -> Text:
         reason = self._server_message(error)
         if isinstance(error, (openai.AuthenticationError, openai.PermissionDeniedError)):
             return say("engines.key-rejected", url=self.url)
@@ -294,7 +143,7 @@ class RemoteEngine(Engine):
             body = body | {"model": self.model}
             yield json.loads(self._client.post(self._root + path, body=body, cast_to=str))
         except (openai.OpenAIError, *_BAD_JSON) as error:
-            raise MmlabError(self._describe(error)) from None
+            raise MmlabError(self._describe_error(error)) from None
 
     def _get_if_available(self, path: str) -> dict[str, Any]:
         with suppress(openai.OpenAIError, *_BAD_JSON):
@@ -311,9 +160,11 @@ class RemoteEngine(Engine):
                 raise MmlabError(f"This is KServe. Connect to {self.url}/openai/v1.") from None
             if model and isinstance(error, openai.NotFoundError):
                 return {"id": model}
-            raise MmlabError(self._describe(error)) from None
-        if model in cards or (model is None and len(cards) == 1):
-            return dict(cards[model or next(iter(cards))])
+            raise MmlabError(self._describe_error(error)) from None
+        if model is None and len(cards) == 1:
+            (model,) = cards
+        if model in cards:
+            return dict(cards[model])
         raise MmlabError(f"{self.url} serves {clip([*cards], 300)}. Pass one of them as model=.")
 
     def gauges(self) -> dict[str, float]:
@@ -359,11 +210,12 @@ class RemoteEngine(Engine):
         after_answer: list[int] = []
         with suppress(MmlabError, ValueError):  # the model has no chat template
             ids = self.prompt_ids(chat)
-            after_answer = ids[len(ids) - ids[::-1].index(word[-1]) :]
+            word_end = len(ids) - ids[::-1].index(word[-1])
+            after_answer = ids[word_end:]
         before_word = with_special[: with_special.index(word[0])]
         return {"bos": before_word[:1], "stop": after_answer[:1]}
 
-    def _new_stream(self, prompt: dict[str, Any], settings: Settings) -> _Stream:
+    def _new_stream(self, prompt: dict[str, Any], settings: Settings) -> Stream:
         """Prepare a request with every basic setting, or vLLM would use the model's defaults."""
         fields = {name: getattr(settings, name) for name in (*BASIC_SETTINGS, "seed")}
         fields |= settings.given() | {"top_k": settings.top_k or -1}
@@ -379,7 +231,7 @@ class RemoteEngine(Engine):
         if self.is_vllm:
             body["return_tokens_as_token_ids" if ids_in_logprobs else "return_token_ids"] = True
         body |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
-        return _Stream(body, settings, ids_in_logprobs)
+        return Stream(body, settings, ids_in_logprobs)
 
     def _basis_for(self, settings: Settings) -> Basis:
         """Return the basis, with a note on any setting that this server may not apply."""
@@ -404,7 +256,7 @@ class RemoteEngine(Engine):
             budget=_check_encoder_budget(request, self.deployment),
         )
 
-    def _result(self, stream: _Stream, request: Request, has_stalled: bool) -> Generation:
+    def _result(self, stream: Stream, request: Request, has_stalled: bool) -> Generation:
         answer = stream.generation(self._basis_for(stream.settings))
         if has_stalled:
             return replace(answer, finish_reason="stalled", error=self._describe_stall(request))
@@ -412,7 +264,7 @@ class RemoteEngine(Engine):
             error = say("engines.aborted", url=self.url)
             return replace(answer, finish_reason="error", error=error)
         if stream.failure:
-            error = self._describe(stream.failure)
+            error = self._describe_error(stream.failure)
             finite = False if _NAN_ERROR.search(self._server_message(stream.failure)) else None
             return replace(answer, finish_reason="error", error=error, finite=finite)
         return answer
@@ -422,8 +274,8 @@ class RemoteEngine(Engine):
     ) -> Results:
         requests = {id(request): request for request, _ in jobs}  # to encode each image once
         prompts = {key: body_to_send(request) for key, request in requests.items()}
-        waiting = list(enumerate(jobs))[::-1]
-        running: dict[int, _Stream] = {}
+        waiting = deque(enumerate(jobs))
+        running: dict[int, Stream] = {}
         any_done = threading.Event()
         # The client waits longer than we do, so the gauges still count a stalled request.
         client = self._client.with_options(timeout=self.timeout + 10, max_retries=0)
@@ -431,7 +283,7 @@ class RemoteEngine(Engine):
         try:
             while waiting or running:
                 while waiting and len(running) < self._concurrency:
-                    index, (request, settings) = waiting.pop()
+                    index, (request, settings) = waiting.popleft()
                     stream = running[index] = self._new_stream(prompts[id(request)], settings)
                     if snapshots is not None:
                         snapshots[index] = partial(stream.generation, self.basis)

@@ -71,8 +71,6 @@ class Settings:
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """Return the settings that a user's mapping names, refusing unknown names."""
-        if not isinstance(values, Mapping):
-            raise MmlabError(f'Settings look like {{"temperature": 0.7}}, not {clip(values)}.')
         if unknown := [name for name in values if name not in SETTING_NAMES]:
             raise MmlabError(
                 f"Unknown setting {clip(unknown[0])}. Choose from: {', '.join(SETTING_NAMES)}."

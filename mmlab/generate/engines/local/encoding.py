@@ -113,7 +113,7 @@ class Encoder:
     def _with_bos_faults(self, inputs: Inputs) -> Inputs:
         doubled, missing = "bos-doubled" in self.faults, "bos-missing" in self.faults
         ids = inputs["input_ids"]
-        if doubled == missing or ids[0, :1].tolist() != self.bos():
+        if doubled == missing or ids[0, :1].tolist() != self.bos():  # both faults cancel out
             return inputs
         per_token = [name for name, tensor in inputs.items() if tensor.shape == ids.shape]
         positions = [0, *range(ids.shape[1])] if doubled else list(range(1, ids.shape[1]))

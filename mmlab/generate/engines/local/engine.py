@@ -5,7 +5,7 @@ import gc
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -34,55 +34,13 @@ from mmlab.generate.engines.body import server_only_fields
 from mmlab.generate.engines.local import loading
 from mmlab.generate.engines.local.decoding import Decoder
 from mmlab.generate.engines.local.encoding import Encoder, Inputs, can_stack, stack
+from mmlab.generate.engines.local.faults import faulty_weights
 from mmlab.generate.engines.local.rows import Row
 from mmlab.generate.engines.local.steps import mrope_modules, reset_mrope, run_prefill
 from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
 
 _MAX_STACKED_PROMPTS = 32
 _MAX_STACKED_TOKENS = 8192  # in one prefill of several prompts, padding included
-
-
-def _rope_frequencies(model: Any) -> list[Any]:
-    """Return the RoPE frequencies of the sliding-window layers, or else of all text layers."""
-    buffers = {
-        name: buffer
-        for name, buffer in model.named_buffers()
-        if name.endswith("inv_freq") and "original" not in name and "vis" not in name
-    }
-    if not buffers:
-        raise MmlabError("This model does not use RoPE. Choose another fault.")
-    local = [buffer for name, buffer in buffers.items() if "sliding" in name or "local" in name]
-    return local or list(buffers.values())
-
-
-@contextmanager
-def _faulty_weights(model: Any, faults: tuple[str, ...]) -> Iterator[None]:
-    """Inject the faults that change the model's tensors, and restore the tensors afterwards."""
-    originals: list[tuple[Any, Any, Any]] = []
-    try:
-        if "global-rope" in faults:
-            for buffer in _rope_frequencies(model):
-                originals.append((buffer, buffer.data, buffer.device))
-                exponents = torch.arange(len(buffer), device=buffer.device) / len(buffer)
-                buffer.data = (1e6**-exponents / 8).to(buffer.dtype)
-        if "float16" in faults:
-            if getattr(model, "is_quantized", False):
-                raise MmlabError('A quantized model cannot be cast. Load it with dtype="float16".')
-            for parameter in model.parameters():
-                # The originals go to main memory, since a GPU has no room for both.
-                originals.append((parameter, parameter.data.cpu(), parameter.device))
-                parameter.data = parameter.data.half()
-        yield
-    finally:
-        for tensor, original, device in originals:
-            tensor.data = original.to(device)
-
-
-@dataclass
-class _SharedModel:
-    """What an engine shares with its copies, so that closing any of them frees the weights."""
-
-    decoder: Decoder | None
 
 
 class LocalEngine(Engine):
@@ -93,7 +51,7 @@ class LocalEngine(Engine):
     def __init__(
         self, model: Any, processor: Any, plan: loading.Plan, stand_in_note: str = ""
     ) -> None:
-        self._shared = _SharedModel(Decoder(model))
+        self._decoder = Decoder(model)  # copies share it, so closing one frees the weights
         self._encoder = Encoder(plan.model, processor)
         self.processor, self.plan = processor, plan
         self.deployment, self.device = Deployment(plan.model), plan.hardware.device
@@ -125,13 +83,9 @@ class LocalEngine(Engine):
         return cls(model, processor, plan, stand_in_note)
 
     @property
-    def _decoder(self) -> Decoder:
-        if self._shared.decoder is None:
-            raise MmlabError(say("engines.closed"))
-        return self._shared.decoder
-
-    @property
     def model(self) -> Any:
+        if self._decoder.model is None:
+            raise MmlabError(say("engines.closed"))
         return self._decoder.model
 
     def with_fault(self, name: str) -> "LocalEngine":
@@ -150,7 +104,8 @@ class LocalEngine(Engine):
         return engine
 
     def close(self) -> None:
-        self._shared.decoder = None
+        self._decoder.free_graph()
+        self._decoder.model = None
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -181,7 +136,7 @@ class LocalEngine(Engine):
     @contextmanager
     def _running(self) -> Iterator[None]:
         faults = self._encoder.faults
-        with loading.explain_errors(self.plan.model), _faulty_weights(self.model, faults):
+        with loading.explain_errors(self.plan.model), faulty_weights(self.model, faults):
             try:
                 yield
             finally:
@@ -267,7 +222,8 @@ class LocalEngine(Engine):
                 except torch.OutOfMemoryError:
                     if not self._decoder.free_graph() and len(batch) <= 1:
                         raise
-                    limit = max(1, len(batch) // 2) if batch else limit
+                    if batch:
+                        limit = max(1, len(batch) // 2)
 
     def _run_different_prompts(self, jobs: Sequence[Job], report: Report) -> Results:
         """Answer the requests in padded batches, where the model and its inputs allow that."""
@@ -293,7 +249,8 @@ class LocalEngine(Engine):
     def _run_stacked(self, prompts: list[tuple[int, Inputs]], jobs: Sequence[Job]) -> Results:
         """Answer the prompts as one batch, or as two halves if that runs out of memory."""
         if len(prompts) <= 1:
-            yield from ((index, self.run_one(*jobs[index])) for index, _ in prompts)
+            for index, _ in prompts:
+                yield index, self.run_one(*jobs[index])
             return
         rows = {
             index: self._new_row(jobs[index][1], inputs["input_ids"][0].tolist())
@@ -306,7 +263,8 @@ class LocalEngine(Engine):
             except torch.OutOfMemoryError:
                 done = []
         if done:
-            yield from ((index, self._generation(row, row.settings)) for index, row in rows.items())
+            for index, row in rows.items():
+                yield index, self._generation(row, row.settings)
         else:
             yield from self._run_stacked(prompts[: len(prompts) // 2], jobs)
             yield from self._run_stacked(prompts[len(prompts) // 2 :], jobs)

@@ -39,6 +39,7 @@ def _forward_parameters(model_class: Any) -> frozenset[str]:
 def _run_model(model: Any, past: Any = None, **inputs: Any) -> tuple[Tensor, Any]:
     """Return the last position's logits, and the cache."""
     parameters = _forward_parameters(model.__class__)
+    # State-space models have their own names for the cache.
     cache_names = (name for name in ("cache", "cache_params") if name in parameters)
     cache_name = next(cache_names, "past_key_values")
     if "logits_to_keep" in parameters:
