@@ -93,7 +93,7 @@ def remove_environment(name: str) -> None:
 
 # One torch serves every release's front end, which calls no compiled vLLM code.
 SHARED_TORCH = ("torch==2.13.0", "torchvision==0.28.0")
-_SHARED = ("torch", "torchvision", "triton")
+_SHARED_PACKAGES = ("torch", "torchvision", "triton")
 _GPU_ONLY = re.compile(
     r"torch|triton|xformers|flashinfer|nvidia|cuda|ray\b|quack|tilelang|tokenspeed|humming"
     r"|instanttensor|fastsafetensors|pynvvideocodec|nvtx|ninja",
@@ -135,7 +135,11 @@ def _site_packages(folder: Path) -> Path:
     return next(folder.glob("lib/python*/site-packages"))
 
 
-def _as_of(version: str, date: str | None) -> list[str]:
+def _pip_install(what: str, python: Path, report: Report, *arguments: object) -> None:
+    _uv(f"installing {what}", report, "pip", "install", "--python", python, *arguments)
+
+
+def _as_of(date: str | None) -> list[str]:
     """Return uv's options for installing dependencies as they were on a date."""
     if date is None:
         return []
@@ -146,29 +150,22 @@ def full_install(version: str, date: str | None, report: Report) -> Path:
     """Install a complete release with its own torch, and return its Python."""
 
     def build(folder: Path) -> None:
-        install = (
-            "pip",
-            "install",
-            "--python",
-            _create_venv(folder, report),
-            *_as_of(version, date),
-        )
-        _uv(f"installing vLLM {version}", report, *install, f"vllm=={version}")
+        python = _create_venv(folder, report)
+        _pip_install(f"vLLM {version}", python, report, *_as_of(date), f"vllm=={version}")
 
     return ensure(f"serve-vllm-{version}-{_TAG}", build, report) / "bin" / "python"
 
 
 def _build_torch(folder: Path, report: Report) -> None:
-    python = _create_venv(folder, report)
-    _uv("installing the shared torch", report, "pip", "install", "--python", python, *SHARED_TORCH)
+    _pip_install("the shared torch", _create_venv(folder, report), report, *SHARED_TORCH)
 
 
 def _build_front_end(folder: Path, version: str, date: str | None, report: Report) -> None:
-    install = ("pip", "install", "--python", _create_venv(folder, report))
+    python = _create_venv(folder, report)
     # Bypass uv's cache, which would keep a gigabyte of kernels for each release.
     wheel = ("--no-cache", "--no-deps", "--only-binary", ":all:", f"vllm=={version}")
     platform = ("--python-platform", "x86_64-manylinux_2_35")
-    _uv(f"fetching vLLM {version}", report, *install, *platform, *wheel)
+    _pip_install(f"vLLM {version}", python, report, *platform, *wheel)
     site = _site_packages(folder)
     for library in site.rglob("*.so"):
         library.unlink()
@@ -180,20 +177,18 @@ def _build_front_end(folder: Path, version: str, date: str | None, report: Repor
         if "extra ==" not in requirement and not _GPU_ONLY.match(requirement)
     ]
     (folder / "needed.txt").write_text("\n".join([*needed, "setuptools"]))
-    (folder / "shared.txt").write_text("\n".join(_SHARED))
+    (folder / "shared.txt").write_text("\n".join(_SHARED_PACKAGES))
     lists = ("-r", folder / "needed.txt", "--excludes", folder / "shared.txt")
-    as_of = _as_of(version, date)
+    as_of = _as_of(date)
     if any(requirement.startswith("xgrammar==0.1.18") for requirement in needed):
         as_of += ["--exclude-newer-package", "xgrammar=2025-05-01"]
-    _uv(f"installing vLLM {version}'s dependencies", report, *install, *lists, *as_of)
+    _pip_install(f"vLLM {version}'s dependencies", python, report, *lists, *as_of)
 
 
 def _build_overlay(folder: Path, release: Path, transformers: str, report: Report) -> None:
     """Install another transformers, in a folder that goes before the release's packages."""
-    install = ("pip", "install", "--python", release / "bin" / "python", "--target", folder)
-    _uv(
-        f"installing transformers {transformers}", report, *install, f"transformers=={transformers}"
-    )
+    python, wanted = release / "bin" / "python", f"transformers=={transformers}"
+    _pip_install(f"transformers {transformers}", python, report, "--target", folder, wanted)
     for entry in folder.iterdir():  # the release keeps its own NumPy and the rest
         is_replacement = re.match(r"transformers|tokenizers|huggingface_hub", entry.name)
         is_in_release = (_site_packages(release) / entry.name.split("-")[0]).exists()

@@ -34,13 +34,13 @@ def withheld_flags(deployment: Deployment) -> dict[str, Any]:
 
 
 def passed_on(deployment: Deployment) -> Deployment:
-    for_tools = {
-        name: value for name, value in deployment.other_flags.items() if name in TOOL_FLAGS
-    }
-    return replace(deployment, other_flags=for_tools)
+    """Return the deployment without the withheld flags."""
+    flags = {name: value for name, value in deployment.other_flags.items() if name in TOOL_FLAGS}
+    return replace(deployment, other_flags=flags)
 
 
 def describe_deployment(server: Server, trust_remote_code: bool = False) -> dict[str, Any]:
+    """Return what the harness needs to start a server, except for the model's folder."""
     deployment = server.deployment
     flags = passed_on(deployment).flags() | _FIXED_FLAGS
     if trust_remote_code:
@@ -61,21 +61,15 @@ def _describe_image(image: Image) -> dict[str, Any]:
     return {"size": image.size if image.known else ASSUMED_SIZE, "rotated": image.rotated}
 
 
-def why_unsendable(request: Request) -> str | None:
-    for clip in map(assumed, request.clips):
-        if not isinstance(clip, Video):
-            return (
-                "A real run takes no audio, since the releases are installed without their audio "
-                "extra. Remove it to check the rest."
-            )
-        if math.prod(clip.size) > limits.DECODED_PIXELS:
-            return f"A real run would take too long to decode {clip}. Give a shorter video."
-    return None
-
-
 def _describe_clip(clip: Video | Audio) -> dict[str, Any]:
     video = assumed(clip)
-    assert isinstance(video, Video)
+    if not isinstance(video, Video):
+        raise MmlabError(
+            "A real run takes no audio, since the releases are installed without their audio "
+            "extra. Remove it to check the rest."
+        )
+    if math.prod(video.size) > limits.DECODED_PIXELS:
+        raise MmlabError(f"A real run would take too long to decode {video}. Give a shorter video.")
     return {"size": video.size, "fps": video.fps, "stills": video.stills}
 
 
@@ -90,8 +84,7 @@ def _passed_settings(request: Request, server: Server) -> dict[str, Any]:
 
 
 def describe_request(request: Request, server: Server) -> dict[str, Any]:
-    if why := why_unsendable(request):
-        raise MmlabError(why)
+    """Return the body for the harness, with a description in place of each image and video."""
     passed = (*PROMPT_OPTIONS, "truncate_prompt_tokens", "continue_final_message")
     options = {name: value for name, value in request.options.items() if name in passed}
     body = replace(request, model=None, options=options).body(_describe_image, _describe_clip)

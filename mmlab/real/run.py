@@ -28,7 +28,6 @@ from mmlab.simulate.server import Server
 from mmlab.simulate.simulation import Simulation
 from mmlab.simulate.startup import start
 
-# These may be faults of mmlab's own installation of the release, and so no verdict.
 _ENVIRONMENT_CODES = ("package-missing", "install-broken", "gpu-unavailable", "version-mismatch")
 
 
@@ -49,6 +48,11 @@ def _model_folder(simulation: Simulation, session: Session) -> tuple[Path, list[
     if not listing.exists():
         listing.write_text(json.dumps(write_folder(model, texts, folder, with_code)))
     return folder, json.loads(listing.read_text())
+
+
+def _may_be_our_fault(start_error: str) -> bool:
+    """Return whether an error is unknown, or may come from mmlab's installation of the release."""
+    return all(error.code in _ENVIRONMENT_CODES for error in known_errors(start_error))
 
 
 def _check_environment(
@@ -107,10 +111,11 @@ def _equals_processor(simulation: Simulation, measured: Behaviour) -> bool | Non
 def _record(
     simulation: Simulation, server: Server, started: dict[str, Any], measured: Behaviour
 ) -> None:
+    """Remember the run, so that later calculations for a model without a formula can use it."""
     if "largest_item" in started:
         profile = {key: started[key] for key in ("largest_item", "whole_items", "max_model_len")}
         recorded.remember(server, recorded.profile_question(server), profile)
-    error = measured.error and redact(measured.error)[:1000]
+    error = redact(measured.error)[:1000] if measured.error else None
     if "start_error" in started:
         recorded.remember(server, recorded.start_question(server), {"error": error})
     equals = _equals_processor(simulation, measured)
@@ -136,8 +141,8 @@ def _check_runnable(simulation: Simulation) -> None:
     # The processor holds every frame in memory several times over, unless vLLM rejects them first.
     videos = (cost for cost in simulation.costs if isinstance(cost, VideoCost))
     pixels = sum(cost.width * cost.height * cost.loaded_frames for cost in videos)
-    vllm_error = (simulation.stop and simulation.stop.error) or ""
-    if pixels > limits.PROCESSED_PIXELS and "DECODE_BYTES" not in vllm_error:
+    is_rejected = simulation.stop is not None and "DECODE_BYTES" in (simulation.stop.error or "")
+    if pixels > limits.PROCESSED_PIXELS and not is_rejected:
         raise MmlabError(
             f"The frames hold {pixels:,} pixels, and a real run takes {limits.PROCESSED_PIXELS:,} "
             "at most, so as not to fill this machine's memory. Use fewer or smaller frames."
@@ -169,9 +174,7 @@ def run_real(simulation: Simulation, report: Report) -> RealRun:
         started, answer = session.start(deployment, report), {}
         if "start_error" not in started:
             answer = session.send(deployment, body, report)
-        elif all(
-            error.code in _ENVIRONMENT_CODES for error in known_errors(started["start_error"])
-        ):
+        elif _may_be_our_fault(started["start_error"]):
             _check_environment(simulation, folder, session, report)
         measured = _behaviour(started, answer)
         server = simulation.server.but(vllm=version, transformers=started["transformers"])

@@ -40,6 +40,27 @@ def _patched_files(release: FrontEnd, scratch: Path) -> dict[str, str]:
     return {name.removesuffix(".py").replace("/", "."): str(scratch / name) for name in names}
 
 
+def _exchange(
+    connection: socket.socket, message: Any, activity: str, report: Report
+) -> dict[str, Any]:
+    """Send a line of JSON, and return the reply."""
+    line, deadline = b"", time.monotonic() + _SILENCE_SECONDS
+    connection.sendall(json.dumps(message).encode() + b"\n")
+    while not line.endswith(b"\n"):
+        if time.monotonic() > deadline:
+            raise MmlabError(f"Could not run: vLLM did not respond for {_SILENCE_SECONDS} s.")
+        if not select.select([connection], [], [], 0.25)[0]:
+            report(activity, None)
+        elif chunk := connection.recv(1 << 20):
+            line += chunk
+        else:
+            raise ConnectionError
+    answer: dict[str, Any] = json.loads(line)
+    if "could_not_run" in answer:
+        raise MmlabError(f"Could not run: {answer['could_not_run']}")
+    return answer
+
+
 class Session:
     """The harness running in one release, and the connections to its servers."""
 
@@ -47,7 +68,9 @@ class Session:
         self.key = (release, patched)
         self._scratch = tempfile.TemporaryDirectory(prefix="mmlab-")
         self.folder = Path(self._scratch.name)
-        self._servers: dict[str, tuple[socket.socket, dict[str, Any]]] = {}
+        # By deployment, as JSON: each running server's connection, and its first reply.
+        self._connections: dict[str, socket.socket] = {}
+        self._started: dict[str, dict[str, Any]] = {}
         variables = {
             "PYTHONPATH": ":".join(map(str, release.path)),
             "HF_HOME": str(self.folder / "hub"),
@@ -59,54 +82,34 @@ class Session:
         command = [release.python, HARNESS / "listener.py", patches]
         self.child = Child(command, child_environment(variables, dropped), self.folder)
 
-    def _exchange(
-        self, connection: socket.socket, message: Any, activity: str, report: Report
-    ) -> dict[str, Any]:
-        """Send a line of JSON, and return the reply."""
-        line, deadline = b"", time.monotonic() + _SILENCE_SECONDS
-        connection.sendall(json.dumps(message).encode() + b"\n")
-        while not line.endswith(b"\n"):
-            if time.monotonic() > deadline:
-                raise MmlabError(f"Could not run: vLLM did not respond for {_SILENCE_SECONDS} s.")
-            if not select.select([connection], [], [], 0.25)[0]:
-                report(activity, None)
-            elif chunk := connection.recv(1 << 20):
-                line += chunk
-            else:
-                raise ConnectionError
-        answer: dict[str, Any] = json.loads(line)
-        if "could_not_run" in answer:
-            raise MmlabError(f"Could not run: {answer['could_not_run']}")
-        return answer
+    def _wait_for_listener(self, report: Report) -> None:
+        while not (self.folder / "socket").exists():
+            if self.child.wait(0.1) is not None:
+                raise MmlabError(f"Could not run: {self.child.cause()}")
+            report("Importing vLLM", None)
 
     def start(self, deployment: dict[str, Any], report: Report) -> dict[str, Any]:
         """Start a server, unless it is running, and return the settings that it resolved."""
         key = json.dumps(deployment)
-        if key not in self._servers:
-            while len(self._servers) >= _WARM_SERVERS:
-                self._servers.pop(next(iter(self._servers)))[0].close()
-            while not (self.folder / "socket").exists():
-                if self.child.wait(0.1) is not None:
-                    raise MmlabError(f"Could not run: {self.child.cause()}")
-                report("Importing vLLM", None)
-            connection = socket.socket(socket.AF_UNIX)
-            self._servers[key] = connection, {}
+        if key not in self._connections:
+            if len(self._connections) == _WARM_SERVERS:
+                oldest = next(iter(self._connections))
+                self._connections.pop(oldest).close()
+                self._started.pop(oldest, None)
+            self._wait_for_listener(report)
+            connection = self._connections[key] = socket.socket(socket.AF_UNIX)
             connection.connect(str(self.folder / "socket"))
-            self._servers[key][1].update(
-                self._exchange(connection, deployment, "Starting vLLM", report)
-            )
-        return self._servers[key][1]
+            self._started[key] = _exchange(connection, deployment, "Starting vLLM", report)
+        return self._started[key]
 
     def send(
         self, deployment: dict[str, Any], body: dict[str, Any], report: Report
     ) -> dict[str, Any]:
         """Send a request to a started server, and return what happened to it."""
-        return self._exchange(
-            self._servers[json.dumps(deployment)][0], body, "Running vLLM", report
-        )
+        return _exchange(self._connections[json.dumps(deployment)], body, "Running vLLM", report)
 
     def close(self) -> None:
-        for connection, _ in self._servers.values():
+        for connection in self._connections.values():
             connection.close()
         self.child.close()
         self._scratch.cleanup()

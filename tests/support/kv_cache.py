@@ -20,6 +20,7 @@ from mmlab.simulate.simulate import simulate
 from tests.support.assets import real_vllm
 
 RECORD = Path(__file__).parents[1] / "data" / "kv-cache-runs.json"
+SCRIPT = Path(__file__).with_name("kv_cache_in_vllm.py")
 AVAILABLE = 400 * 2**30  # so much that two decimals of the logged concurrency say a lot
 CASES = {
     "windows": "google/gemma-3-27b-it --max-model-len 32768",
@@ -53,7 +54,7 @@ def run_real(name, release):
             config.get("text_config", config).setdefault("sliding_window_pattern", 6)
         (folder / "config.json").write_text(json.dumps(config))
         deployment |= {"model": str(folder), "kv_cache": sizes | {"available": AVAILABLE}}
-        return session.start(deployment, silent)
+        return session.start(deployment | {"script": str(SCRIPT)}, silent)
 
 
 def calculated(name, release):

@@ -1,13 +1,15 @@
 """Keeps a release imported, and runs one server for each connection to its socket.
 
 Usage: listener.py PATCHED_FILES_AS_JSON. A connection sends a deployment and then requests, one
-JSON value a line, and gets one line back for each.
+JSON value a line, and gets one line back for each. A deployment may instead name a "script" to run
+in place of the server, which must end the process. The tests measure vLLM's KV cache that way.
 """
 
 import contextlib
 import importlib
 import json
 import os
+import runpy
 import signal
 import socket
 import sys
@@ -15,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from api_server import prepare, run_deployment
-from kv_cache import run_kv_cache
 from machine import find
 
 _IMPORTED = Path("imported.txt")
@@ -47,8 +48,8 @@ def _serve(connection: socket.socket) -> None:
             connection.sendall(json.dumps(answer).encode() + b"\n")
 
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        if "kv_cache" in deployment:
-            run_kv_cache(deployment, reply)
+        if "script" in deployment:
+            runpy.run_path(deployment["script"], {"deployment": deployment, "reply": reply})
         run_deployment(deployment, map(json.loads, lines), reply)
 
 

@@ -1,4 +1,7 @@
-"""Measures one GPU's weights and KV cache with vLLM's own model classes on the meta device."""
+"""Measures one GPU's weights and KV cache with vLLM's own model classes on the meta device.
+
+The harness runs this inside a release, and gives it the globals `deployment` and `reply`.
+"""
 
 import bisect
 import contextlib
@@ -146,3 +149,6 @@ def run_kv_cache(deployment: dict[str, Any], reply: Reply) -> NoReturn:
         reply({"could_not_run": traceback.format_exc()[-1500:]})
     finally:
         os._exit(0)
+
+
+run_kv_cache(deployment, reply)  # noqa: F821
