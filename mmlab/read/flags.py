@@ -44,6 +44,13 @@ class Launch:
     keys: tuple[str, ...] = field(default=(), repr=False)  # the API keys that the server accepts
     published_ports: dict[int, int] | None = None
     has_unknown_ports: bool = False  # something that the paste does not show maps its ports
+    is_config: bool = False  # it is only the text of a file for --config
+
+    @property
+    def config_file(self) -> str | None:
+        """The name after --config, until that file's flags are added."""
+        flags = self.deployment.other_flags
+        return str(flags["config"]) if "config" in flags else None
 
     def adding(self, **items: Sequence[Any]) -> "Launch":
         """Return a copy with more items in `unread`, `assumed` or `findings`."""

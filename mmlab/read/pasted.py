@@ -61,19 +61,32 @@ def pastes_of(source: Any) -> list[Paste]:
             # A stray byte in a log does no harm. In a request it would change the prompt.
             is_log = re.search(r"\.(?:log|out|err|gz)\b", os.fspath(item))
             text = read_text(item, errors="replace" if is_log else "strict")
-            pastes.append(Paste(text, LocalFiles(real_path(item).parent, passed)))
+            path = real_path(item)
+            pastes.append(Paste(text, LocalFiles(path.parent, passed), path))
         else:
             pastes.append(Paste(item, LocalFiles(passed=passed)))
     return pastes
 
 
-def read_paste(source: Any, secrets: Secrets) -> Contents:
-    pastes, contents = pastes_of(source), Contents(Shell(secrets))
+def _contents_of(pastes: list[Paste], secrets: Secrets) -> Contents:
+    contents, first = Contents(Shell(secrets)), pastes[0]
     contents.add(pastes)
-    text, local = pastes[0]
-    if contents.is_empty and not contents.errors and _LITERAL.match(unfence(text)):
-        contents = Contents(Shell(secrets, local))
-        contents.add_request(text)  # token ids, or a value whose reader can say what it lacks
+    if contents.is_empty and not contents.errors and _LITERAL.match(unfence(first.text)):
+        contents = Contents(Shell(secrets, first.local))
+        contents.add_request(first.text)  # token ids, or a value whose reader can say what it lacks
+    return contents
+
+
+def read_paste(source: Any, secrets: Secrets) -> Contents:
+    """Return all that a text, a file or a list of them holds."""
+    pastes = pastes_of(source)
+    contents = _contents_of(pastes, secrets)
+    # A file that a command opens, as with --config, belongs to it and is no paste of its own.
+    others = [paste for paste in pastes if paste.path not in contents.shell.opened]
+    if 0 < len(others) < len(pastes):
+        without_files = _contents_of(others, secrets)
+        if without_files.shell.opened == contents.shell.opened:
+            return without_files
     return contents
 
 
@@ -87,7 +100,9 @@ def nothing_in(source: Any, contents: Contents) -> MmlabError:
             "command or the error."
         )
     first = source[0] if isinstance(source, (list, tuple)) else source
-    what = f"{first} holds no" if is_path(first) else f"{contents.quote(first, 60)} is no file,"
+    what = (
+        f"{first} holds no" if is_path(first) else f"{contents.shell.quote(first, 60)} is no file,"
+    )
     return MmlabError(
         f"{what} request, command or error that mmlab can read. Give JSON, Python, a curl or serve "
         'command, a manifest or a log; a raw prompt is {"prompt": "..."}.'
@@ -126,7 +141,7 @@ def _read_text(paste: Paste, secrets: Secrets) -> Contents:
     if not contents.launches and contents.errors:
         raise contents.errors[0]
     if not contents.launches and not contents.logs:
-        raise MmlabError(say("paste.not-a-command", text=contents.quote(text)))
+        raise MmlabError(say("paste.not-a-command", text=contents.shell.quote(text)))
     return contents
 
 

@@ -172,6 +172,53 @@ def test_a_flag_that_cannot_be_read_is_no_all_clear(serve, words):
     assert words in found.summary
 
 
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize(
+    ("name", "text", "command"),
+    [
+        ("c.yaml", "max-model-len: 4096", f"vllm serve {GEMMA} --config c.yaml"),
+        ("c.yaml", "enforce-eager: true", f"vllm serve {GEMMA} --config c.yaml"),
+        ("body.json", json.dumps(BODY | {"model": GEMMA}), f"curl {URL} --json @body.json"),
+    ],
+)
+def test_a_passed_file_that_a_command_opens_is_no_second_case(
+    name, text, command, order, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text(text)
+    case = read_case(list(order([command, name])), forgiving=True)
+    assert (case.deployment.model, case.others, case.reading.unread) == (GEMMA, (), ())
+    assert case.request or case.deployment.flags()
+
+
+def test_a_pasted_config_leaves_the_other_commands():
+    commands = f"vllm serve {GEMMA} --config c.yaml\nvllm serve {GUARD} --port 8001"
+    case = read_case([commands, "max-model-len: 9000"], forgiving=True)
+    read = [(one.deployment.model, one.deployment.max_model_len) for one in (case, *case.others)]
+    assert read == [(GEMMA, 9000), (GUARD, None)]
+
+
+def test_a_second_server_in_one_script_is_not_checked():
+    script = f"bash -c 'vllm serve {GEMMA} & vllm serve {GUARD} --port 8001; wait'"
+    (unread,) = read_case(script, forgiving=True).reading.unread
+    assert GUARD in unread
+
+
+def test_a_quoted_word_is_not_cut_inside_a_secret():
+    key = "Zq8vR2mLp4Xw7Tn5Kd3Hs9Yb"
+    case = read_case(f"vllm serve {GEMMA} {'x' * 62} {key} --api-key {key}", forgiving=True)
+    assert case.reading.unread
+    assert key[:8] not in repr(case)
+
+
+@pytest.mark.parametrize("text", ["Fix this: ```python\nx\n```", "<pre>a &amp; b</pre>", "a <pre>"])
+@pytest.mark.parametrize("form", ["BODY", f"curl {URL} --json 'BODY'", "```json\nBODY\n```"])
+def test_markup_in_a_prompt_is_the_users_own_text(text, form):
+    body = json.dumps({"messages": [{"role": "user", "content": text}]})
+    request = read_case(form.replace("BODY", body), forgiving=True).request
+    assert request.messages[0].parts[0].text == text
+
+
 def test_work_that_cannot_say_not_checked_refuses_such_a_flag():
     with pytest.raises(mmlab.MmlabError, match="Replace the variable"):
         read_case(serve=f"vllm serve {GEMMA} --max-model-len $LENGTH")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmlab.core.case import Client
-from mmlab.core.errors import MmlabError, clip
+from mmlab.core.errors import MmlabError
 from mmlab.core.messages import join, say
 from mmlab.core.secrets import HIDDEN, is_secret_name
 from mmlab.read.paste.body import Call, InvalidRequest
@@ -139,8 +139,8 @@ def _body_text(value: str, command: Command, shell: Shell) -> str:
     name = value[1:]
     text = command.stdin if name == "-" else shell.read(name)
     if text is None:
-        why = say("paste.why-not-opened") if shell.local.refuses(name) else ""
-        raise MmlabError(join([say("paste.body-in-file", name=clip(shown(name))), why]))
+        missing = say("paste.body-in-file", name=shell.quote(name))
+        raise MmlabError(join([missing, shell.local.refusal(name)]))
     return text
 
 
@@ -180,7 +180,7 @@ def read_client_command(command: Command, start: int, shell: Shell) -> Call | No
     call = http_call(
         body, next(iter(options["url"]), None), method, _headers(options), content_type
     )
-    unread = [clip(shown(word), 40) for word in (*options["unread"], *values[1:])]
+    unread = [shell.quote(word, 40) for word in (*options["unread"], *values[1:])]
     note = say("paste.client-options", options=join(unread[:5], ", "))
     return replace(
         call,

@@ -188,10 +188,10 @@ _HARNESS_NAMES = {"pretrained": "model", "model_version": "model", "max_length":
 def config_launch(config: Any) -> Launch:
     if not isinstance(config, Mapping):
         raise MmlabError(say("paste.bad-config"))
-    return launch_of(config, flags=keyword_flags(config))
+    return replace(launch_of(config, flags=keyword_flags(config)), is_config=True)
 
 
-def _with_bare_words(launch: Launch, words: list[str]) -> Launch:
+def _with_bare_words(launch: Launch, words: list[str], shell: Shell) -> Launch:
     """Return the launch with the words that belong to no flag, such as $EXTRA_ARGS."""
     if f"-{HIDDEN}" in words:
         fix = say("paste.dashed-key-fix")
@@ -201,7 +201,7 @@ def _with_bare_words(launch: Launch, words: list[str]) -> Launch:
         launch = launch.with_settings(typed_flags=launch.deployment.typed_flags | {"": variables})
     if not words:
         return launch
-    return launch.adding(unread=[say("paste.bare-words", words=clip(shown(" ".join(words))))])
+    return launch.adding(unread=[say("paste.bare-words", words=shell.quote(" ".join(words)))])
 
 
 def flags_launch(words: list[str], launcher: Launcher, shell: Shell) -> Launch:
@@ -214,7 +214,7 @@ def flags_launch(words: list[str], launcher: Launcher, shell: Shell) -> Launch:
     name = settings.get("config")
     if isinstance(name, str) and (text := shell.read(name)) is not None:
         launch = launch.with_config(config_launch(parse_yaml(text)))
-    return _with_bare_words(launch, bare)
+    return _with_bare_words(launch, bare, shell)
 
 
 def _renamed(settings: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
@@ -230,7 +230,7 @@ def kserve_launch(words: list[str], shell: Shell) -> Launch:
     if (backend := settings.pop("backend", "vllm")) not in ("vllm", "auto"):
         bare.append(f"--backend={backend}")
     launch = launch_of(_renamed(settings, _KSERVE_NAMES), "other", flags, shell.server_variables())
-    return _with_bare_words(launch, bare)
+    return _with_bare_words(launch, bare, shell)
 
 
 def _harness_launch(words: list[str], shell: Shell) -> Launch | None:
@@ -271,16 +271,15 @@ def command_launch(command: Command, shell: Shell, depth: int = 0) -> Launch | N
 
 
 def _script_launch(script: str, shell: Shell, depth: int) -> Launch | None:
-    """Return the launch in the script of `bash -c`."""
-    unread: list[str] = []
+    """Return the first launch in the script of `bash -c`, with its other commands as unread."""
+    launch, unread = None, []
     for command in shell.run(script):
-        if launch := command_launch(command, shell, depth):
-            return launch.adding(unread=unread)
+        if launch is None and (launch := command_launch(command, shell, depth)):
+            continue
         if not command.cannot_matter:
-            unread.append(
-                say("paste.unknown-command", command=clip(shown(" ".join(command.words))))
-            )
-    return None
+            line = shell.quote(" ".join(command.words))
+            unread.append(say("paste.unknown-command", command=line))
+    return launch.adding(unread=unread) if launch else None
 
 
 def _launch_at(word: str, rest: list[str], shell: Shell, depth: int) -> Launch | None:
@@ -309,7 +308,7 @@ def find_launch(words: list[str], shell: Shell, depth: int = 0) -> Launch | None
         elif launch := _launch_at(word, words[index + 1 :], shell, depth + 1):
             if _HARMLESS_WRAPPERS.fullmatch("".join(f"{wrapper} " for wrapper in wrappers)):
                 return launch
-            note = say("paste.unknown-wrapper", wrapper=clip(shown(" ".join(wrappers))))
+            note = say("paste.unknown-wrapper", wrapper=shell.quote(" ".join(wrappers)))
             return launch.adding(unread=[note])
         elif word.endswith(_CONTAINER_ENGINES) and words[index + 1 : index + 2] == ["run"]:
             return None

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
 from mmlab.core import limits
@@ -22,7 +23,6 @@ from mmlab.read.paste.prose import leads_to_answer, symptom_of_answer
 from mmlab.read.paste.shell import Command, Shell
 from mmlab.read.paste.sort import sort_text
 from mmlab.read.text import is_python, parse_value, parse_yaml, straighten
-from mmlab.read.unknown import shown
 
 _PIP_INSTALL = re.compile(r"pip3? install (?:[^\n&;\\]|\\\n){1,400}")
 
@@ -30,6 +30,7 @@ _PIP_INSTALL = re.compile(r"pip3? install (?:[^\n&;\\]|\\\n){1,400}")
 class Paste(NamedTuple):
     text: str
     local: LocalFiles = LocalFiles()
+    path: Path | None = None  # of the file that holds it
 
 
 @dataclass
@@ -59,10 +60,6 @@ class Contents:
     @property
     def searched_text(self) -> str:
         return "\n".join([*self.prose, *self.mentions])[: limits.PROSE_CHARS]
-
-    def quote(self, text: str, length: int = 80) -> str:
-        """Return the start of a text for a message. Secrets go first, before any is cut."""
-        return clip(self.shell.secrets.hide(shown(text.strip()[:4000])), length)
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -97,13 +94,13 @@ class Contents:
             self.launches.append(launch)
             self.parts.append(say("paste.part-serve"))
         else:
-            self.unread.append(say("paste.unknown-command", command=self.quote(line)))
+            self.unread.append(say("paste.unknown-command", command=self.shell.quote(line)))
 
     def _add_shell(self, texts: list[str], has_script: bool) -> None:
         # Apart, one broken command spoils no other. An `if` or a loop needs its lines together.
         has_blocks = any(re.fullmatch(r"\s*(?:fi|done)\s*", text) for text in texts)
         for text in ["\n".join(texts)] if has_blocks else texts:
-            with self.reading(say("paste.the-command", start=self.quote(text, 50))):
+            with self.reading(say("paste.the-command", start=self.shell.quote(text, 50))):
                 for command in self.shell.run(text):
                     self._add_command(command, has_script)
 
@@ -115,7 +112,7 @@ class Contents:
         sources = [source for source in sources if not source.startswith("@")]
         valid = list(filter(is_python, sources))
         for broken in [source for source in sources if source not in valid][:3]:
-            with self.reading(say("paste.the-python", start=self.quote(broken, 40))):
+            with self.reading(say("paste.the-python", start=self.shell.quote(broken, 40))):
                 read_script(broken, self.shell)
         with self.reading(say("paste.the-script")):
             script = read_script("\n".join(valid), self.shell)
@@ -178,18 +175,23 @@ class Contents:
                 if self.prose and leads_to_answer(self.prose[-1]):
                     self.symptoms.append(symptom_of_answer(text))
                 self.mentions.append(text[:2000])
-                self.unread.append(say("paste.unknown-block", start=self.quote(text, 50)))
+                self.unread.append(say("paste.unknown-block", start=self.shell.quote(text, 50)))
 
     def join_config(self) -> None:
         """Join `--config FILE` and that file's text, pasted apart, into one launch."""
-        users = [launch for launch in self.launches if "config" in launch.deployment.other_flags]
-        configs = [c for c in self.launches if c.launcher == "other" and c not in users]
-        if users and len(configs) == 1:
-            self.launches = [users[0].with_config(configs[0])]
-        elif users:
-            name = str(users[0].deployment.other_flags["config"])
-            why = say("paste.why-not-opened") if self.shell.local.refuses(name) else ""
-            self.unread.append(join([say("paste.config-in-file", name=clip(name)), why]))
+        named = [launch.config_file for launch in self.launches]
+        names = dict.fromkeys(name for name in named if name is not None)
+        configs = [launch for launch in self.launches if launch.is_config]
+        if len(names) == 1 and len(configs) == 1 and configs[0].config_file is None:
+            self.launches = [
+                launch if launch.config_file is None else launch.with_config(configs[0])
+                for launch in self.launches
+                if not launch.is_config
+            ]
+            return
+        for name in names:
+            missing = say("paste.config-in-file", name=self.shell.quote(name))
+            self.unread.append(join([missing, self.shell.local.refusal(name)]))
 
     def add(self, pastes: list[Paste]) -> None:
         for paste in pastes:
@@ -214,7 +216,7 @@ class Contents:
             if piece.kind in ("shell", "manifest", "dockerfile"):
                 self.mentions += _PIP_INSTALL.findall(piece.text)
             elif piece.kind == "flags" and self.launches:
-                self.unread.append(say("paste.loose-flags", flags=self.quote(piece.text)))
+                self.unread.append(say("paste.loose-flags", flags=self.shell.quote(piece.text)))
             elif piece.kind == "flags":
                 self.add_flags(piece.text)
         self.shell.local = pastes[0].local

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmlab.core.media import Audio, Image, Video
+from mmlab.core.messages import say
 from mmlab.read.text import is_file, names_a_photo
 
 MEDIA = {"image": Image, "video": Video, "audio": Audio}
@@ -38,9 +39,10 @@ class LocalFiles:
                 return path
         return None
 
-    def refuses(self, name: str) -> bool:
-        """Return whether the file is on this machine, and may not be opened."""
-        return bool(self._candidates(name)) and self.find(name) is None
+    def refusal(self, name: str) -> str:
+        """Return why a file of this machine may not be opened, or "" for any other name."""
+        is_refused = self._candidates(name) and self.find(name) is None
+        return say("paste.why-not-opened") if is_refused else ""
 
     def confine(self, body: Any, is_sent: bool) -> tuple[Any, list[str]]:
         """Return the body without the media files that may not be opened, and their names.
@@ -51,7 +53,7 @@ class LocalFiles:
 
         def source(text: str, modality: str) -> Any:
             name = text.removeprefix("file://")
-            if self.refuses(name):
+            if self.refusal(name):
                 refused.append(name)
                 if is_sent or name != text:
                     return MEDIA[modality](url=text)

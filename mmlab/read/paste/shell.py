@@ -4,6 +4,7 @@ import codecs
 import re
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import tree_sitter
@@ -11,13 +12,13 @@ import tree_sitter_bash
 from tree_sitter import Node
 
 from mmlab.core import limits
-from mmlab.core.errors import MmlabError
+from mmlab.core.errors import MmlabError, clip
 from mmlab.core.messages import say
 from mmlab.core.secrets import Secrets
 from mmlab.read.paste.dialects import as_bash
-from mmlab.read.paste.local_files import LocalFiles
+from mmlab.read.paste.local_files import LocalFiles, real_path
 from mmlab.read.text import read_text
-from mmlab.read.unknown import unknown, unknowns_in
+from mmlab.read.unknown import shown, unknown, unknowns_in
 
 _PARSER = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
 _VARIABLE = re.compile(r"\$\{(\w+)(?:\[[@*]\])?(?::?[-=]([^{}]*))?\}|\$(\w+)|\$\((\w+)\)")
@@ -68,12 +69,14 @@ class Shell:
         self.variables: dict[str, str] = {}
         self._passed: set[str] = set()  # the variables that were set for this command alone
         self.files: dict[str, str] = {}  # written by `cat > name <<EOF`
+        self.opened: set[Path] = set()  # the real files that it or its children have read
         self._arrays: dict[str, list[str]] = {}
         self._expanded = 0
 
     def child(self, variables: dict[str, str], inherits: bool = True) -> "Shell":
         """Return the shell of one command or container, which gets these variables."""
         child = Shell(self.secrets, self.local)
+        child.opened = self.opened
         if inherits:
             child.variables, child.files = dict(self.variables), self.files
         child.pass_on(variables)
@@ -96,9 +99,15 @@ class Shell:
         if name in self.files:
             return self.files[name]
         if path := self.local.find(name):
-            self.secrets.learn(text := read_text(path))
+            text = read_text(path)
+            self.secrets.learn(text)
+            self.opened.add(real_path(path))
             return text
         return None
+
+    def quote(self, text: str, length: int = 80) -> str:
+        """Return the start of a text for a message. Secrets go first, before any is cut."""
+        return clip(self.secrets.hide(shown(text.strip()[:4000])), length)
 
     def _spend(self, size: int) -> None:
         self._expanded += size

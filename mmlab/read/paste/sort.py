@@ -22,10 +22,15 @@ from mmlab.read.paste.pieces import (
 from mmlab.read.paste.prose import complains, leads_to_error, own_words, quoted_errors
 from mmlab.read.text import check_opening, is_python
 
-_PRE_TAGS = re.compile(r"(?s)<pre>(?:<code[^<>\n]{0,80}>)?(.*?)(?:(?:</code>)?</pre>|\Z)")
+# Markup within a quoted string, such as a request's prompt, is the user's own text.
+_STRING = r'(?P<string>(?<!\\)"(?:[^"\\\n]|\\.)*+")'
+_PRE_TAGS = re.compile(
+    _STRING + r"|<pre>(?:<code[^<>\n]{0,80}>)?(?P<code>(?s:.*?))(?:(?:</code>)?</pre>|\Z)"
+)
 # A fence that shares its line with text. GitHub does not render it, but its author meant it.
 _CROWDED_FENCE = re.compile(
-    r"(?m)(?<=[^`\s>])[ \t]*+`{3}[ \t]*+$|(?<=: )`{3}(?:\w{1,20}$)?"
+    rf"(?m){_STRING}"
+    r"|(?<=[^`\s>])[ \t]*+`{3}[ \t]*+$|(?<=: )`{3}(?:\w{1,20}$)?"
     r"""|^[ \t]*+`{3}(?!`|[ \t]?[\w+#.-]{0,20}(?: \w+="[^"\n]*")?[ \t]*+$)"""
 )
 _TAG = r"(?:<summary>.{0,300}?</summary>|</?(?:details|summary|p|br|b|code|div)\b[^<>\n]{0,40}>)"
@@ -61,15 +66,20 @@ def _notebook_blocks(text: str) -> Iterator[_Block]:
         raise MmlabError(say("paste.damaged-notebook")) from None
 
 
+def _pre_as_fence(match: re.Match[str]) -> str:
+    return match["string"] or f"\n```\n{html.unescape(match['code'])}\n```\n"
+
+
 def _markdown_blocks(text: str) -> Iterator[_Block]:
     """Yield the fenced blocks and the text between them. An unclosed fence runs to the end."""
-    text = _PRE_TAGS.sub(lambda pre: f"\n```\n{html.unescape(pre[1])}\n```\n", text)
+    if "<pre>" in text:
+        text = _PRE_TAGS.sub(_pre_as_fence, text)
     if not re.search(r"```|(?m:^~~~)", text):
         yield _Block(_MARKUP.sub("", text), False)
         return
     from markdown_it import MarkdownIt
 
-    text = _CROWDED_FENCE.sub("\n```\n", textwrap.dedent(text))
+    text = _CROWDED_FENCE.sub(lambda match: match["string"] or "\n```\n", textwrap.dedent(text))
     lines, taken = text.split("\n"), 0
     parser = MarkdownIt("zero").enable(["fence", "blockquote", "list", "code"]).disable("inline")
     for token in parser.parse(text):
