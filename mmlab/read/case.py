@@ -6,6 +6,7 @@ Where sources disagree, an argument wins over a command, a command over a log, a
 import os
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import reduce
 from typing import Any
@@ -25,9 +26,9 @@ from mmlab.read.clips import fetch_medium, read_media
 from mmlab.read.flags import Launch, launch_of, served_names
 from mmlab.read.paste import prose
 from mmlab.read.paste.body import Body, Call, InvalidRequest
-from mmlab.read.paste.command import server_port
+from mmlab.read.paste.container import server_port
 from mmlab.read.paste.contents import Contents, Paste
-from mmlab.read.paste.local_files import LocalFiles
+from mmlab.read.paste.local_files import USERS_FILES
 from mmlab.read.paste.shell import Shell
 from mmlab.read.pasted import (
     is_paste,
@@ -59,12 +60,13 @@ class _Sent:
 
 
 def _stated_deployment(model: Any, settings: Mapping[str, Any], secrets: Secrets) -> Deployment:
-    names = {setting.name for setting in fields(Deployment)} | all_specs().keys()
-    if unknown := settings.keys() - names:
-        own = sorted({setting.name for setting in fields(Deployment)} - {"model", *FOR_PRINTING})
+    """Return the deployment that the arguments state."""
+    field_names = {setting.name for setting in fields(Deployment)}
+    if unknown := settings.keys() - field_names - all_specs().keys():
+        choices = ", ".join(sorted(field_names - {"model", *FOR_PRINTING}))
         raise MmlabError(
             f"Unknown setting {min(unknown)}. Use the name of a vLLM flag, with underscores, or "
-            f"one of: {', '.join(own)}."
+            f"one of: {choices}."
         )
     given = {name: value for name, value in settings.items() if value is not None and value != ""}
     keys = {name: given.pop(name) for name in SECRET_FLAGS if name in given}
@@ -81,12 +83,16 @@ def _describes_a_problem(contents: Contents) -> bool:
 
 
 def _read_source(source: Any, allow_prompt: bool, secrets: Secrets) -> Contents:
-    own = Shell(secrets, LocalFiles(is_trusted=True))
-    if source is None or not is_paste(source):
-        return Contents(own, calls=[] if source is None else [Call(source)])
+    """Return what a paste holds. A value or a raw prompt gives one call, and no parts."""
+    shell = Shell(secrets, USERS_FILES)
+    if source is None:
+        return Contents(shell)
+    if not is_paste(source):
+        return Contents(shell, calls=[Call(source)])
     if allow_prompt and is_raw_prompt(source):
-        contents = read_paste(source, secrets) if _STARTS_VLLM.search(source) else Contents(own)
-        return contents if contents.calls else Contents(own, calls=[Call({"prompt": source})])
+        if _STARTS_VLLM.search(source) and (contents := read_paste(source, secrets)).calls:
+            return contents
+        return Contents(shell, calls=[Call({"prompt": source})])
     contents = read_paste(source, secrets)
     if contents.is_empty and (contents.errors or not _describes_a_problem(contents)):
         raise nothing_in(source, contents)
@@ -105,8 +111,8 @@ def _add_serve(contents: Contents, serve: Any) -> None:
             getattr(contents, name).extend(items)
 
 
-def _beside_request(contents: Contents) -> dict[str, str]:
-    """Return the serve command, versions and GPU that a sample case names beside its request."""
+def _unwrap_sample(contents: Contents) -> dict[str, str]:
+    """Replace a sample case by its request, and return its serve command, versions and GPU."""
     body = contents.calls[0].body if contents.calls else None
     if not isinstance(body, Mapping) or not isinstance(body.get("request"), Mapping):
         return {}
@@ -118,7 +124,8 @@ def _beside_request(contents: Contents) -> dict[str, str]:
 
 def _read_call(call: Call, images: Any, forgiving: bool) -> _Sent:
     body = Body(call, forgives_images=forgiving)
-    value, unread = body.value if forgiving else body.require_known(), body.unread
+    value = body.value if forgiving else body.require_known()
+    unread = [*call.unread, *body.unread]
     if body.unknown_texts:
         names = join(map(clip, list(dict.fromkeys(body.unknown_texts))[:5]), ", ")
         unread.append(say("paste.unknown-text", names=names))
@@ -128,9 +135,7 @@ def _read_call(call: Call, images: Any, forgiving: bool) -> _Sent:
         if _is_incomplete(call):
             raise MmlabError(error.args[0]) from None
         raise
-    return _Sent(
-        request, replace(call, unread=(*call.unread, *unread)), tuple(body.sent_part_types)
-    )
+    return _Sent(request, replace(call, unread=tuple(unread)), tuple(body.sent_part_types))
 
 
 def _is_incomplete(call: Call) -> bool:
@@ -140,17 +145,15 @@ def _is_incomplete(call: Call) -> bool:
     return bool(is_for_other_api or has_gaps)
 
 
-def _read_requests(contents: Contents, is_value: bool, images: Any, forgiving: bool) -> list[_Sent]:
-    if is_value:
-        return [_Sent(read_request(contents.calls[0].body, images), contents.calls[0])]
+def _read_requests(contents: Contents, images: Any, forgiving: bool) -> list[_Sent]:
+    """Return a paste's requests. The given `images` go to the first, or make one of their own."""
+    # An unreadable request is only noted if the paste has something else to diagnose.
+    has_more = len(contents.parts) + len(contents.logs) > 1 or bool(contents.words)
+    may_skip = forgiving and images is None and has_more
     requests = []
     for number, call in enumerate(contents.calls[: limits.CASES_A_PASTE + 1]):
-        errors_before = len(contents.errors)
-        with contents.reading(say("paste.the-body")):
+        with contents.reading(say("paste.the-body")) if may_skip else nullcontext():
             requests.append(_read_call(call, images if number == 0 else None, forgiving))
-        is_alone = len(contents.parts + contents.logs) < 2 and not contents.words
-        if contents.errors[errors_before:] and (not forgiving or images is not None or is_alone):
-            raise contents.errors[-1]
     if images is None:
         contents.unread += contents.unopened
     elif not any(sent.request for sent in requests):
@@ -170,7 +173,13 @@ def _with_size(sent: _Sent, size: Image, contents: Contents) -> _Sent:
     return replace(sent, request=sized)
 
 
+def _with_fetched_media(sent: _Sent) -> _Sent:
+    return replace(sent, request=sent.request.map_media(fetch_medium)) if sent.request else sent
+
+
 def _read_logs(given: Any, contents: Contents) -> Log:
+    if not given and not contents.logs:
+        return Log()
     from mmlab.read.log import as_picked_out, log_texts, read_log  # slow to import
 
     texts = [*log_texts(given), *contents.logs]
@@ -182,8 +191,8 @@ def _logged_launch(log: Log, contents: Contents) -> Launch:
     """Return the launch for the command that a log echoes, if the paste has no other."""
     if log.command and not contents.launches:
         with contents.reading(say("paste.the-logged-command")):
-            for launch in read_serve(Paste(log.command), contents.shell.secrets).launches:
-                return replace(launch, findings=())  # a shell has already split it
+            if launches := read_serve(Paste(log.command), contents.shell.secrets).launches:
+                return replace(launches[0], findings=())  # a shell has already split it
     return _NO_LAUNCH
 
 
@@ -200,10 +209,10 @@ def _pair(requests: list[_Sent], launches: list[Launch]) -> list[tuple[_Sent, La
     launches = [launch for index, launch in enumerate(launches) if launch not in launches[:index]]
     pairs = []
     for sent in requests:
-        scores = [_fit(sent.call, launch) for launch in launches]
-        pairs += [(sent, launch) for launch in launches if _fit(sent.call, launch) == max(scores)]
-    unused = [launch for launch in launches if not any(launch is used for _, used in pairs)]
-    return pairs + [(_Sent(), launch) for launch in unused]
+        best = max(_fit(sent.call, launch) for launch in launches)
+        pairs += [(sent, launch) for launch in launches if _fit(sent.call, launch) == best]
+    used = [launch for _, launch in pairs]
+    return pairs + [(_Sent(), launch) for launch in launches if launch not in used]
 
 
 def _published_ports(call: Call, launch: Launch) -> dict[int, int] | None:
@@ -235,7 +244,8 @@ def _understood(contents: Contents, log: Log, sent: _Sent, launch: Launch) -> Un
         parts.append(say("paste.part-collect-env"))
     if log.failures or (log.lines and not log.environment):
         parts.append(say("paste.part-log"))
-    raised = [f.chain for f in log.failures if f.kind == "exception" and f.is_fault]
+    faults = (failure for failure in log.failures if failure.is_fault)
+    raised = [fault.chain for fault in faults if fault.kind == "exception"]
     return Understood(
         parts=tuple(dict.fromkeys(parts)),
         launcher=launch.launcher,
@@ -263,8 +273,9 @@ def _build_case(
     from_command = launch.deployment
     started = from_command.over(from_log) if contents.launches else from_log.over(from_command)
     is_raw = bool(sent.request and sent.request.attached)  # only the LLM class takes that
+    requested_model = sent.request.model if sent.request else None
     from_request = Deployment(
-        sent.call.model or (sent.request and sent.request.model) or "",
+        sent.call.model or requested_model or "",
         offline=(sent.call.is_offline or is_raw) and not knows_flags,
     )
     deployment, notes = prose.fill_from_prose(
@@ -273,6 +284,7 @@ def _build_case(
     shows_all_flags = launch.flags or launch.launcher != "other" or log.lists_all_flags
     reading = _understood(contents, log, sent, launch)
     symptom = prose.symptom_in(contents.words) or next(filter(None, contents.symptoms), None)
+    has_run = bool(log.failures or log.flags or symptom)
     return Case(
         sent.request,
         deployment,
@@ -289,9 +301,7 @@ def _build_case(
         client=sent.call.client_for(launch.keys),
         published_ports=_published_ports(sent.call, launch),
         unreadable_flags=launch.unreadable,
-        input_findings=_input_findings(
-            contents, sent, launch, log, bool(log.failures or log.flags or symptom)
-        ),
+        input_findings=_input_findings(contents, sent, launch, log, has_run),
     )
 
 
@@ -341,23 +351,23 @@ def read_case(
         stated = _stated_deployment(model, settings, secrets)
         contents = _read_source(request, allow_prompt, secrets)
         is_value = bool(contents.calls) and not contents.parts
-        beside = _beside_request(contents)
-        named = Deployment("", beside.get("vllm"), beside.get("transformers"), beside.get("gpu"))
-        if serve or "serve" in beside:
-            _add_serve(contents, serve or Paste(beside["serve"], contents.shell.local))
+        sample = _unwrap_sample(contents)
+        named = Deployment("", sample.get("vllm"), sample.get("transformers"), sample.get("gpu"))
+        if serve or "serve" in sample:
+            _add_serve(contents, serve or Paste(sample["serve"], contents.shell.local))
         if contents.errors and not forgiving:
             raise contents.errors[0]
 
-        requests = _read_requests(contents, is_value, images, forgiving)
+        if is_value:
+            requests = [_Sent(read_request(contents.calls[0].body, images), contents.calls[0])]
+        else:
+            requests = _read_requests(contents, images, forgiving)
         if forgiving and images is None and (size := prose.image_size_in(contents.searched_text)):
             requests = [_with_size(sent, Image(*size), contents) for sent in requests or [_Sent()]]
         if fetch:
-            requests = [
-                replace(sent, request=sent.request and sent.request.map_media(fetch_medium))
-                for sent in requests
-            ]
+            requests = list(map(_with_fetched_media, requests))
 
-        logged = _read_logs(log, contents) if log or contents.logs else Log()
+        logged = _read_logs(log, contents)
         pairs = _pair(requests, contents.launches or [_logged_launch(logged, contents)])
         if len(pairs) > limits.CASES_A_PASTE:
             contents.unread.append(say("paste.too-many-cases", most=limits.CASES_A_PASTE))

@@ -33,8 +33,9 @@ class SkippedFiles:
 
     @property
     def note(self) -> str:
-        files = counted(self._count, "file")
-        return self._example and say("read.files-skipped", files=files, name=self._example)
+        if not self._count:
+            return ""
+        return say("read.files-skipped", files=counted(self._count, "file"), name=self._example)
 
 
 def _is_media_name(name: str) -> bool:
@@ -42,18 +43,22 @@ def _is_media_name(name: str) -> bool:
 
 
 def _read_file(path: str, name: str) -> Medium | MmlabError:
+    """Read a medium. A file whose name does not say that it is one is not blamed for failing."""
+    is_media = _is_media_name(name)
     if not os.path.isfile(path):  # such as a pipe, or a link to a folder
-        return (MmlabError if _is_media_name(name) else NotCovered)(say("read.not-a-plain-file"))
+        message = say("read.not-a-plain-file")
+        return MmlabError(message) if is_media else NotCovered(message)
     try:
-        if _is_media_name(name):
-            return READERS[modality_of(f"./{name}")](os.path.abspath(path))
-        with open(path, "rb") as file:
-            modality = modality_of(file.read(16))
+        if is_media:
+            modality = modality_of(f"./{name}")
+        else:
+            with open(path, "rb") as file:
+                modality = modality_of(file.read(16))
         return READERS[modality](os.path.abspath(path))
     except OSError:
         return MmlabError(say("read.no-permission", name=name))
     except MmlabError as error:
-        return error if _is_media_name(name) else NotCovered(say("read.unknown-file"))
+        return error if is_media else NotCovered(say("read.unknown-file"))
 
 
 def _read_folder(folder: str, prefix: str, on_skip: Callable[[str], object]) -> Iterator[Entry]:

@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -73,12 +74,12 @@ class Launch:
 
     def strict(self) -> Deployment:
         """Return the deployment, or refuse it if a flag that the calculation needs is unclear."""
-        for reason in self.unreadable.values():
-            raise MmlabError(reason)
-        for name in self.unknown.keys() & set(_MODELLED):
-            raise MmlabError(
-                f"{long_flag(name)} is {self.unknown[name]}. Replace the variable with its value."
-            )
+        if self.unreadable:
+            raise MmlabError(next(iter(self.unreadable.values())))
+        for name, variable in self.unknown.items():
+            if name in _MODELLED:
+                flag = long_flag(name)
+                raise MmlabError(f"{flag} is {variable}. Replace the variable with its value.")
         for name in self.deployment.other_flags.keys() - all_specs().keys():
             if self.flags and (near := difflib.get_close_matches(name, _MODELLED, 1, 0.85)):
                 raise MmlabError(f"vLLM has no {long_flag(name)}. Write {long_flag(near[0])}.")
@@ -100,30 +101,36 @@ def flag_name(spelling: str) -> tuple[str, bool]:
     return name.removeprefix("no_"), name.startswith("no_")
 
 
+def _take_values(spelling: str, words: deque[str]) -> list[str]:
+    """Remove a flag's values from the words that follow it, and return them."""
+    spec = all_specs().get(flag_name(spelling)[0])
+    takes = "one" if spec is None or "." in spelling else spec.values
+    if re.fullmatch(r"-O\d", spelling) or spelling.startswith("--no-"):
+        takes = "none"
+    values: list[str] = []
+    while words and not is_flag(words[0]) and (takes == "many" or not values):
+        if takes == "none" and words[0].lower() not in ("true", "false"):
+            break
+        values.append(words.popleft())
+    return values
+
+
 def split_flags(words: Sequence[str]) -> tuple[list[Flag], list[str]]:
     """Return the flags with their values, and the words that belong to no flag."""
     if len(words) > _MOST_WORDS:
         raise MmlabError(say("paste.command-too-long", most=_MOST_WORDS))
-    flags, bare, rest = [], [], list(reversed(words))
+    flags, bare, rest = [], [], deque(words)
     while rest:
-        word = rest.pop()
+        word = rest.popleft()
         if not is_flag(word):
             bare.append(word)
             continue
         spelling, equals, attached = word.partition("=")
-        spec = all_specs().get(flag_name(spelling)[0])
-        takes = "one" if spec is None or "." in spelling else spec.values
-        if re.fullmatch(r"-O\d", word) or spelling.startswith("--no-"):
-            takes = "none"
-        values = [attached] if equals else []
-        while rest and not equals and not is_flag(rest[-1]) and (takes == "many" or not values):
-            if takes == "none" and rest[-1].lower() not in ("true", "false"):
-                break
-            values.append(rest.pop())
+        values = [attached] if equals else _take_values(spelling, rest)
         flags.append(Flag(spelling, tuple(values)))
-        lacks_key = spec and spec.name == "api_key" and not values
-        if lacks_key and rest and flag_name(rest[-1].partition("=")[0])[0] not in all_specs():
-            rest.pop()  # a key with a leading dash, which vLLM's parser takes for a flag
+        lacks_key = not values and flag_name(spelling)[0] == "api_key"
+        if lacks_key and rest and flag_name(rest[0].partition("=")[0])[0] not in all_specs():
+            rest.popleft()  # a key with a leading dash, which vLLM's parser takes for a flag
             bare.append(f"-{HIDDEN}")
     return flags, bare
 
@@ -150,8 +157,10 @@ def settings_of(flags: Sequence[Flag]) -> dict[str, Any]:
             settings[name if len(level) == 1 else "compilation_config"] = level
         elif len(values) > 1:
             settings[name] = list(values)
+        elif is_off:
+            settings[name] = False
         else:
-            settings[name] = values[0] if values and not is_off else not is_off
+            settings[name] = values[0] if values else True
     return settings
 
 
@@ -166,7 +175,8 @@ def _converted(name: str, value: Any) -> Any:
         return parse_value(read, flag) if isinstance(read, str) else read
     if name == "dtype":
         dtype = str(value or "auto").lower().removeprefix("torch.")
-        return Deployment("", dtype=dtype).asked_dtype and dtype  # it raises for a wrong one
+        _ = Deployment("", dtype=dtype).asked_dtype  # it raises for a wrong one
+        return dtype
     if isinstance(read, bool):
         return read
     if spec and spec.values == "none" and value is not None:
@@ -217,6 +227,7 @@ def keyword_flags(settings: Mapping[Any, Any]) -> list[Flag]:
 
 
 def _read_settings(model: str, settings: Mapping[str, Any], flags: Sequence[Flag]) -> Launch:
+    """Return a launch with the settings that can be read, and the names of the others."""
     read, unknown, unreadable, printed = {}, {}, {}, {}
     for name, value in settings.items():
         if is_secret_name(name) and not is_unknown(value):
@@ -262,7 +273,7 @@ def launch_of(
     if str(settings.get("max_model_len")).lower() in ("-1", "auto"):
         del settings["max_model_len"]
         fitted["max_model_len"] = "auto"  # vLLM fits it to the KV cache
-    keys = settings.get("api_key") or variables.get("VLLM_API_KEY") or []
+    keys = settings.get("api_key") or variables.get("VLLM_API_KEY")
     launch = _read_settings(shown(model), settings, flags)
     other_flags = launch.deployment.other_flags | fitted
     return replace(
@@ -270,7 +281,7 @@ def launch_of(
         launcher=launcher,
         flags=tuple(map(_as_shown, flags)),
         environment={n: shown(value) for n, value in variables.items() if not is_secret_name(n)},
-        keys=tuple(map(str, keys if isinstance(keys, list) else [keys])),
+        keys=tuple(_as_list(keys)),
     )
 
 

@@ -57,16 +57,18 @@ def _choice(choice: Mapping[str, Any], prompt: Any) -> Row:
     message = choice.get("message") or {"content": choice["text"]}
     calls = [call.get("function") or call for call in message.get("tool_calls") or ()]
     ids, logprobs = choice.get("token_ids"), _logprobs(choice.get("logprobs"))
-    reason, has_nan = choice.get("finish_reason"), any(map(math.isnan, logprobs))
+    reason = choice.get("finish_reason")
+    reason = reason.strip().lower() if isinstance(reason, str) else ""
+    has_nan = any(map(math.isnan, logprobs))
     reasoning, content = message_texts(message)
     return Row(
-        all_said(reasoning, content, calls),
-        (reason.strip().lower() or None) if isinstance(reason, str) else None,
-        prompt if isinstance(prompt, str) else "",
-        len(ids if isinstance(ids, list) else logprobs) or None,
-        False if has_nan else None,
-        fmean(logprobs) if logprobs and not has_nan else None,
-        is_only_reasoning(reasoning, content, calls),
+        text=all_said(reasoning, content, calls),
+        finish_reason=reason or None,
+        prompt=prompt if isinstance(prompt, str) else "",
+        tokens=len(ids if isinstance(ids, list) else logprobs) or None,
+        finite=False if has_nan else None,
+        mean_logprob=fmean(logprobs) if logprobs and not has_nan else None,
+        only_reasoning=is_only_reasoning(reasoning, content, calls),
     )
 
 
@@ -87,14 +89,20 @@ def _responses_api(response: Mapping[str, Any]) -> Row:
     )
 
 
+def _error_message(error: Any) -> str:
+    if not isinstance(error, Mapping):
+        return str(error)
+    inner = error.get("error") or error  # a batch file wraps it once more
+    return str(inner.get("message") or inner) if isinstance(inner, Mapping) else str(inner)
+
+
 def _rows(record: Mapping[str, Any]) -> list[Row]:
     if "text" in record and not isinstance(record["text"], Mapping):
         return [_choice(record, record.get("prompt"))]
-    if error := record.get("error") or (record.get("object") == "error" and record):
-        if isinstance(error, Mapping):
-            error = error.get("error") or error  # a batch file wraps it once more
-        message = error.get("message") or error if isinstance(error, Mapping) else error
-        return [Row(str(message), "error")]
+    if record.get("error"):
+        return [Row(_error_message(record["error"]), "error")]
+    if record.get("object") == "error":
+        return [Row(_error_message(record), "error")]
     if "response" in record:  # a line of a batch's output
         return _rows(record["response"].get("body") or record["response"])
     if "output" in record:

@@ -1,12 +1,12 @@
 """Reads images in any form that users have them. Sizes come from the header alone."""
 
 import base64
-import contextlib
 import io
 import numbers
 import os
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -106,14 +106,15 @@ def decode_base64(text: str, modality: str) -> bytes:
 
 
 def _from_data_url(url: str) -> Image:
-    data = url.partition(",")[2]
-    if elided := ELIDED.search(url):
-        data = url[: elided.start()].partition(",")[2]
-        with contextlib.suppress(MmlabError):  # the header may be there all the same
-            header = decode_base64(data[: len(data) // 4 * 4], "image")
-            return replace(_from_header(header, "inline image"), data=b"")
+    elided = ELIDED.search(url)
+    if not elided:
+        return _from_header(decode_base64(url.partition(",")[2], "image"), "inline image")
+    start = url[: elided.start()].partition(",")[2]
+    try:  # the header may be there all the same
+        header = decode_base64(start[: len(start) // 4 * 4], "image")
+        return replace(_from_header(header, "inline image"), data=b"")
+    except MmlabError:
         return Image()
-    return _from_header(decode_base64(data, "image"), "inline image")
 
 
 def is_size(value: object, dimensions: int = 2) -> bool:
@@ -154,14 +155,18 @@ def read_image(source: Any) -> Image:
     raise MmlabError(say("read.not-an-image", source=clip(source)))
 
 
-def read_images(sources: Any) -> tuple[Image, ...]:
-    """Read one image or several."""
+def listed(sources: Any) -> Sequence[Any]:
+    """Return none, one or several media as a list. A size is one medium."""
     if sources is None:
-        return ()
-    if is_size(sources) or not isinstance(sources, (list, tuple)):
-        sources = [sources]
+        return []
+    if is_size(sources) or is_size(sources, dimensions=3) or not isinstance(sources, (list, tuple)):
+        return [sources]
     check_media_count(len(sources))
-    return tuple(map(read_image, sources))
+    return sources
+
+
+def read_images(sources: Any) -> tuple[Image, ...]:
+    return tuple(map(read_image, listed(sources)))
 
 
 def check_media_count(count: int) -> None:

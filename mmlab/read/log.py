@@ -37,6 +37,7 @@ _HEAD_CHARS = 4_000
 
 
 def _start_step(line: str) -> int | None:
+    """Return which of a start's signs a line is. The command comes before them all."""
     if log_facts.is_command(line):
         return -1
     return next((step for step, sign in enumerate(_START_SIGNS) if sign.search(line)), None)
@@ -98,6 +99,7 @@ class _Timeline:
 
 
 def _weighed(failure: Failure, index: int, timeline: _Timeline) -> Failure:
+    """Return the failure with what the rest of the log says of it."""
     text = " ".join(map(str, failure.chain))
     if failure.kind == "status" and "GET " not in text:
         # A server that goes on to answer refused one request, and is not at fault as a whole.
@@ -132,7 +134,7 @@ def read_log(*texts: str, secrets: Secrets | None = None) -> Log:
     """Return the settings of the last start, and the failures of all."""
     lines_by_text = [_lines_of(text, secrets) for text in texts]
     timeline = _Timeline(lines_by_text)
-    lines = [line for own_lines in lines_by_text for line in own_lines]
+    lines = [line for lines_of_text in lines_by_text for line in lines_of_text]
     if secrets:
         hidden = secrets.hide("\n".join(line.text for line in lines)).split("\n")
         lines = [line._replace(text=text) for line, text in zip(lines, hidden, strict=True)]
@@ -152,7 +154,8 @@ def read_log(*texts: str, secrets: Secrets | None = None) -> Log:
         "environment": log_facts.collect_env_in([line.text for line in lines if not line.level]),
         "has_started": timeline.has_started,
     }
-    has_signs = _has_stamps(lines) or failures or facts["use_v1"] is False or any(facts.values())
+    has_facts = any(facts.values()) or facts["use_v1"] is not None
+    has_signs = _has_stamps(lines) or failures or has_facts
     return Log(
         latest,
         failures=_distinct([_weighed(failure, index, timeline) for index, failure in failures]),

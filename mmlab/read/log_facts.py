@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from mmlab.core.secrets import SECRET_FLAGS
 from mmlab.read.text import parse_value
 
 _NUMBER = r"(-?\d[\d,]{0,12}(?:\.\d{1,20})?)"
-_FIGURES = {
+_FIGURES = {  # N stands for the number
     "gpu_gib": (
         r"total_gpu_memory \(N ?GiB",
         r"Free memory on device \S{0,9} ?\([\d.]{1,9}/N GiB",
@@ -30,11 +30,6 @@ _FIGURES = {
     "kv_cache_tokens": (r"can be stored in KV cache \(N\)",),
     "concurrency": (r"Maximum concurrency for [\d,]{1,12} tokens per request: Nx",),
 }
-_PATTERNS = [
-    (name, re.compile(pattern.replace("N", _NUMBER)))
-    for name, patterns in _FIGURES.items()
-    for pattern in patterns
-]
 _HAS_STARTED = re.compile(r"Application startup complete|Avg prompt throughput|init engine \(")
 
 
@@ -43,26 +38,23 @@ def memory_figures(lines: tuple[str, ...]) -> dict[str, float]:
     """Return the figures of the fullest GPU by name, with "started" if the server did."""
     text = " ".join(" ".join(lines).split())  # terminals and issue forms wrap lines
     figures = {"started": 1.0} if _HAS_STARTED.search(text) else {}
-    for name, pattern in _PATTERNS:
-        values = [float(number.replace(",", "")) for number in pattern.findall(text)]
-        values = [value for value in values if value > 0 or name == "kv_cache_gib"]
-        if values:
-            figures.setdefault(name, max(values) if name == "weights_gib" else min(values))
+    for name, patterns in _FIGURES.items():
+        for pattern in patterns:
+            numbers = re.findall(pattern.replace("N", _NUMBER), text)
+            values = [float(number.replace(",", "")) for number in numbers]
+            values = [value for value in values if value > 0 or name == "kv_cache_gib"]
+            if values:
+                figures.setdefault(name, max(values) if name == "weights_gib" else min(values))
     return figures
 
 
 NON_DEFAULT_ARGS = "non-default args:"
 _VERSION = r"v?(\d+\.\d+\.(?:\d+|dev)[\w.+]*)"
 _VERSIONS = {
-    "vllm": re.compile(
-        r"(?i)(?:vllm(?: api)?(?: server)? version\W{0,40}|LLM engine \("
-        r"|^ {0,8}vllm(?:==|[ \t]{1,60}:? ?)"
-        r"|[▀█] +version |vllm_version\W{1,4}|^Name: vllm\nVersion: )" + _VERSION,
-        re.MULTILINE,
-    ),
-    "transformers": re.compile(
-        r"(?i)(?<![\w-])transformers`?(?:==|\s+version\W{0,40}|:? +)" + _VERSION
-    ),
+    "vllm": r"(?im)(?:vllm(?: api)?(?: server)? version\W{0,40}|LLM engine \("
+    r"|^ {0,8}vllm(?:==|[ \t]{1,60}:? ?)"
+    r"|[▀█] +version |vllm_version\W{1,4}|^Name: vllm\nVersion: )" + _VERSION,
+    "transformers": r"(?i)(?<![\w-])transformers`?(?:==|\s+version\W{0,40}|:? +)" + _VERSION,
 }
 _GPU = re.compile(
     r"GPU \d+ ?: ([^(]+)|Your (.{1,60}?) GPU has|Your device '([^']+)'|^\|?\s+\d+\s+(\S.{5,34})"
@@ -90,7 +82,7 @@ _TAKEN = {
     *SECRET_FLAGS,
 }
 _DEFAULTS = ("None", "auto", "{}", "", "LoadFormat.AUTO", "ConfigFormat.AUTO")
-_OWN_DEFAULTS = {
+_DEFAULT_BY_FLAG = {
     "tensor_parallel_size": "1",
     "pipeline_parallel_size": "1",
     "data_parallel_size": "1",
@@ -115,14 +107,15 @@ _ENVIRONMENT_END = re.compile(r"```|</details>|###|Traceback \(most")
 
 def versions_in(text: str) -> dict[str, str]:
     """Return the last versions and GPU that the text names, even in a warning or a file's name."""
-    versions = {
-        package: named[-1].rstrip(".")
-        for package, pattern in _VERSIONS.items()
-        if (named := pattern.findall(text))
-    }
+    versions = {}
+    for package, pattern in _VERSIONS.items():
+        if named := re.findall(pattern, text):
+            versions[package] = named[-1].rstrip(".")
     for line in dict.fromkeys(text.split("\n")):
-        if (card := _GPU.search(line)) and find_gpu(name := card[card.lastindex or 0].strip()):
-            versions["gpu"] = re.split(r"\s{2,}", name)[0].replace("_", " ")
+        if card := _GPU.search(line):
+            name = card[card.lastindex or 0].strip()
+            if find_gpu(name):
+                versions["gpu"] = re.split(r"\s{2,}", name)[0].replace("_", " ")
     return versions
 
 
@@ -134,14 +127,14 @@ def uses_v1(last_start: str, whole_log: str) -> bool | None:
     return asked[1] == "1" if asked else None
 
 
-def _settings(line: str, names: Any) -> dict[str, Any]:
+def _settings(line: str, names: Container[str]) -> dict[str, Any]:
     texts: dict[str, str] = {}
     for name, text in _SETTING.findall(line):
         if name in names:
             texts.setdefault(name, text.strip("'"))
     settings = {}
     for name, text in texts.items():
-        if text not in (*_DEFAULTS, _OWN_DEFAULTS.get(name)):
+        if text not in (*_DEFAULTS, _DEFAULT_BY_FLAG.get(name)):
             with contextlib.suppress(MmlabError):  # an object that holds more than plain values
                 settings[name] = parse_value(text, name) if text.startswith(("{", "[")) else text
     return settings

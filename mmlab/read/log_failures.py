@@ -50,34 +50,24 @@ _KILLED = re.compile(
     rf"(?:OOMKilled|^Killed$|\d Killed\b|oom[-_]kill|Out of memory: Killed|{_EXIT}(?:137|(?<=-)9)\b"
     r"|status=9/KILL|\b[Ss]ignal:? (?:9\b|killed)|(?:by|with)(?: signal:?)? SIGKILL).*"
 )
-_FAILED_EXIT = re.compile(
-    rf"{_EXIT}(?!(?:130|143|15)\b)[1-9]\d{{0,2}}\b"
-)  # but for Ctrl-C or a stop
-_ONE_LINERS: tuple[tuple[Any, re.Pattern[str]], ...] = (
-    ("argument", re.compile(r"(?:\bvllm|\.py|\bserve|\bapi_server)\]?: error: .+")),
-    (
-        "reply",
-        re.compile(
-            r"""(?:["']object["']: ?["']error["']|["']error["']: ?[{"']|Error code: [45]\d\d).*"""
-        ),
+# 130, 143 and 15 come from Ctrl-C or a stop.
+_FAILED_EXIT = re.compile(rf"{_EXIT}(?!(?:130|143|15)\b)[1-9]\d{{0,2}}\b")
+_ONE_LINERS: dict[Any, re.Pattern[str]] = {  # by the failure's kind
+    "argument": re.compile(r"(?:\bvllm|\.py|\bserve|\bapi_server)\]?: error: .+"),
+    "reply": re.compile(
+        r"""(?:["']object["']: ?["']error["']|["']error["']: ?[{"']|Error code: [45]\d\d).*"""
     ),
-    (
-        "crash",
-        re.compile(
-            r"(?:Segmentation fault|Segfault encountered|Fatal Python error|Bus error"
-            r"|Illegal instruction|terminate called after|\(core dumped\)|^Aborted$"
-            r"|Assertion `.{1,300} failed|LLVM ERROR|Memory access fault by).*"
-        ),
+    "crash": re.compile(
+        r"(?:Segmentation fault|Segfault encountered|Fatal Python error|Bus error"
+        r"|Illegal instruction|terminate called after|\(core dumped\)|^Aborted$"
+        r"|Assertion `.{1,300} failed|LLVM ERROR|Memory access fault by).*"
     ),
-    (
-        "status",
-        re.compile(
-            r"(?:HTTP(?:/[\d.]+| Error)?|[Ss]tatus(?:[ _]code)?\W{0,3}|Response) \[?5\d\d\b.*"
-            r"|(?:5\d\d )?(?:Internal Server Error|Bad Gateway|Gateway Time-?out)"
-            rf"|{_CLIENT_STATUS}|\b[45]\d\d status code \(no body\)"
-        ),
+    "status": re.compile(
+        r"(?:HTTP(?:/[\d.]+| Error)?|[Ss]tatus(?:[ _]code)?\W{0,3}|Response) \[?5\d\d\b.*"
+        r"|(?:5\d\d )?(?:Internal Server Error|Bad Gateway|Gateway Time-?out)"
+        rf"|{_CLIENT_STATUS}|\b[45]\d\d status code \(no body\)"
     ),
-)
+}
 _LIBRARY_FOLDER = re.compile(
     r".*(?:(?:site|dist)-packages|/lib/python[\d.]+)/|.*transformers_mod|<"
 )
@@ -116,11 +106,8 @@ def _with_status(failure: Failure) -> Failure:
     """Return the failure with its HTTP status. One that says no more becomes a bare status."""
     root = failure.chain[0]
     text = str(root)[:2000]
-    if (
-        failure.kind == "reply"
-        or root.type.endswith("InternalServerError")
-        or "Error code: " in text
-    ):
+    is_from_sdk = "Error code: " in text
+    if failure.kind == "reply" or is_from_sdk or root.type.endswith("InternalServerError"):
         is_bare = bool(re.search(_EMPTY_REPLY, text))
     else:
         last_function = root.frames[-1].function if root.frames else ""
@@ -128,7 +115,7 @@ def _with_status(failure: Failure) -> Failure:
         is_bare = is_cut_off or bool(re.search(_CLIENT_STATUS, text))
     if is_bare:
         failure = replace(failure, kind="status")
-    if failure.kind not in ("status", "reply") and "Error code: " not in text:
+    if failure.kind not in ("status", "reply") and not is_from_sdk:
         return failure  # any other status may be that of the hub, or of an image's host
     if number := _STATUS.search(text):
         return replace(failure, status=int(number[1] or number[2]))
@@ -137,13 +124,19 @@ def _with_status(failure: Failure) -> Failure:
 
 
 class _Reader:
+    """Takes a log line by line. Each `_read_` method returns whether it took the line."""
+
     def __init__(self) -> None:
         self.failures: list[tuple[int, Failure]] = []
         self.failed_exits: list[tuple[int, Failure]] = []
         self.remarks: list[tuple[int, Line]] = []
         self.processes: dict[str, _Process] = defaultdict(_Process)
 
+    def _add(self, index: int, kind: Any, text: str, is_fault: bool = True) -> None:
+        self.failures.append((index, Failure(kind, (Raised("", text),), is_fault)))
+
     def close(self, process: _Process) -> None:
+        """End a process's traceback, and add it as a failure."""
         if process.is_open:  # the paste ends before the exception
             last = process.frames[-1].code if process.frames else ""
             process.chain.append(Raised("", last, tuple(process.frames)))
@@ -164,21 +157,22 @@ class _Reader:
             process.has_prefix = bool(line.level or line.process)
         process.is_open, process.goes_on, process.room = True, False, 0
 
-    def _frames(self, process: _Process, line: Line, index: int) -> str | None:
-        """Return what is left of a line after its frames, or None if it has none."""
-        frames = list(_FRAME.finditer(line.text)) if "File " in line.text else []
+    def _add_frames(self, process: _Process, line: Line, index: int) -> str | None:
+        """Add a line's frames, and return what follows them, or None if it has none."""
+        text = line.text
+        frames = list(_FRAME.finditer(text)) if "File " in text else []
         if not frames and process.is_open:
-            unlinked = re.sub(r"^File \[(\S{1,400})\]\(\S{1,900}\)", r"File \1", line.text)
-            frames = list(filter(None, [_NOTEBOOK_FRAME.fullmatch(unlinked)]))
-            line = line._replace(text=unlinked)
+            text = re.sub(r"^File \[(\S{1,400})\]\(\S{1,900}\)", r"File \1", text)  # a link
+            if frame := _NOTEBOOK_FRAME.fullmatch(text):
+                frames = [frame]
         if not frames:
             return None
         self._open(process, line, index)
         process.frames += [Frame(f["path"], int(f["line"] or 0), f["name"] or "") for f in frames]
         del process.frames[:-_MOST_FRAMES]
-        return line.text[frames[-1].end() :].strip()
+        return text[frames[-1].end() :].strip()
 
-    def _exception(self, process: _Process, line: Line, index: int) -> bool:
+    def _read_exception(self, process: _Process, line: Line, index: int) -> bool:
         text, match = line.text, None
         if process.is_open and line.level == process.level:
             match = _ANY_EXCEPTION.fullmatch(text)
@@ -195,24 +189,26 @@ class _Reader:
         process.frames, process.is_open, process.room = [], False, _MESSAGE_LINES
         return True
 
-    def _one_liner(self, line: Line, index: int) -> bool:
-        for kind, pattern in _ONE_LINERS if line.level != "WARNING" else ():
+    def _read_one_liner(self, line: Line, index: int) -> bool:
+        if line.level == "WARNING":
+            return False
+        for kind, pattern in _ONE_LINERS.items():
             if match := pattern.search(line.text):
-                self.failures.append((index, Failure(kind, (Raised("", match[0]),))))
+                self._add(index, kind, match[0])
                 return True
         return False
 
-    def _exit(self, line: Line, index: int) -> bool:
+    def _read_exit(self, line: Line, index: int) -> bool:
         """Note a process that was killed or that failed, whatever the line's level."""
         if not re.search(r"(?i)kill|exit|signal", line.text) or _EXCEPTION.search(line.text):
             return False
         if killed := _KILLED.search(line.text):
-            self.failures.append((index, Failure("killed", (Raised("", killed[0]),))))
+            self._add(index, "killed", killed[0])
         elif _FAILED_EXIT.search(line.text):
             self.failed_exits.append((index, Failure("crash", (Raised("", line.text),))))
         return bool(killed)
 
-    def _code(self, process: _Process, text: str) -> None:
+    def _add_code(self, process: _Process, text: str) -> None:
         is_marks = not text.strip(" ^~")
         if process.frames and not process.frames[-1].code and not is_marks:
             process.frames[-1] = replace(process.frames[-1], code=text.strip()[:300])
@@ -222,9 +218,9 @@ class _Reader:
         if access := _ACCESS.search(line.text):
             is_fault = access[1].startswith("5")
             if is_fault or re.search(r"POST | /v1/", access[0]):
-                self.failures.append((index, Failure("status", (Raised("", access[0]),), is_fault)))
+                self._add(index, "status", access[0], is_fault)
             return
-        if not process.is_open and self._exit(line, index):
+        if not process.is_open and self._read_exit(line, index):
             return
         if line.level in _QUIET or not line.text.strip():
             if line.level != process.level or process.room < _MESSAGE_LINES:
@@ -235,17 +231,17 @@ class _Reader:
             return
         if _TRACEBACK in line.text:
             self._open(process, line, index)
-        rest = self._frames(process, line, index)
+        rest = self._add_frames(process, line, index)
         if rest is not None:
             line = line._replace(text=f" {rest}")
         if process.is_open and _NOTEBOOK_CODE.match(line.text):
             return
-        if self._exception(process, line, index):
+        if self._read_exception(process, line, index):
             return
         lacks_code = process.frames and not process.frames[-1].code  # a paste may lose its indents
         if process.is_open and (line.text.startswith(" ") or lacks_code):
-            self._code(process, line.text)
-        elif self._one_liner(line, index) or _TRACEBACK in line.text:
+            self._add_code(process, line.text)
+        elif self._read_one_liner(line, index) or _TRACEBACK in line.text:
             process.room = 0
         elif process.room and line.level == process.level:
             last = process.chain[-1]
@@ -254,9 +250,7 @@ class _Reader:
         else:
             self.remarks.append((index, line))
             if line.level in ("ERROR", "CRITICAL") or _SAYS_ERROR.match(line.text):
-                self.failures.append(
-                    (index, Failure("line", (Raised("", line.text),), is_fault=False))
-                )
+                self._add(index, "line", line.text, is_fault=False)
 
 
 def find_failures(

@@ -56,18 +56,19 @@ def _without_colour(line: str) -> str:
     return line.rstrip().removesuffix("^M").rstrip().rsplit("\r", 1)[-1]
 
 
-def _without_prefix(text: str, outer: Line | None = None) -> Line:
-    prefix = _PREFIX.match(text)
+def _without_prefix(line: Line) -> Line:
+    """Return the line with the level and process that its prefix names, in place of the prefix."""
+    prefix = _PREFIX.match(line.text)
     assert prefix  # it may be empty
-    level = prefix["level"] or _LETTERS.get(prefix["letter"]) or (outer.level if outer else "")
-    if not level and _PYTHON_WARNING.search(text):
+    level = prefix["level"] or _LETTERS.get(prefix["letter"]) or line.level
+    if not level and _PYTHON_WARNING.search(line.text):
         level = "WARNING"
-    return Line(text[prefix.end() :], level, prefix["process"] or (outer.process if outer else ""))
+    return Line(line.text[prefix.end() :], level, prefix["process"] or line.process)
 
 
 def clean_line(line: str) -> str:
     """Return a line without colour codes and without the process, time and level before it."""
-    return _without_prefix(_without_colour(line)).text
+    return _without_prefix(Line(_without_colour(line))).text
 
 
 def _unpacked(line: str) -> str:
@@ -81,7 +82,8 @@ def _unpacked(line: str) -> str:
         return line
     level = str(record.get("levelname") or record.get("level") or "").upper()
     text = f"{level} - {texts[0]}" if level in _LEVELS.split("|") else texts[0]
-    return "\n".join([text.removesuffix("\n"), *filter(None, [str(record.get("exc_info") or "")])])
+    text = text.removesuffix("\n")
+    return f"{text}\n{record['exc_info']}" if record.get("exc_info") else text
 
 
 def _raw_lines(text: str) -> Iterator[str]:
@@ -97,12 +99,12 @@ def _without_words(line: Line, prefixes: set[str]) -> Line:
     words = line.text.split(" ", _MOST_WORDS)
     for count in range(min(len(words), _MOST_WORDS), 0, -1):
         if (prefix := " ".join(words[:count]) + " ") in prefixes:
-            return _without_prefix(line.text[len(prefix) :], line)
+            return _without_prefix(line._replace(text=line.text[len(prefix) :]))
     return line
 
 
 def split_lines(text: str) -> list[Line]:
-    lines = [_without_prefix(line) for line in _raw_lines(text)]
+    lines = [_without_prefix(Line(raw)) for raw in _raw_lines(text)]
     matches = (_AFTER_WORDS.match(line.text) for line in lines if not line.level)
     if prefixes := {match[1] for match in matches if match}:
         return [line if line.level else _without_words(line, prefixes) for line in lines]

@@ -14,7 +14,7 @@ from mmlab.core.secrets import Secrets
 from mmlab.read.flags import Launch
 from mmlab.read.paste.body import Body
 from mmlab.read.paste.contents import Contents, Paste
-from mmlab.read.paste.local_files import LocalFiles, real_path
+from mmlab.read.paste.local_files import USERS_FILES, LocalFiles, real_path
 from mmlab.read.paste.manifest import manifest_launches
 from mmlab.read.paste.pieces import Piece
 from mmlab.read.paste.shell import Shell
@@ -27,6 +27,7 @@ _REQUEST = re.compile(
     r"""\A(?:(?:#|//)[^\n]*\n\s*)*+(?:(?:\w+\s*=\s*)?[\[(\s]*+\{\s*(?:["'“‘]|//|\w+:)"""
     r"""|(?:[$!>%] ?)?curl(?:\.exe)?\s+(?:-|\\|['"$]|\S*[./:]|\S+\s+-))|completions\.create\("""
 )
+_MODEL_OR_FLAGS = re.compile(r"(?:serve +)?(?!vllm\b|lm|python|docker)[\w.~/-]+(?:\s*\Z|[\s\\]+-)")
 
 
 @contextmanager
@@ -51,7 +52,7 @@ def is_raw_prompt(source: Any) -> bool:
     return isinstance(source, str) and not is_path(source) and not _REQUEST.search(unfence(source))
 
 
-def pastes_of(source: Any) -> list[Paste]:
+def _pastes_of(source: Any) -> list[Paste]:
     """Return the text of each source, with the files that it may open."""
     sources = list(source) if isinstance(source, (list, tuple)) else [source]
     passed = frozenset(map(real_path, filter(is_file, sources)))
@@ -79,7 +80,7 @@ def _contents_of(pastes: list[Paste], secrets: Secrets) -> Contents:
 
 def read_paste(source: Any, secrets: Secrets) -> Contents:
     """Return all that a text, a file or a list of them holds."""
-    pastes = pastes_of(source)
+    pastes = _pastes_of(source)
     contents = _contents_of(pastes, secrets)
     # A file that a command opens, as with --config, belongs to it and is no paste of its own.
     others = [paste for paste in pastes if paste.path not in contents.shell.opened]
@@ -122,11 +123,7 @@ def pasted_value(source: Any) -> Any:
         return Body(contents.calls[0], forgives_images=False).require_known()
 
 
-_MODEL_OR_FLAGS = re.compile(r"(?:serve +)?(?!vllm\b|lm|python|docker)[\w.~/-]+(?:\s*\Z|[\s\\]+-)")
-_USERS_OWN = LocalFiles(is_trusted=True)
-
-
-def _read_text(paste: Paste, secrets: Secrets) -> Contents:
+def _read_serve_text(paste: Paste, secrets: Secrets) -> Contents:
     """Read text in which flags, a model's name or a bare config may also stand alone."""
     text, contents = unfence(paste.text), Contents(Shell(secrets, paste.local))
     if _MODEL_OR_FLAGS.match(text):
@@ -147,12 +144,12 @@ def _read_text(paste: Paste, secrets: Secrets) -> Contents:
 
 def read_serve(source: Any, secrets: Secrets) -> Contents:
     """Read a deployment. Text is the user's own, unless it comes as a Paste or in a file."""
-    shell = Shell(secrets, _USERS_OWN)
+    shell = Shell(secrets, USERS_FILES)
     if isinstance(source, Paste):
-        return _read_text(source, secrets)
+        return _read_serve_text(source, secrets)
     if isinstance(source, (str, os.PathLike)):
-        (paste,) = pastes_of(source)
-        return _read_text(paste if paste.local.folder else Paste(paste.text, _USERS_OWN), secrets)
+        (paste,) = _pastes_of(source)
+        return _read_serve_text(paste if paste.path else Paste(paste.text, USERS_FILES), secrets)
     if isinstance(source, Deployment):
         return Contents(shell, launches=[Launch(source)])
     if not isinstance(source, (Mapping, list, tuple)):

@@ -18,6 +18,7 @@ from mmlab.read.clips import (
 )
 from mmlab.read.images import check_media_count, read_image, read_images
 from mmlab.read.paste.body import InvalidRequest
+from mmlab.read.paste.local_files import SOURCE_KEYS
 from mmlab.read.pasted import pasted_value
 from mmlab.read.text import check_nesting
 
@@ -29,14 +30,13 @@ _PART_TYPES = {
     "audio": ("audio_url", "audio", "input_audio"),
 }
 _KINDS = {name: kind for kind, names in _PART_TYPES.items() for name in names}
-_SOURCE_KEYS = ("url", "path", "size")
-_PART_KEYS = ("type", "uuid", "data", "format", *_SOURCE_KEYS)
+_PART_KEYS = ("type", "uuid", "data", "format", *SOURCE_KEYS)
 _EXTRA_KEYS = ("tool_calls", "tool_call_id", "name")
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
 
 
 def _source(part: Mapping[str, Any], kind: str) -> Any:
-    keys = (*_PART_TYPES[kind], *_SOURCE_KEYS)
+    keys = (*_PART_TYPES[kind], *SOURCE_KEYS)
     source = next((part[key] for key in keys if part.get(key) is not None), None)
     if not isinstance(source, Mapping):
         return source
@@ -145,8 +145,8 @@ def _token_ids(ids: Any) -> tuple[int, ...]:
 
 
 def _options(body: Mapping[str, Any]) -> dict[str, Any]:
-    own_keys = ("messages", "model", *_PROMPT_KEYS)
-    options = {str(key): value for key, value in body.items() if key not in own_keys}
+    read_apart = ("messages", "model", *_PROMPT_KEYS)
+    options = {str(key): value for key, value in body.items() if key not in read_apart}
     if isinstance(options.get("extra_body"), Mapping):  # the OpenAI client's spelling
         options |= options.pop("extra_body")
     for key in ("mm_processor_kwargs", "chat_template_kwargs", "media_io_kwargs"):

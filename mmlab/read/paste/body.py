@@ -52,8 +52,9 @@ class Call:
     @property
     def port(self) -> int:
         url = self.client.url or ""
-        typed = re.search(r":(\d{1,5})(?:/|$)", url)
-        return int(typed[1]) if typed else 443 if url.startswith("https") else 80
+        if typed := re.search(r":(\d{1,5})(?:/|$)", url):
+            return int(typed[1])
+        return 443 if url.startswith("https") else 80
 
     @property
     def model(self) -> str:
@@ -107,7 +108,10 @@ def _sent_type(part: Mapping[str, Any]) -> str:
 
 
 class Body:
-    """`value` is what read_request takes, or None where the messages themselves are unknown."""
+    """A call's body without its unknowns, each of which is noted.
+
+    `value` is what read_request takes, or None where the messages themselves are unknown.
+    """
 
     def __init__(self, call: Call, forgives_images: bool) -> None:
         self.sent_part_types: list[str] = []

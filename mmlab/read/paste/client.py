@@ -1,7 +1,7 @@
 """Reads the HTTP request that curl, wget or PowerShell sends."""
 
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -111,9 +111,9 @@ def _read_options(program: str, words: list[str]) -> dict[str, list[str]]:
     """Return the values of a command's options by role, with what has no role as "unread"."""
     roles = {name: role for role, names in _OPTIONS[program].items() for name in names.split()}
     options: dict[str, list[str]] = defaultdict(list)
-    rest = list(reversed(words))
+    rest = deque(words)
     while rest:
-        word = rest.pop()
+        word = rest.popleft()
         if not word.startswith("-"):
             is_url = not options["url"] and re.search("[/:\uf8f0]|^localhost$", word)
             options["url" if is_url else "unread"].append(word)
@@ -124,12 +124,12 @@ def _read_options(program: str, words: list[str]) -> dict[str, list[str]]:
         elif not word.startswith("--"):  # -sS or -XPOST
             name, value = word[:2], word[2:]
             if value and roles.get(name) == "switch":
-                rest.append(f"-{value}")
+                rest.appendleft(f"-{value}")
         role = roles.get(name, "unread")
         if role == "unread":
             options[role].append(name)
         elif role != "switch":
-            options[role].append(value or (rest.pop() if rest else ""))
+            options[role].append(rest.popleft() if rest and not value else value)
     return options
 
 
@@ -145,6 +145,7 @@ def _body_text(value: str, command: Command, shell: Shell) -> str:
 
 
 def _headers(options: Mapping[str, list[str]]) -> dict[str, str] | None:
+    """Return the headers that the options set, or None if they are not all known."""
     headers = {}
     for header in (
         *(f"Content-Type: {value}" for value in options["type"]),
@@ -173,13 +174,14 @@ def read_client_command(command: Command, start: int, shell: Shell) -> Call | No
     if is_unknown(text.strip()):
         raise MmlabError(say("paste.unknown-body", name=shown(text)))
     body, error = parse_sent_body(text)
-    if error and options["data"] and values[0].startswith("@"):  # -d strips a file's line breaks
-        error = json_error(re.sub(r"[\r\n]", "", text)) and error
-    method = next(reversed(options["method"]), "GET" if program == "powershell" else "POST")
+    is_stripped = options["data"] and values[0].startswith("@")  # -d drops a file's line breaks
+    if error and is_stripped and not json_error(re.sub(r"[\r\n]", "", text)):
+        error = ""
+    url = options["url"][0] if options["url"] else None
+    default_method = "GET" if program == "powershell" else "POST"
+    method = options["method"][-1] if options["method"] else default_method
     content_type = JSON_TYPE if options["json"] else FORM_TYPE
-    call = http_call(
-        body, next(iter(options["url"]), None), method, _headers(options), content_type
-    )
+    call = http_call(body, url, method, _headers(options), content_type)
     unread = [shell.quote(word, 40) for word in (*options["unread"], *values[1:])]
     note = say("paste.client-options", options=join(unread[:5], ", "))
     return replace(

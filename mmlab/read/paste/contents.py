@@ -35,6 +35,8 @@ class Paste(NamedTuple):
 
 @dataclass
 class Contents:
+    """What pastes hold. Each add method reads one kind of part into it."""
+
     shell: Shell
     parts: list[str] = field(default_factory=list)  # in words
     calls: list[Call] = field(default_factory=list)
@@ -74,7 +76,7 @@ class Contents:
             self.errors.append(error)
             self.unread.append(say("paste.unread-part", what=what, reason=error.args[0]))
 
-    def add_call(self, call: Call) -> None:
+    def _add_call(self, call: Call) -> None:
         body, refused = self.shell.local.confine(call.body, is_sent=call.client.route == "http")
         self.calls.append(replace(call, body=body))
         why = say("paste.why-not-opened")
@@ -87,7 +89,7 @@ class Contents:
             return
         if clients:
             if call := read_client_command(command, clients[0], self.shell):
-                self.add_call(call)
+                self._add_call(call)
                 program = command.words[clients[0]].removesuffix(".exe")
                 self.parts.append(say("paste.part-client", program=program))
         elif launch := command_launch(command, self.shell):
@@ -117,7 +119,7 @@ class Contents:
         with self.reading(say("paste.the-script")):
             script = read_script("\n".join(valid), self.shell)
             for call in script.calls:
-                self.add_call(call)
+                self._add_call(call)
             self.launches += script.launches
             self.unread += script.unread
             self.assumed += script.assumed
@@ -142,7 +144,7 @@ class Contents:
         with self.reading(say("paste.the-body")):
             body, _ = parse_body(text)
             is_wrapped = isinstance(body, Mapping) and isinstance(body.get("body"), Mapping)
-            self.add_call(Call(body["body"] if is_wrapped else body))
+            self._add_call(Call(body["body"] if is_wrapped else body))
             self.parts.append(say("paste.part-request"))
 
     def add_flags(self, text: str) -> None:
@@ -193,26 +195,30 @@ class Contents:
             missing = say("paste.config-in-file", name=self.shell.quote(name))
             self.unread.append(join([missing, self.shell.local.refusal(name)]))
 
+    def _add_in_order(self, pieces: list[Piece], has_script: bool) -> None:
+        """Add all but scripts and bare flags, which depend on what the other pastes hold."""
+        for is_shell, group in groupby(pieces, lambda piece: piece.kind == "shell"):
+            if is_shell:
+                self._add_shell([piece.text for piece in group], has_script)
+            else:
+                for piece in group:
+                    self._add_piece(piece)
+
     def add(self, pastes: list[Paste]) -> None:
         for paste in pastes:
             self.shell.secrets.learn(paste.text)
         sorted_pastes = [(paste.local, sort_text(paste.text)) for paste in pastes]
-        pieces = [piece for _, own_pieces in sorted_pastes for piece in own_pieces]
-        scripts = [piece.text for piece in pieces if piece.kind == "script"]
-        for local, own_pieces in sorted_pastes:
+        all_pieces = [piece for _, pieces in sorted_pastes for piece in pieces]
+        scripts = [piece.text for piece in all_pieces if piece.kind == "script"]
+        for local, pieces in sorted_pastes:
             self.shell.local = local
-            for is_shell, group in groupby(own_pieces, lambda piece: piece.kind == "shell"):
-                if is_shell:
-                    self._add_shell([piece.text for piece in group], bool(scripts))
-                for piece in () if is_shell else group:
-                    self._add_piece(piece)
+            self._add_in_order(pieces, has_script=bool(scripts))
         if scripts:
             self.shell.local = _common_files(sorted_pastes, "script")
-            self._add_scripts(
-                [*(piece.text for piece in pieces if _is_assignment(piece)), *scripts]
-            )
+            assignments = [piece.text for piece in all_pieces if _is_assignment(piece)]
+            self._add_scripts(assignments + scripts)
         self.shell.local = _common_files(sorted_pastes, "flags")
-        for piece in pieces:
+        for piece in all_pieces:
             if piece.kind in ("shell", "manifest", "dockerfile"):
                 self.mentions += _PIP_INSTALL.findall(piece.text)
             elif piece.kind == "flags" and self.launches:

@@ -40,6 +40,14 @@ _POWERSHELL_TEXT = re.compile(
     r"|\$(?:env:)?(\w+)( *= *)?",
     re.DOTALL,
 )
+_SLIPS = {  # the message and the fix
+    "blank-after-backslash": ("paste.trailing-blank", "paste.trailing-blank-fix"),
+    "apostrophe": ("paste.apostrophe", "paste.apostrophe-fix"),
+    "broken-line": ("paste.broken-line", "paste.broken-line-fix"),
+    "joined-line": ("paste.joined-line", "paste.joined-line-fix"),
+    "unquoted-json": ("paste.unquoted-json", "paste.unquoted-json-fix"),
+    "typography": ("paste.typography", "paste.typography-fix"),
+}
 
 
 class Bash(NamedTuple):
@@ -87,7 +95,7 @@ def _repair(stretch: re.Match[str], is_in_array: bool) -> tuple[str, str | None]
             return "--", "joined-line" if text[0] == "\\" else "typography"
         case "blank":
             return shlex.quote(unknown(text.strip("<>"))), None
-    return " " if text == "\xa0" else text, None
+    return (" " if text == "\xa0" else text), None
 
 
 def as_bash(text: str) -> Bash:
@@ -108,7 +116,8 @@ def as_bash(text: str) -> Bash:
         nonlocal depth
         depth += {"(": 1, ")": -1}.get(stretch[0], 0)
         meant, slip = _repair(stretch, is_in_array=depth > 0)
-        slips.update(filter(None, [slip]))
+        if slip:
+            slips.add(slip)
         return meant
 
     script = STRETCH.sub(repaired, text)
@@ -117,17 +126,9 @@ def as_bash(text: str) -> Bash:
 
 def slip_findings(slips: Iterable[str], code: str) -> list[Finding]:
     """Return a finding for each slip. One that copying and pasting can cause is only a warning."""
-    texts = {
-        "blank-after-backslash": (say("paste.trailing-blank"), say("paste.trailing-blank-fix")),
-        "apostrophe": (say("paste.apostrophe"), say("paste.apostrophe-fix")),
-        "broken-line": (say("paste.broken-line"), say("paste.broken-line-fix")),
-        "joined-line": (say("paste.joined-line"), say("paste.joined-line-fix")),
-        "unquoted-json": (say("paste.unquoted-json"), say("paste.unquoted-json-fix")),
-        "typography": (say("paste.typography"), say("paste.typography-fix")),
-    }
     findings = []
     for slip in sorted(slips):
-        message, fix = texts[slip]
+        message, fix = map(say, _SLIPS[slip])
         if slip in ("blank-after-backslash", "apostrophe"):
             findings.append(finding(code, message, fix=fix, outcome="error"))
         else:

@@ -41,6 +41,7 @@ class Expressions:
         raise NotImplementedError
 
     def opaque(self, node: ast.expr, **details: Any) -> Opaque:
+        """Return an unknown value, named by the expression's own text."""
         start = node.col_offset
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         text = self._lines[node.lineno - 1][start : min(end or 2**31, start + _LONGEST_NAME)]
@@ -137,9 +138,8 @@ class Expressions:
                 made |= self.spread(self.value(value, scope))
             else:
                 name = self.value(key, scope)
-                made[name if type(name) is int else self.budget.text(name)] = self.value(
-                    value, scope
-                )
+                name = name if type(name) is int else self.budget.text(name)
+                made[name] = self.value(value, scope)
         return made
 
     def _logic(self, node: ast.BoolOp, scope: Scope) -> Any:
@@ -157,11 +157,10 @@ class Expressions:
                 return COMPARISONS[type(node.ops[0])](*sides)
         return NotImplemented
 
-    def _known(self, node: ast.expr, scope: Scope) -> Any:
+    def _evaluate(self, node: ast.expr, scope: Scope) -> Any:
+        """Return an expression's value, or NotImplemented if the script does not tell it."""
         match node:
-            case ast.Constant(value) if value is not ... and not isinstance(
-                value, (bytes, complex)
-            ):
+            case ast.Constant(None | str() | int() | float() as value):
                 return value
             case ast.Name(name):
                 return scope.get(name, _WORDS.get(name, Opaque(name, name)))
@@ -195,13 +194,14 @@ class Expressions:
             case ast.ListComp(item, loops) | ast.GeneratorExp(item, loops):
                 return self._comprehension(item, loops, scope)
             case ast.Slice(lower, upper, step):
-                return slice(*(end and self.value(end, scope) for end in (lower, upper, step)))
+                ends = (lower, upper, step)
+                return slice(*(self.value(end, scope) if end else None for end in ends))
             case ast.Subscript(owner, index):
                 return self._item(self.value(owner, scope), self.value(index, scope))
             case ast.Attribute():
                 return self._attribute(node, scope)
             case ast.Lambda():
-                return Function(node, scope, is_called=True)
+                return Function(node, scope)
             case ast.Call():
                 return self.call(node, scope)
         return NotImplemented
@@ -215,7 +215,7 @@ class Expressions:
 
     def value(self, node: ast.expr, scope: Scope) -> Any:
         self.budget.spend()
-        value = self._known(node, scope)
+        value = self._evaluate(node, scope)
         return self.opaque(node) if value is NotImplemented else value
 
 
@@ -230,13 +230,15 @@ class Script(Expressions):
         self.environ = Opaque("os.environ", "os.environ")
         self.defaults: dict[str, Any] = {}  # taken for options and variables that were not set
         self._options: dict[str, Any] = {}
-        self._files: dict[str, Any] = {}
+        self._saved_sizes: dict[str, Any] = {}  # of the pictures that it writes, by file name
         self.top: Scope = ChainMap()
 
     def invoke(self, function: Function, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        """Follow a call of one of the script's own functions, and return its result."""
         node, scope = function.node, function.scope.new_child()
         for defined in self.functions:
-            defined.is_called = defined.is_called or defined.node is node
+            if defined.node is node:
+                defined.is_called = True
         if self._depth >= _DEEPEST_CALL:
             return NotImplemented
         positional = [parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args)]
@@ -267,11 +269,12 @@ class Script(Expressions):
         """Follow argparse and os.environ, whose values are taken at their defaults."""
         texts = [argument for argument in arguments if isinstance(argument, str)]
         if called.name == "add_argument" and texts:
-            name = str(keywords.get("dest") or max(texts, key=len).lstrip("-").replace("-", "_"))
-            if keywords.get("action") == "store_true":
-                keywords = {"default": False} | keywords
-            if keywords.get("default") is not None:
-                self._options[name] = self.defaults[max(texts, key=len)] = keywords["default"]
+            option = max(texts, key=len)
+            name = str(keywords.get("dest") or option.lstrip("-").replace("-", "_"))
+            is_switch = keywords.get("action") == "store_true"
+            default = keywords.get("default", False if is_switch else None)
+            if default is not None:
+                self._options[name] = self.defaults[option] = default
         elif called.name == "parse_args":
             return Opaque("args", attributes=self._options)
         elif called.path.endswith(("getenv", "environ.get", "environ.setdefault")) and texts:
@@ -280,33 +283,37 @@ class Script(Expressions):
             return self.environ.attributes.get(texts[0], NotImplemented)
         return NotImplemented
 
+    def _instance(
+        self, node: ast.Call, kind: Opaque, arguments: list[Any], keywords: Any
+    ) -> Opaque:
+        """Return an object of a class that the script defines."""
+        made = self.opaque(node, attributes=dict(kind.attributes), keywords=keywords)
+        if isinstance(initialiser := made.attributes.get("__init__"), Function):
+            self.invoke(replace(initialiser, receiver=made), arguments, keywords)
+        return made
+
     def _library_call(
         self, node: ast.Call, called: Opaque, arguments: list[Any], keywords: Any
     ) -> Any:
         name, first = called.name, arguments[0] if arguments else None
-        if "__init__" in called.attributes or called.attributes.get("is_class"):
-            made = self.opaque(node, attributes=dict(called.attributes), keywords=keywords)
-            if isinstance(start := made.attributes.get("__init__"), Function):
-                self.invoke(Function(start.node, start.scope, made), arguments, keywords)
-            return made
-        for index, argument in enumerate(arguments if name in _RUNNERS else ()):
-            if isinstance(argument, Function):
-                return self.invoke(argument, arguments[index + 1 :], keywords)
+        if name in _RUNNERS:
+            for index, argument in enumerate(arguments):
+                if isinstance(argument, Function):
+                    return self.invoke(argument, arguments[index + 1 :], keywords)
         if called.owner is None and called.arguments:  # a method of a plain value
             if name == "append":
                 self.note_uncounted(first)
             return call_method(called.arguments[0], name, arguments, keywords, self.budget)
-        for known in (
-            self._setting(called, arguments, keywords),
-            call_function(name, arguments, keywords, self.budget),
-        ):
-            if known is not NotImplemented:
-                return known
+        known = self._setting(called, arguments, keywords)
+        if known is NotImplemented:
+            known = call_function(name, arguments, keywords, self.budget)
+        if known is not NotImplemented:
+            return known
         size = picture_size(called, arguments, keywords)
         if isinstance(first, str) and name == "save" and called.owner:
-            self._files[first] = called.owner.size
+            self._saved_sizes[first] = called.owner.size
         elif isinstance(first, str) and name in ("open", "Path"):
-            size = self._files.get(first)
+            size = self._saved_sizes.get(first)
         details = {"arguments": arguments, "keywords": keywords, "owner": called.owner or called}
         result = self.opaque(node, path=called.path, size=size, **details)
         self._listener(result)
@@ -321,9 +328,11 @@ class Script(Expressions):
             keywords |= {str(name): item for name, item in given.items()}
         if isinstance(called, Function):
             return self.invoke(called, arguments, keywords)
-        if isinstance(called, Opaque):
-            return self._library_call(node, called, arguments, keywords)
-        return NotImplemented
+        if not isinstance(called, Opaque):
+            return NotImplemented
+        if called.attributes.get("is_class"):
+            return self._instance(node, called, arguments, keywords)
+        return self._library_call(node, called, arguments, keywords)
 
     def _both_branches(self, node: ast.If, scope: Scope) -> None:
         """Follow both branches. A name that they leave with two values becomes unknown."""
@@ -373,8 +382,7 @@ class Script(Expressions):
                     old[:], new = new, old
                 self.assign(target, new, scope)
             case ast.Expr(value):
-                result = self.value(value, scope)
-                scope["_"] = result
+                scope["_"] = self.value(value, scope)  # it may be a request that is never sent
             case ast.FunctionDef() | ast.AsyncFunctionDef():
                 scope[node.name] = Function(node, scope)
                 self.budget.spend(len(self.functions))
@@ -400,7 +408,7 @@ class Script(Expressions):
             case ast.Try(body, _, other, final):
                 return self.run([*body, *other, *final], scope)
             case ast.Return(value):
-                result = value and self.value(value, scope)
+                result = self.value(value, scope) if value else None
                 earlier = scope.maps[0].get(_RESULT)  # from a branch that may have been taken
                 differs = earlier is not None and not isinstance(result, Opaque)
                 scope[_RESULT] = self.opaque(value) if differs and value else result

@@ -11,7 +11,7 @@ from mmlab.core.messages import say
 from mmlab.read.text import is_file, names_a_photo
 
 MEDIA = {"image": Image, "video": Video, "audio": Audio}
-_SOURCE_KEYS = ("url", "path", "size")
+SOURCE_KEYS = ("url", "path", "size")  # under which a part of any type may name its medium
 
 
 def real_path(path: str | os.PathLike[str]) -> Path:
@@ -53,18 +53,19 @@ class LocalFiles:
 
         def source(text: str, modality: str) -> Any:
             name = text.removeprefix("file://")
-            if self.refusal(name):
-                refused.append(name)
-                if is_sent or name != text:
-                    return MEDIA[modality](url=text)
-                return MEDIA[modality](name=os.path.basename(name))
-            return text if is_sent or name != text else self.find(name) or text
+            is_url = is_sent or name != text
+            if not self.refusal(name):
+                return text if is_url else self.find(name) or text
+            refused.append(name)
+            if is_url:
+                return MEDIA[modality](url=text)
+            return MEDIA[modality](name=os.path.basename(name))
 
         def walk(value: Any, modality: str | None) -> Any:
             if isinstance(value, Mapping):
-                own = modality_in(value.get("type"), *value) or modality
+                of_part = modality_in(value.get("type"), *value) or modality
                 return {
-                    key: walk(item, own if key in _SOURCE_KEYS else modality_in(key))
+                    key: walk(item, of_part if key in SOURCE_KEYS else modality_in(key))
                     for key, item in value.items()
                 }
             if isinstance(value, (list, tuple)):
@@ -73,6 +74,9 @@ class LocalFiles:
             return source(value, modality) if modality and _may_be_path(value) else value
 
         return walk(body, None), refused
+
+
+USERS_FILES = LocalFiles(is_trusted=True)
 
 
 def _may_be_path(value: Any) -> bool:
@@ -84,4 +88,5 @@ def _has_frames(video: Sequence[Any]) -> bool:
 
 
 def modality_in(*names: Any) -> str | None:
+    """Return the modality in the first name that has one, as "image_url" has."""
     return next((modality for name in names for modality in MEDIA if modality in str(name)), None)

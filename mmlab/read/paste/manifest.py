@@ -10,16 +10,8 @@ from mmlab.core.flags import all_specs
 from mmlab.core.gpus import find_gpu
 from mmlab.core.messages import say
 from mmlab.read.flags import Launch, is_flag
-from mmlab.read.paste.command import (
-    OFFICIAL_IMAGE,
-    Container,
-    config_launch,
-    container_launch,
-    flags_launch,
-    in_container,
-    is_vllm_image,
-    kserve_launch,
-)
+from mmlab.read.paste.command import config_launch, container_launch, flags_launch, kserve_launch
+from mmlab.read.paste.container import OFFICIAL_IMAGE, Container, in_container, is_vllm_image
 from mmlab.read.paste.shell import Shell
 from mmlab.read.text import parse_value
 from mmlab.read.unknown import unknown
@@ -53,6 +45,7 @@ def _text(value: Any) -> str:
 
 
 def _shell(spec: Mapping[Any, Any], outer: Shell) -> Shell:
+    """Return a shell with a container's variables."""
     shell = outer.child({}, inherits=False)
     variables = spec.get("env") or spec.get("environment")
     if isinstance(variables, Mapping):
@@ -105,8 +98,8 @@ def _container(spec: Mapping[Any, Any], around: _Surroundings, shell: Shell) -> 
     # A spec that shows none of its surroundings was probably cut down for the paste.
     if around.keys & {"services", "kind"} and "image" in spec and "ports" in spec:
         devices = _text({key: spec.get(key) for key in ("deploy", "resources")})
-        has_own_key = bool(spec.keys() & {"runtime", "gpus", "devices"})
-        container.has_gpu = has_own_key or bool(re.search(r"(?i)gpu|nvidia", devices))
+        has_gpu_key = bool(spec.keys() & {"runtime", "gpus", "devices"})
+        container.has_gpu = has_gpu_key or bool(re.search(r"(?i)gpu|nvidia", devices))
     if "services" in around.keys and isinstance(spec.get("ports"), list):
         container.ports, container.has_unknown_ports = {}, False
         for mapping in spec["ports"]:
@@ -205,9 +198,12 @@ def read_dockerfile(text: str) -> dict[str, Any]:
         elif keyword in ("ARG", "ENV"):
             words = _words(rest, shell)
             pairs = [word.split("=", 1) for word in words if "=" in word]
-            assigned = dict(pairs or ([words] if len(words) == 2 else []))
+            if not pairs and len(words) == 2:  # ENV NAME value
+                pairs = [words]
+            assigned = dict(pairs)
             shell.variables |= assigned
-            variables |= assigned if keyword == "ENV" else {}
+            if keyword == "ENV":
+                variables |= assigned
         elif keyword in ("ENTRYPOINT", "CMD"):
             value = parse_value(rest, keyword) if rest.startswith("[") else rest
             spec["entrypoint" if keyword == "ENTRYPOINT" else "command"] = value

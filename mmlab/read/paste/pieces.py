@@ -90,20 +90,22 @@ def line_end(text: str, start: int) -> int:
     return len(text) if end < 0 else end
 
 
-def paragraph_end(text: str, start: int) -> int:
+def _paragraph_end(text: str, start: int) -> int:
     end = text.find("\n\n", start)
     return len(text) if end < 0 else end
 
 
 def command_end(text: str, start: int) -> int:
-    if text[start] == "$" and (
-        here := _HERE_STRING.match(text, start, start + 2**20)
-    ):  # PowerShell's
-        return here.end()
-    depth, first_end = 0, line_end(text, start)
-    if '^"' in text[start:first_end]:  # in Chrome's form for cmd, only a caret goes on
+    """Return the end of the shell command that starts here, with its continued lines."""
+    if text[start] == "$":
+        here_string = _HERE_STRING.match(text, start, start + 2**20)  # PowerShell's
+        if here_string:
+            return here_string.end()
+    first_line = text[start : line_end(text, start)]
+    if '^"' in first_line:  # in Chrome's form for cmd, only a caret goes on
         last = re.compile(r"(?<![\^\n])\n").search(text, start)
         return last.start() if last else len(text)
+    depth = 0
     for match in STRETCH.finditer(text, start):
         depth += {"(": 1, ")": -1}.get(match[0], 0)
         if match[0] == "\n" and (depth <= 0 or text.startswith("\n", match.end())):
@@ -124,7 +126,7 @@ def value_end(text: str, start: int) -> int | None:
     return None
 
 
-def statement_end(text: str, start: int, indent: int) -> int | None:
+def _statement_end(text: str, start: int, indent: int) -> int | None:
     """Return the end of a statement and its block, or None if a bracket is never closed."""
     depth, has_block = 0, False
     for match in _TOKEN.finditer(text, start):
@@ -137,14 +139,14 @@ def statement_end(text: str, start: int, indent: int) -> int | None:
                 continue
             before = text[max(start, match.start() - 20) : match.start()].rstrip()
             has_block = has_block or before.endswith(":")
-            if match[0] == "\n" and not _goes_on(text, match.end(), indent, has_block):
+            if match[0] == "\n" and not (has_block and _block_goes_on(text, match.end(), indent)):
                 return match.start()
     return None if depth > 0 else len(text)
 
 
-def _goes_on(text: str, start: int, indent: int, has_block: bool) -> bool:
+def _block_goes_on(text: str, start: int, indent: int) -> bool:
     following = _NEXT_LINE.match(text, start, start + 4000)
-    return bool(has_block and following and (len(following[1]) > indent or following[2]))
+    return bool(following and (len(following[1]) > indent or following[2]))
 
 
 def is_sentence(line: str) -> bool:
@@ -166,18 +168,21 @@ class _Finder:
         if end is not None:
             return end
         self._tries -= 1
-        return (paragraph_end if self._tries >= 0 else line_end)(self.text, start)
+        return _paragraph_end(self.text, start) if self._tries >= 0 else line_end(self.text, start)
+
+    def _bracket_end(self, start: int) -> int:
+        return self._closed(value_end(self.text, start) if self._tries > 0 else None, start)
 
     def _value(self, start: int) -> tuple[Kind | None, int]:
         if _NOT_A_REQUEST.match(self.text, start):
             return None, line_end(self.text, start)
-        end = self._closed(value_end(self.text, start) if self._tries > 0 else None, start)
+        end = self._bracket_end(start)
         value = self.text[start:end]
         if re.search(r"""["']choices["']\s*:""", value[:2000]):
             return "reply", end
         if _REQUEST_KEY.search(value):
             return "request", end
-        return "manifest" if _MANIFEST_KEY.search(value) else None, end
+        return ("manifest" if _MANIFEST_KEY.search(value) else None), end
 
     def _fragment(self, start: int) -> tuple[Kind | None, int]:
         """Follow a body without its braces, key after key, for as long as commas join them."""
@@ -186,19 +191,16 @@ class _Finder:
         while match := member.match(self.text, end):
             end = match.end()
             if self.text.startswith(("[", "{"), end):
-                closing = value_end(self.text, end) if self._tries > 0 else None
-                end = self._closed(closing, end)
+                end = self._bracket_end(end)
             if self.text.startswith(",", end):
                 end += 1
-        return "request" if _REQUEST_KEY.search(self.text, start, end) else None, max(
-            end, start + 1
-        )
+        return ("request" if _REQUEST_KEY.search(self.text, start, end) else None), end
 
     def _script(self, start: int, indent: int) -> tuple[Kind | None, int]:
         line = line_end(self.text, start)
         if self.text.startswith("@", start):  # a decorator changes no request
-            return "script" if is_python(self.text[start + 1 : line]) else None, line
-        closing = statement_end(self.text, start, indent) if self._tries > 0 else None
+            return ("script" if is_python(self.text[start + 1 : line]) else None), line
+        closing = _statement_end(self.text, start, indent) if self._tries > 0 else None
         end = self._closed(closing, start)
         source = textwrap.dedent(self.text[start - indent : end])
         if is_python(source) or re.search(r"\.create\(|\bLLM\(|\.post\(|[\"']role[\"']", source):
@@ -211,13 +213,12 @@ class _Finder:
         end = line_end(self.text, start)
         line = self.text[start:end]
         is_setting = bool(match["variable"]) and not re.search(_PROGRAMS + r"|\\$", line[:2000])
-        if is_setting and (
-            start > self._environment_at or re.match(r"\w+=[^\s\"'$(]*,? +\S", line)
-        ):
+        has_more_words = re.match(r"\w+=[^\s\"'$(]*,? +\S", line)
+        if is_setting and (has_more_words or start > self._environment_at):  # printed, not typed
             return None, end
         if is_sentence(line) and not _HAS_FLAG.search(line) and not match["prompt"]:
             return None, end
-        return "flags" if match["flags"] else "shell", command_end(self.text, start)
+        return ("flags" if match["flags"] else "shell"), command_end(self.text, start)
 
     def _yaml(self, start: int, line_start: int) -> tuple[Kind | None, int]:
         if start >= self._no_yaml_before and (block := _YAML_BLOCK.match(self.text, line_start)):

@@ -74,6 +74,12 @@ _READ_ELSEWHERE = (
     r"|(?m:^(?:\[(?:Unit|Service|Install)\]|Description=.*)$)"  # of a systemd unit
 )
 _ANSWER_CHARS = 4000
+_LABELS = {
+    "model": "paste.label-model",
+    "vllm": "paste.label-vllm",
+    "transformers": "paste.label-transformers",
+    "gpu": "paste.label-gpu",
+}
 
 
 def own_words(prose: str) -> str:
@@ -83,7 +89,9 @@ def own_words(prose: str) -> str:
 
 def _says(words: str, pattern: str) -> bool:
     """Return whether the words match the pattern somewhere without denying it."""
-    for match in re.finditer(pattern, words, re.IGNORECASE) if words else ():
+    if not words:  # spares compiling the patterns
+        return False
+    for match in re.finditer(pattern, words, re.IGNORECASE):
         before = words[max(0, match.start() - 30) : match.start()]
         if not re.search(f"(?i){_DENIAL}$", before):
             return True
@@ -117,8 +125,10 @@ def may_matter(prose: str) -> bool:
     Only listed words are known to be harmless, so a complaint that nobody thought of counts.
     """
     words = own_words(prose)
-    if not words or complains(prose):
-        return bool(words)
+    if not words:
+        return False
+    if complains(prose):
+        return True
     words = re.sub(rf"(?i){_DENIAL}(?:{_COMPLAINT})\w*", " ", words)
     for pattern in (_READ_ELSEWHERE, _VLLM, _TRANSFORMERS, _MODEL, _MODEL_IN_WORDS):
         words = re.sub(pattern, " ", words)
@@ -147,15 +157,17 @@ def leads_to_answer(prose: str) -> bool:
 
 def image_size_in(prose: str) -> tuple[int, int] | None:
     """Return the one image size that is named. Of two, one is usually the control."""
-    sizes = {
-        (int(size[1]), int(size[2]))
-        for size in (re.finditer(_SIZE, prose) if prose else ())
-        if re.search(_ABOUT_AN_IMAGE, prose[max(0, size.start() - 30) : size.end() + 15])
-    }
+    if not prose:
+        return None
+    sizes = set()
+    for size in re.finditer(_SIZE, prose):
+        if re.search(_ABOUT_AN_IMAGE, prose[max(0, size.start() - 30) : size.end() + 15]):
+            sizes.add((int(size[1]), int(size[2])))
     return sizes.pop() if len(sizes) == 1 else None
 
 
 def _models(text: str) -> list[str]:
+    """Return the models in the order in which they are named, without those within a longer one."""
     named = [hub_id or linked for hub_id, linked in re.findall(_MODEL, text)]
     if not named:
         in_words = re.findall(_MODEL_IN_WORDS, text)
@@ -185,21 +197,14 @@ def named_in(prose: str) -> dict[str, list[str]]:
 
 def fill_from_prose(deployment: Deployment, prose: str) -> tuple[Deployment, list[str]]:
     """Fill in what nothing else has told, and say so. Of two versions, neither is taken."""
-    labels = {
-        "model": say("paste.label-model"),
-        "vllm": say("paste.label-vllm"),
-        "transformers": say("paste.label-transformers"),
-        "gpu": say("paste.label-gpu"),
-    }
     taken, notes = {}, []
     for name, values in named_in(prose).items():
         if getattr(deployment, name):
             continue
+        what = say(_LABELS[name])
         if len(values) == 1 or name == "model":
             taken[name] = values[0]
-            notes.append(say("paste.taken-from-prose", what=labels[name], value=values[0]))
+            notes.append(say("paste.taken-from-prose", what=what, value=values[0]))
         else:
-            notes.append(
-                say("paste.several-named", what=labels[name], values=join(values[:5], ", "))
-            )
+            notes.append(say("paste.several-named", what=what, values=join(values[:5], ", ")))
     return deployment.changed(**taken), list(notes)

@@ -125,17 +125,15 @@ class Budget:
             return {str(key): self.plain(item, depth + 1) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
             return [self.plain(item, depth + 1) for item in value]
-        if isinstance(value, Opaque) and value.path.startswith("torch."):  # a dtype
-            return value.name
-        if isinstance(value, (Opaque, Function)):
-            return str(value) if isinstance(value, Opaque) else unknown("a function")
-        return value
+        if isinstance(value, Opaque):
+            return value.name if value.path.startswith("torch.") else str(value)  # a dtype's name
+        return unknown("a function") if isinstance(value, Function) else value
 
     def text(self, value: Any) -> str:
         return str(self.plain(value))
 
 
-def as_size(value: Any) -> Size | None:
+def _as_size(value: Any) -> Size | None:
     if isinstance(value, (list, tuple)) and len(value) == 2:
         width, height = value
         if type(width) is int and type(height) is int:
@@ -208,6 +206,7 @@ def call_method(owner: Any, name: str, arguments: list[Any], keywords: Any, budg
 
 
 def call_function(name: str, arguments: list[Any], keywords: dict[str, Any], budget: Budget) -> Any:
+    """Return the result of a built-in or of a library's function that has no side effect."""
     first = arguments[0] if arguments else None
     with contextlib.suppress(*_NOT_KNOWN):
         if name in _PASS_THROUGH and arguments:
@@ -237,14 +236,15 @@ def picture_size(called: Opaque, arguments: list[Any], keywords: dict[str, Any])
     """Return the size of the picture that a call makes, or passes on in another form."""
     name, owner, given = called.name, called.owner, [*arguments, *keywords.values()]
     if name in ("new", "resize", "effect_noise"):
-        return next(filter(None, map(as_size, given)), None)
+        return next(filter(None, map(_as_size, given)), None)
     if name in _ARRAYS:  # NumPy counts rows first
         shapes = [item for item in (*given, arguments) if isinstance(item, (tuple, list))]
-        return next((as_size(s[1::-1]) for s in shapes if len(s) == 3 and s[2] in (3, 4)), None)
+        return next((_as_size(s[1::-1]) for s in shapes if len(s) == 3 and s[2] in (3, 4)), None)
     if owner and name == "save" and arguments and isinstance(arguments[0], Opaque):
         arguments[0].size = owner.size
     elif owner and name == "thumbnail":
         owner.size = None
     elif _ENCODERS.search(name):
-        return next((e.size for e in (owner, *given) if isinstance(e, Opaque) and e.size), None)
+        sizes = (value.size for value in (owner, *given) if isinstance(value, Opaque))
+        return next(filter(None, sizes), None)
     return None

@@ -1,5 +1,6 @@
 """Reads the requests that a Python script sends, and the engines that it starts."""
 
+import ast
 import builtins
 import re
 from dataclasses import dataclass, field, replace
@@ -37,6 +38,7 @@ _HTTP_KEYWORDS = {
 _HTTP_CALLS = ("post", "request", "Request", "urlopen", "stream")
 _PROCESS_CALLS = ("run", "Popen", "call", "check_call", "check_output", "system")
 _OTHER_LLM_CALLS = ("embed", "encode", "classify", "score", "reward", "beam_search")
+_TEMPLATE_KEYWORDS = {"conversation", "messages", "tokenize", "add_generation_prompt"}
 _BODY_KEYS = {"messages", "prompt", "prompt_token_ids"}
 _CHAT_OPTIONS = (*PROMPT_OPTIONS, "chat_template", "continue_final_message")
 _ONLY_READS = re.compile(r"print|display|copy|dumps?$|process_\w+_info|tqdm|apply_chat_template")
@@ -52,6 +54,7 @@ class ScriptContents:
 
 
 def _argument(call: Opaque, *names: str, position: int = 0) -> Any:
+    """Return the argument that has one of these names, or else stands at this position."""
     positional = call.arguments[position] if len(call.arguments) > position else None
     return next((call.keywords[name] for name in names if name in call.keywords), positional)
 
@@ -67,8 +70,22 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and "role" in value
 
 
+def _image_parts(messages: Any) -> list[dict[str, Any]]:
+    if not isinstance(messages, list):
+        return []
+    contents = [message.get("content") for message in messages if _is_message(message)]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return [part for part in parts if isinstance(part, dict) and "image" in str(part.get("type"))]
+
+
 def _is_template(value: Any) -> bool:
     return isinstance(value, Opaque) and value.name == "apply_chat_template"
+
+
+def _is_other_api(call: Opaque) -> bool:
+    if call.name in _OTHER_LLM_CALLS:
+        return call.owner is not None and call.owner.name == "LLM"
+    return call.path.endswith(("responses.create", "embeddings.create", "transcriptions.create"))
 
 
 def _only_reads(call: Opaque) -> bool:
@@ -127,10 +144,8 @@ class _Listener:
         # EngineArgs that are only handed on to LLM(...) start nothing of their own.
         launches = self._contents.launches
         earlier = [old for old in launches if old.deployment.offline or old.launcher != "LLM"]
-        launches[:] = [
-            *earlier[: limits.CASES_A_PASTE],
-            launch.with_settings(offline=call.name == "LLM"),
-        ]
+        launch = launch.with_settings(offline=call.name == "LLM")
+        self._contents.launches = [*earlier[: limits.CASES_A_PASTE], launch]
 
     def _process(self, call: Opaque) -> None:
         command = self._plain(_argument(call, "args"))
@@ -155,9 +170,8 @@ class _Listener:
         sent = http_call(body, url + path, "POST", headers, JSON_TYPE)
         if client and not base_url and "**" not in settings:
             message, fix = say("paste.no-base-url"), say("paste.no-base-url-fix")
-            return replace(
-                sent, findings=(finding("server-unreachable", message, "warning", fix=fix),)
-            )
+            warning = finding("server-unreachable", message, "warning", fix=fix)
+            return replace(sent, findings=(warning,))
         return sent
 
     def _completion(self, call: Opaque) -> None:
@@ -166,10 +180,8 @@ class _Listener:
             body["stream"] = True
         if client := _made_by(call, *_SDK_CLIENTS):
             self._note_keywords(client, _TRANSPORT)
-        is_openai = ".completions." in call.path
-        self._add(
-            self._sdk_call(body, call), sdk_keywords=tuple(call.keywords) if is_openai else ()
-        )
+        sdk_keywords = tuple(call.keywords) if ".completions." in call.path else ()  # not LiteLLM
+        self._add(self._sdk_call(body, call), sdk_keywords=sdk_keywords)
 
     def _langchain(self, call: Opaque, client: Opaque) -> None:
         given = _argument(call, "input")
@@ -208,7 +220,7 @@ class _Listener:
         names_method = call.name in ("request", "stream")
         default = "GET" if call.name == "get" else "POST"
         method = _argument(call, "method") if names_method else call.keywords.get("method", default)
-        url = self._plain(_argument(call, "url", position=int(names_method)))
+        url = self._plain(_argument(call, "url", position=1 if names_method else 0))
         if isinstance(url, str) and url.startswith("/"):  # the client has a base URL
             url = unknown("base_url") + url
         headers = self._plain(_argument(call, "headers", position=2) or {})
@@ -252,21 +264,14 @@ class _Listener:
         template = body.pop(key)
         if key == "prompt_token_ids" and "Processor" in template.path:
             self._contents.unread.append(say("paste.expanded-ids"))
-        self._note_keywords(
-            template, {"conversation", "messages", "tokenize", "add_generation_prompt"}
-        )
+        self._note_keywords(template, _TEMPLATE_KEYWORDS)
         messages = self._plain(_argument(template, "conversation", "messages"))
         data = self._plain(body.pop("multi_modal_data", None))
-        images = data.get("image") if isinstance(data, dict) else None
-        contents = (
-            [m.get("content") for m in messages if _is_message(m)]
-            if isinstance(messages, list)
-            else []
-        )
-        parts = [part for content in contents if isinstance(content, list) for part in content]
-        slots = [p for p in parts if isinstance(p, dict) and "image" in str(p.get("type"))]
-        listed = images if isinstance(images, list) else [images] * bool(images)
-        if listed and (not slots or (isinstance(images, list) and len(listed) != len(slots))):
+        images: Any = data.get("image") if isinstance(data, dict) else None
+        slots = _image_parts(messages)
+        is_counted = isinstance(images, list)  # an unknown value may stand for several
+        listed = images if is_counted else list(filter(None, [images]))
+        if images and (not slots or (is_counted and len(listed) != len(slots))):
             note = say("paste.images-without-parts", parts=len(slots), images=len(listed))
             self._contents.unread.append(note)
         for slot, image in zip(slots, listed, strict=False):
@@ -305,9 +310,7 @@ class _Listener:
             self._http(call)
         elif call.name in _PROCESS_CALLS and call.path.startswith(("subprocess", "os.")):
             self._process(call)
-        elif call.path.endswith(
-            ("responses.create", "embeddings.create", "transcriptions.create")
-        ) or (call.name in _OTHER_LLM_CALLS and call.owner and call.owner.name == "LLM"):
+        elif _is_other_api(call):
             name = ".".join(call.path.split(".")[-2:])
             self._contents.unread.append(say("paste.other-api", name=name))
         elif not _only_reads(call):
@@ -327,13 +330,15 @@ class _Listener:
         for value in values:
             if isinstance(value, dict) and value.keys() & _BODY_KEYS:
                 self._add(Call(value))
-        for value in values if not self._contents.calls else ():
+        if self._contents.calls:
+            return
+        for value in values:
             if isinstance(value, (list, tuple)) and value and _is_message(value[0]):
                 model = self._script.top.get("model")
                 named = {"model": model} if isinstance(model, str) else {}
                 self._add(Call({"messages": value} | named))
 
-    def follow(self, statements: Any) -> ScriptContents:
+    def follow(self, statements: list[ast.stmt]) -> ScriptContents:
         script, contents = self._script, self._contents
         script.run(statements, script.top)
         # What nothing here calls is called from elsewhere: outermost first, as they come last.

@@ -134,16 +134,18 @@ class Shell:
 
     def _interpolated(self, node: Node, depth: int, escapes: str) -> str:
         """Return the text of a double-quoted string or a here-document."""
-        source, texts, start = node.text or b"", [], 0
-        marks = [c for c in node.children if c.type in (*_EXPANSIONS, "command_substitution")]
-        for mark in (*marks, None):
-            end = mark.start_byte - node.start_byte if mark else len(source)
-            plain = source[start:end].decode(errors="replace").replace("\\\n", "")
-            texts.append(re.sub(rf"\\([{escapes}])", r"\1", plain))
-            if mark:
-                texts.append(self._value(mark, depth + 1))
-                start = mark.end_byte - node.start_byte
-        return "".join(texts)
+        source, text, start = node.text or b"", "", 0
+
+        def plain(stretch: bytes) -> str:
+            joined = stretch.decode(errors="replace").replace("\\\n", "")
+            return re.sub(rf"\\([{escapes}])", r"\1", joined)
+
+        for child in node.children:
+            if child.type in (*_EXPANSIONS, "command_substitution"):
+                text += plain(source[start : child.start_byte - node.start_byte])
+                text += self._value(child, depth + 1)
+                start = child.end_byte - node.start_byte
+        return text + plain(source[start:])
 
     def _value(self, node: Node, depth: int) -> str:
         text = _text(node)
@@ -190,7 +192,7 @@ class Shell:
             self._spend(len(self._arrays[name]))
             return name, " ".join(self._arrays[name])
         text = self._value(value, depth) if value else ""
-        return name, self.variables.get(name, "") + text if adds else text
+        return name, (self.variables.get(name, "") + text if adds else text)
 
     def _output(self, command: Command) -> str | None:
         """Return what `echo` or `cat` would print."""
@@ -202,15 +204,20 @@ class Shell:
         return None
 
     def _command(self, node: Node, stdin: str | None, depth: int) -> Command:
-        own = [child for child in node.children if child.type == "variable_assignment"]
-        rest = [c for c in node.children if c not in own and not c.type.endswith("_redirect")]
+        assignments = [child for child in node.children if child.type == "variable_assignment"]
+        words = [
+            child
+            for child in node.children
+            if child not in assignments and not child.type.endswith("_redirect")
+        ]
         for child in node.children:
             if child.type == "herestring_redirect" and child.named_children:
                 stdin = self._value(child.named_children[-1], depth)
-        variables = dict(self._assignment(child, depth) for child in own)
-        return Command(self._words(rest, depth), variables, stdin)
+        variables = dict(self._assignment(child, depth) for child in assignments)
+        return Command(self._words(words, depth), variables, stdin)
 
     def _redirected(self, node: Node, stdin: str | None, depth: int) -> Iterator[Command]:
+        """Yield the commands of a statement with a here-document, or one that writes a file."""
         target = None
         redirects = node.children_by_field_name("redirect")
         children = [child for redirect in redirects for child in redirect.children]
@@ -239,12 +246,13 @@ class Shell:
                 yield from self._commands(piped, depth + 1, stdin)
 
     def _commands(self, root: Node, depth: int, stdin: str | None = None) -> Iterator[Command]:
+        """Yield the commands under a node. A variable that a branch changes becomes unknown."""
         waiting = [(root, False)] if depth < limits.NESTING else []
         while waiting:
-            node, is_unsure = waiting.pop()
+            node, is_in_branch = waiting.pop()
             if node.type == "variable_assignment":
                 name, value = self._assignment(node, depth)
-                differs = is_unsure and self.variables.get(name, value) != value
+                differs = is_in_branch and self.variables.get(name, value) != value
                 self.variables[name] = unknown(f"${name}") if differs else value
             elif node.type == "unset_command":
                 for name in map(_text, node.named_children):
@@ -257,8 +265,8 @@ class Shell:
                 stdin = self._output(command) if is_piped else None
                 yield command
             else:
-                is_unsure = is_unsure or node.type in _BRANCHES
-                waiting += [(child, is_unsure) for child in reversed(node.children)]
+                is_in_branch = is_in_branch or node.type in _BRANCHES
+                waiting += [(child, is_in_branch) for child in reversed(node.children)]
 
     def run(self, script: str) -> Iterator[Command]:
         """Yield each command in order, while `variables` holds their values at that point."""

@@ -110,8 +110,9 @@ def _inline_commands(text: str) -> Iterator[Piece]:
 
 
 def _inline_request(text: str) -> Iterator[Piece]:
+    """Yield a request within a sentence, unless it may be the body of a curl command there."""
     opening = _INLINE_REQUEST.search(text)
-    if opening and (end := value_end(text, opening.start())):
+    if opening and "curl " not in text and (end := value_end(text, opening.start())):
         yield Piece("request", text[opening.start() : end])
 
 
@@ -155,9 +156,8 @@ def _sort_rest(text: str, is_code: bool) -> Iterator[Piece]:
             yield from _words_in_log(head)
     else:
         yield from _inline_commands(text)
-        if not is_code and "curl " not in text:
-            yield from _inline_request(text)
         if not is_code:
+            yield from _inline_request(text)
             yield from map(_as_error, quoted_errors(head))
         yield Piece("prose" if not is_code or _INLINE_COMMAND.search(text) else "other", text)
 
@@ -176,21 +176,28 @@ def _is_start(piece: Piece) -> bool:
     return piece.kind == "shell" and bool(re.search(r"vllm +serve|-m +vllm\.", piece.text))
 
 
-def _sort_block(block: _Block) -> list[Piece]:
-    text = block.text
+def _without_prompts(text: str) -> str:
+    """Return a block without Python's >>>, or the # of root's shell before its one command."""
     if re.match(r"\s*>>> ", text):
         typed = re.findall(r"(?m)^(?:>>>|\.\.\.) ?(.*)", text)
         text = "\n".join([*typed, re.sub(r"(?m)^(?:>>>|\.\.\.).*", "", text)])
-    if re.match(r"\s*# (?:vllm serve|curl|docker run) ", text) and text.count("\n#") == 0:
+    if re.match(r"\s*# (?:vllm serve|curl|docker run) ", text) and "\n#" not in text:
         commands = re.findall(r"(?m)^\W*(?:vllm serve|curl|docker run) ", text)
-        text = text.replace("# ", "", 1) if len(commands) == 1 else text  # root's prompt
+        if len(commands) == 1:
+            return text.replace("# ", "", 1)
+    return text
+
+
+def _sort_block(block: _Block) -> list[Piece]:
+    text = _without_prompts(block.text)
     if _is_whole_script(text):
         return _script_pieces(text)
     pieces: list[Piece] = []
     starts: list[Piece] = []
     for piece in find_pieces(text):
         pieces += _sort_rest(piece.text, block.is_code) if piece.kind == "other" else [piece]
-        starts += [piece] if _is_start(piece) else []
+        if _is_start(piece):
+            starts.append(piece)
     if len(starts) > 1 and any(piece.kind == "log" for piece in pieces):
         # In a terminal's history the last command counts. The log's reader sees where it begins.
         kept = [p for p in pieces if p is starts[-1] or not (_is_start(p) or p.kind == "log")]
@@ -213,11 +220,11 @@ def sort_text(text: str) -> list[Piece]:
         pieces.append(Piece("prose", title[1] or title[2]))
     is_notebook = re.match(r'\s*\{\s*"(?:cells|nbformat|metadata)"', text) and '"cell_type"' in text
     for block in _notebook_blocks(text) if is_notebook else _markdown_blocks(text):
-        own = [piece for piece in _sort_block(block) if piece.text.strip(" \t\n>")]
-        is_unsorted = [piece.kind for piece in own] == ["other"]
+        added = [piece for piece in _sort_block(block) if piece.text.strip(" \t\n>")]
+        is_unsorted = [piece.kind for piece in added] == ["other"]
         if pieces and is_unsorted and leads_to_error(pieces[-1].text):
-            own = [_as_error(block.text)]
-        pieces += own
+            added = [_as_error(block.text)]
+        pieces += added
         if len(pieces) >= limits.PARTS_A_PASTE:
             raise MmlabError(say("paste.too-many-parts", most=limits.PARTS_A_PASTE))
     return pieces
