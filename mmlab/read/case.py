@@ -44,9 +44,7 @@ from mmlab.read.unknown import map_text, shown
 
 _NO_LAUNCH = Launch(Deployment(""))
 _NO_CALL = Call(None)
-_STARTS_VLLM = re.compile(
-    r"(?m)^\W*(?:\w+=\S+ )*(?:vllm serve|python\S* -m vllm|docker run|from vllm)"
-)
+_STARTS_VLLM = r"(?m)^\W*(?:\w+=\S+ )*(?:vllm serve|python\S* -m vllm|docker run|from vllm)"
 _QUESTION = "What is this?"  # for media that come without a request
 
 
@@ -90,7 +88,7 @@ def _read_source(source: Any, allow_prompt: bool, secrets: Secrets) -> Contents:
     if not is_paste(source):
         return Contents(shell, calls=[Call(source)])
     if allow_prompt and is_raw_prompt(source):
-        if _STARTS_VLLM.search(source) and (contents := read_paste(source, secrets)).calls:
+        if re.search(_STARTS_VLLM, source) and (contents := read_paste(source, secrets)).calls:
             return contents
         return Contents(shell, calls=[Call({"prompt": source})])
     contents = read_paste(source, secrets)

@@ -21,9 +21,9 @@ from mmlab.read.unknown import UNKNOWN, as_template, is_unknown, shown, unknowns
 _OBJECTS = ("mm_processor_kwargs", "limit_mm_per_prompt", "hf_overrides", "media_io_kwargs")
 _MODELLED = (*COUNTS, *_OBJECTS, "dtype", "chat_template_content_format")
 _MOST_WORDS = 1_000
-_ADAPTER_NAME = re.compile(r"""^([^={]+)=|["']name["']: *["']([^"']+)""")
+_ADAPTER_NAME = r"""^([^={]+)=|["']name["']: *["']([^"']+)"""
 # These may have a value that the paste does not hold, and the verdict still stands.
-_MAY_BE_UNKNOWN = re.compile(
+_MAY_BE_UNKNOWN = (
     r"host|port|uds|ssl_|root_path|download_dir|seed|served_model_name|uvicorn|.*log_|master_"
     r"|node_rank|allowed_(?:origins|headers|methods)|revision|data_parallel_(?:address|rpc_port)"
 )
@@ -234,7 +234,7 @@ def _read_settings(model: str, settings: Mapping[str, Any], flags: Sequence[Flag
             read[name] = value
         elif names := unknowns_in(value):
             printed[name] = _printed_words(name, value, flags)
-            if not is_secret_name(name) and not _MAY_BE_UNKNOWN.match(name):
+            if not is_secret_name(name) and not re.match(_MAY_BE_UNKNOWN, name):
                 unknown[name] = names[0]
         else:
             try:
@@ -293,7 +293,9 @@ def served_names(deployment: Deployment) -> tuple[str, ...]:
     """Return the names by which a request may call the model, or none if one is not known."""
     flags = deployment.other_flags
     names = _as_list(flags.get("served_model_name") or deployment.model)
-    adapters = [_ADAPTER_NAME.search(adapter) for adapter in _as_list(flags.get("lora_modules"))]
+    adapters = [
+        re.search(_ADAPTER_NAME, adapter) for adapter in _as_list(flags.get("lora_modules"))
+    ]
     has_unknown_names = (
         deployment.typed_flags.keys() & {"served_model_name", "lora_modules", "config", ""}
         or "config" in flags

@@ -21,13 +21,13 @@ from mmlab.read.paste.shell import Shell
 from mmlab.read.text import check_nesting, is_file, is_path, read_text, unfence
 from mmlab.read.unknown import map_text, shown
 
-_LITERAL = re.compile(r"(?:\w+\s*=\s*)?[\[{(]")
+_LITERAL = r"(?:\w+\s*=\s*)?[\[{(]"
 # A prompt may begin with a bracket too, as in "[INST]"; a request then goes on to a quoted key.
-_REQUEST = re.compile(
+_REQUEST = (
     r"""\A(?:(?:#|//)[^\n]*\n\s*)*+(?:(?:\w+\s*=\s*)?[\[(\s]*+\{\s*(?:["'“‘]|//|\w+:)"""
     r"""|(?:[$!>%] ?)?curl(?:\.exe)?\s+(?:-|\\|['"$]|\S*[./:]|\S+\s+-))|completions\.create\("""
 )
-_MODEL_OR_FLAGS = re.compile(r"(?:serve +)?(?!vllm\b|lm|python|docker)[\w.~/-]+(?:\s*\Z|[\s\\]+-)")
+_MODEL_OR_FLAGS = r"(?:serve +)?(?!vllm\b|lm|python|docker)[\w.~/-]+(?:\s*\Z|[\s\\]+-)"
 
 
 @contextmanager
@@ -49,7 +49,9 @@ def is_paste(source: Any) -> bool:
 
 def is_raw_prompt(source: Any) -> bool:
     """Return whether a source is text that does not look like a request or a client."""
-    return isinstance(source, str) and not is_path(source) and not _REQUEST.search(unfence(source))
+    return (
+        isinstance(source, str) and not is_path(source) and not re.search(_REQUEST, unfence(source))
+    )
 
 
 def _pastes_of(source: Any) -> list[Paste]:
@@ -72,7 +74,7 @@ def _pastes_of(source: Any) -> list[Paste]:
 def _contents_of(pastes: list[Paste], secrets: Secrets) -> Contents:
     contents, first = Contents(Shell(secrets)), pastes[0]
     contents.add(pastes)
-    if contents.is_empty and not contents.errors and _LITERAL.match(unfence(first.text)):
+    if contents.is_empty and not contents.errors and re.match(_LITERAL, unfence(first.text)):
         contents = Contents(Shell(secrets, first.local))
         contents.add_request(first.text)  # token ids, or a value whose reader can say what it lacks
     return contents
@@ -126,7 +128,7 @@ def pasted_value(source: Any) -> Any:
 def _read_serve_text(paste: Paste, secrets: Secrets) -> Contents:
     """Read text in which flags, a model's name or a bare config may also stand alone."""
     text, contents = unfence(paste.text), Contents(Shell(secrets, paste.local))
-    if _MODEL_OR_FLAGS.match(text):
+    if re.match(_MODEL_OR_FLAGS, text):
         secrets.learn(text)
         contents.add_flags(text.removeprefix("serve "))
         contents.join_config()

@@ -21,8 +21,8 @@ from mmlab.core.messages import say
 from mmlab.core.storage import remember_input
 
 IMAGE_ENDING = r"(?i:\.(?:jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|jxl|mpo|p[bgp]m))"
-_PHOTO = re.compile(rf"\s*\S{{1,500}}{IMAGE_ENDING}\s*")
-_TEXT_FILE = re.compile(
+_PHOTO = rf"\s*\S{{1,500}}{IMAGE_ENDING}\s*"
+_TEXT_FILE = (
     r"(?i)(?!.{500})(?:[\w.:~-]* ?[\w.-]*[/\\][\w ./\\-]*|[^\s'\"]+)"
     r"\.(?:json[l5]?|txt|sh|py|curl|ya?ml|md|log|out|err|gz|ps1|bat|ipynb)"
 )
@@ -34,21 +34,19 @@ def is_file(source: object) -> bool:
 
 def is_path(source: str | os.PathLike[str]) -> bool:
     """Return whether an argument that takes text or a file was given a file, even a missing one."""
-    return not isinstance(source, str) or is_file(source) or bool(_TEXT_FILE.fullmatch(source))
+    return not isinstance(source, str) or is_file(source) or bool(re.fullmatch(_TEXT_FILE, source))
 
 
 def names_a_photo(text: str) -> bool:
-    return bool(_PHOTO.fullmatch(text))
+    return bool(re.fullmatch(_PHOTO, text))
 
 
-_FENCE = re.compile(r"\A(?:`{3,}+|~{3,}+)[^\n]*+\n(.*)\n[ \t]*+(?:`{3,}+|~{3,}+)\Z", re.DOTALL)
+_FENCE = r"(?s)\A(?:`{3,}+|~{3,}+)[^\n]*+\n(.*)\n[ \t]*+(?:`{3,}+|~{3,}+)\Z"
 _STRAIGHT = str.maketrans({"“": '"', "”": '"', "„": '"', "‘": "'", "’": "'", "\xa0": " "})
-_STRING = re.compile(
-    r'''(?P<kept> """.*?""" | \'\'\'.*?\'\'\' | '(?:[^'\\\n]++|\\.)*+')
-      | (?P<straight> "(?:[^"\\]++|\\.)*+"?) | [“„][^”"]*+[”"]? | ‘[^’\n]*+’? | \xa0''',
-    re.VERBOSE | re.DOTALL,
-)
-_ESCAPE = re.compile(r"""\\(?:["'\\/bfnrtuvx\n]|U(?P<code>000[\da-fA-F]{5})|(?P<stray>))""")
+_STRING = r'''(?sx)
+        (?P<kept> """.*?""" | \'\'\'.*?\'\'\' | '(?:[^'\\\n]++|\\.)*+')
+      | (?P<straight> "(?:[^"\\]++|\\.)*+"?) | [“„][^”"]*+[”"]? | ‘[^’\n]*+’? | \xa0'''
+_ESCAPE = r"""\\(?:["'\\/bfnrtuvx\n]|U(?P<code>000[\da-fA-F]{5})|(?P<stray>))"""
 _NOT_PYTHON = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
@@ -60,7 +58,7 @@ def straighten(text: str) -> str:
 def unfence(text: str) -> str:
     """Return the text without a byte-order mark, outer white space or a Markdown fence."""
     text = text.lstrip("\ufeff").replace("\r\n", "\n").strip()
-    fenced = _FENCE.match(text)
+    fenced = re.match(_FENCE, text)
     return fenced[1].strip() if fenced else text
 
 
@@ -200,9 +198,9 @@ def parse_value(text: str, what: str) -> Any:
     """Return the value of JSON5 or of a Python literal. `what` names the text in an error."""
     text = unfence(text)
     if "\n" in text or not text.isascii():
-        text = _STRING.sub(_plain_string, text)
+        text = re.sub(_STRING, _plain_string, text)
     try:
-        return pyjson5.decode(_ESCAPE.sub(_json_escape, text), maxdepth=limits.NESTING)
+        return pyjson5.decode(re.sub(_ESCAPE, _json_escape, text), maxdepth=limits.NESTING)
     except pyjson5.Json5NestingTooDeep:
         raise _too_deep() from None
     except pyjson5.Json5DecoderException:

@@ -24,10 +24,10 @@ _DEPENDANTS = {
     "add_generation_prompt": "continue_final_message",
 }
 _MAY_BE_UNKNOWN = ("model", "user", "seed", "stream", "request_id")
-_SIZE = re.compile(r"\d+x\d+")
-_IMAGE_PATH = re.compile(rf"[^:<>{{}}]{{1,300}}{IMAGE_ENDING}")
-_CLIP_PATH = re.compile(r"[^:<>{}]{1,300}\.[A-Za-z]\w{1,3}")
-_BASE64 = re.compile(r"(data:[\w/.+-]{0,40};base64,)?(?!.*xxxx)([A-Za-z\d+/=]{64,})")
+_SIZE = r"\d+x\d+"
+_IMAGE_PATH = rf"[^:<>{{}}]{{1,300}}{IMAGE_ENDING}"
+_CLIP_PATH = r"[^:<>{}]{1,300}\.[A-Za-z]\w{1,3}"
+_BASE64 = r"(data:[\w/.+-]{0,40};base64,)?(?!.*xxxx)([A-Za-z\d+/=]{64,})"
 _SHORTENED = 2_000  # less base64 than this, with a picture's first bytes, was cut for the paste
 
 
@@ -86,9 +86,9 @@ class Call:
 
 def _refused_url(source: str) -> str:
     """Return the start of what vLLM cannot open either, or "" for a stand-in for an image."""
-    if _IMAGE_PATH.fullmatch(source):
+    if re.fullmatch(_IMAGE_PATH, source):
         return source
-    if not (encoded := _BASE64.fullmatch(source)):
+    if not (encoded := re.fullmatch(_BASE64, source)):
         return ""
     is_shortened = len(source) < _SHORTENED and encoded[2].startswith(("/9j/", "iVBOR", "UklGR"))
     if encoded[1]:
@@ -138,15 +138,15 @@ class Body:
                 return {**source, "url": self._medium(source["url"], modality)}
             return MEDIA[modality]() if unknowns_in(source) else source
         if names := unknowns_in(source):
-            if modality == "image" and _SIZE.fullmatch(names[-1]):
+            if modality == "image" and re.fullmatch(_SIZE, names[-1]):
                 return names[-1]  # a picture that the script draws or resizes
             is_url = isinstance(source, str) and re.match(r"(?:https?|file)://", source)
             return MEDIA[modality](url=shown(source) if is_url else "")
         if not self._forgives_images or not isinstance(source, str):
             return source
         path = _IMAGE_PATH if modality == "image" else _CLIP_PATH
-        if self._call.client.route == "http" and path.fullmatch(source):  # even if the file is here
-            return MEDIA[modality](url=source)
+        if self._call.client.route == "http" and re.fullmatch(path, source):
+            return MEDIA[modality](url=source)  # only the path is sent, even if the file is here
         return self._image(source) if modality == "image" else source
 
     def _image(self, source: str) -> Image:
@@ -161,7 +161,9 @@ class Body:
     def _part(self, part: Any) -> Any:
         if not isinstance(part, Mapping):
             return self._text(part)
-        is_short_form = _SIZE.fullmatch(str(part.get(str(part.get("type"))))[:40])  # mmlab's own
+        is_short_form = re.fullmatch(
+            _SIZE, str(part.get(str(part.get("type"))))[:40]
+        )  # mmlab's own
         if self._call.client.route in ("http", "LLM.chat") and not is_short_form:
             self.sent_part_types.append(_sent_type(part))
         read = {}

@@ -8,6 +8,7 @@ from typing import Any
 
 from mmlab.core.case import Client
 from mmlab.core.errors import MmlabError
+from mmlab.core.facts import read_facts
 from mmlab.core.messages import join, say
 from mmlab.core.secrets import HIDDEN, is_secret_name
 from mmlab.read.paste.body import Call, InvalidRequest
@@ -19,47 +20,13 @@ from mmlab.read.unknown import UNKNOWN, is_unknown, shown, unknowns_in
 CLIENTS = r"(?i:curl(?:\.exe)?|wget|Invoke-RestMethod|Invoke-WebRequest|irm|iwr)"
 JSON_TYPE = "application/json"
 FORM_TYPE = "application/x-www-form-urlencoded"
-# Each program's options by their role. A "switch" takes no value. Neither it nor an "ignored" one
-# changes what the server gets.
-_OPTIONS = {
-    "curl": {
-        "data": "-d --data --data-ascii",
-        "raw": "--data-raw --data-binary",
-        "json": "--json",
-        "header": "-H --header",
-        "method": "-X --request",
-        "url": "--url",
-        "user": "-u --user",
-        "bearer": "--oauth2-bearer",
-        "ignored": "-o --output -w --write-out -m --max-time --connect-timeout --retry -A "
-        "--retry-delay --user-agent -e --referer --cacert --noproxy -D --dump-header -b --cookie",
-        "switch": "-s --silent -S --show-error -v --verbose -i --include -N --no-buffer -k -L -f "
-        "--insecure --location --fail --fail-with-body -g --globoff -# --progress-bar -4 -6 "
-        "--no-progress-meter --compressed --http1.1",
-    },
-    "wget": {
-        "raw": "--post-data --body-data",
-        "header": "--header",
-        "method": "--method",
-        "ignored": "-O --output-document -T --timeout -t --tries",
-        "switch": "-q --quiet -S --server-response --no-check-certificate --content-on-error",
-    },
-    "powershell": {
-        "raw": "-body",
-        "method": "-method",
-        "url": "-uri",
-        "type": "-contenttype",
-        "ignored": "-timeoutsec -outfile",
-        "switch": "-usebasicparsing -skipcertificatecheck",
-    },
-}
-_STRING_OR_UNKNOWN = re.compile(rf'"(?:[^"\\]|\\.)*+"?|{UNKNOWN.pattern}', re.DOTALL)
+_STRING_OR_UNKNOWN = rf'(?s)"(?:[^"\\]|\\.)*+"?|{UNKNOWN.pattern}'
 
 
 def parse_body(text: str) -> tuple[Any, str]:
     """Return the body that was meant, and why the text is not valid JSON if it is not."""
     # An unknown that stands for a number or a whole string becomes a string.
-    quoted = _STRING_OR_UNKNOWN.sub(lambda s: s[0] if s[1] is None else f'"{s[0]}"', text)
+    quoted = re.sub(_STRING_OR_UNKNOWN, lambda s: s[0] if s[1] is None else f'"{s[0]}"', text)
     error = json_error(quoted)
     if re.match(r'\s*\{\s*\\"', text):
         return parse_body(_unescaped(text))[0], error
@@ -109,7 +76,8 @@ def http_call(
 
 def _read_options(program: str, words: list[str]) -> dict[str, list[str]]:
     """Return the values of a command's options by role, with what has no role as "unread"."""
-    roles = {name: role for role, names in _OPTIONS[program].items() for name in names.split()}
+    table = read_facts("client_options.toml")[program]
+    roles = {name: role for role, names in table.items() for name in names.split()}
     options: dict[str, list[str]] = defaultdict(list)
     rest = deque(words)
     while rest:
@@ -163,7 +131,7 @@ def _headers(options: Mapping[str, list[str]]) -> dict[str, str] | None:
 def read_client_command(command: Command, start: int, shell: Shell) -> Call | None:
     """Read the client that is word `start`. Return None if it sends no body, as a health check."""
     program = command.words[start].lower().removesuffix(".exe")
-    program = program if program in _OPTIONS else "powershell"
+    program = program if program in ("curl", "wget") else "powershell"
     options = _read_options(program, command.words[start + 1 :])
     values = [*options["data"], *options["raw"], *options["json"]]
     if not values:

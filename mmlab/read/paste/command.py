@@ -18,15 +18,13 @@ from mmlab.read.text import parse_yaml
 from mmlab.read.unknown import as_template, unknowns_in
 
 _DEEPEST = 4  # of shells and containers within one another
-_SHELL_SCRIPT = re.compile(r"vllm\s+serve\s|-m\s+vllm\.|api_server\.py\s")
-_SERVER_MODULE = re.compile(
-    r"vllm[./]entrypoints[\w./]*(?:api_server|cli[./]main)|.*api_server\.py$"
-)
-_PROGRAM = re.compile(r"/s?bin/|\.(?:sh|py)$|^(?:(?:ba|z)?sh|python[\d.]*|tail|nvidia-smi|vllm)$")
-_OTHER_SERVERS = re.compile(r"sglang|llama\.cpp|ollama|text-generation|lmdeploy|aphrodite")
+_SHELL_SCRIPT = r"vllm\s+serve\s|-m\s+vllm\.|api_server\.py\s"
+_SERVER_MODULE = r"vllm[./]entrypoints[\w./]*(?:api_server|cli[./]main)|.*api_server\.py$"
+_PROGRAM = r"/s?bin/|\.(?:sh|py)$|^(?:(?:ba|z)?sh|python[\d.]*|tail|nvidia-smi|vllm)$"
+_OTHER_SERVERS = r"sglang|llama\.cpp|ollama|text-generation|lmdeploy|aphrodite"
 _CONTAINER_ENGINES = ("docker", "podman", "nerdctl", "container")
 # Words that may come before vLLM's own, and change nothing that it sees.
-_HARMLESS_WRAPPERS = re.compile(
+_HARMLESS_WRAPPERS = (
     r"(?:(?:\S*/)?(?:sudo(?: -E)?|time|nohup|exec|env|setsid|uvx|(?:uv|poetry|pipenv) run|docker"
     r"|conda run(?: -n \S+| --no-capture-output)*|python[\d.]*(?: -u)?(?: -m)?"
     r"|(?:ba|z)?sh(?: -[a-z]+)*) )*"
@@ -105,9 +103,9 @@ def container_launch(
     first, image = words[0] if words else "", container.image
     names_model = any(re.fullmatch(r"--model(?:=.*)?", word) for word in words)
     # vLLM's own images start the server, so a model or a flag may come first.
-    starts_vllm = is_vllm_image(image) or (names_model and not _OTHER_SERVERS.search(image))
+    starts_vllm = is_vllm_image(image) or (names_model and not re.search(_OTHER_SERVERS, image))
     if launch is None and starts_vllm:
-        is_model = bool(first) and all(map(is_flag, words[1:2])) and not _PROGRAM.search(first)
+        is_model = bool(first) and all(map(is_flag, words[1:2])) and not re.search(_PROGRAM, first)
         if first == "serve":
             launch = flags_launch(words[1:], "vllm serve", shell)
         elif is_flag(first) or is_model:
@@ -139,11 +137,11 @@ def _launch_at(word: str, rest: list[str], shell: Shell, depth: int) -> Launch |
         return container_launch(*read_run_options(rest[1:], shell), depth)
     if word.endswith("vllm") and rest[:1] == ["serve"]:
         return flags_launch(rest[1:], "vllm serve", shell)
-    if _SHELL_SCRIPT.search(word):
+    if re.search(_SHELL_SCRIPT, word):
         if any(map(is_flag, rest)):  # a list whose first item is "vllm serve NAME"
             return find_launch([*word.split(), *rest], shell, depth)
         return _script_launch(word, shell, depth)
-    if _SERVER_MODULE.match(word):
+    if re.match(_SERVER_MODULE, word):
         return flags_launch(rest[1:] if rest[:1] == ["serve"] else rest, "module", shell)
     if word == "huggingfaceserver":
         return kserve_launch(rest, shell)
@@ -159,7 +157,7 @@ def find_launch(words: list[str], shell: Shell, depth: int = 0) -> Launch | None
         if pair := re.fullmatch(r"([A-Z][A-Z\d_]*)=(\S*)", word):  # after env or sudo
             shell.pass_on({pair[1]: pair[2]})
         elif launch := _launch_at(word, words[index + 1 :], shell, depth + 1):
-            if _HARMLESS_WRAPPERS.fullmatch("".join(f"{wrapper} " for wrapper in wrappers)):
+            if re.fullmatch(_HARMLESS_WRAPPERS, "".join(f"{wrapper} " for wrapper in wrappers)):
                 return launch
             note = say("paste.unknown-wrapper", wrapper=shell.quote(" ".join(wrappers)))
             return launch.adding(unread=[note])

@@ -15,11 +15,11 @@ from mmlab.read.paste.shell import Shell
 from mmlab.read.unknown import shown, unknown, unknowns_in
 
 OFFICIAL_IMAGE = "vllm/vllm-openai"
-_SWITCH = re.compile(
+_SWITCH = (
     r"-[ditP]+|--(?:rm|detach|interactive|tty|privileged|init|read-only|replace|no-healthcheck"
     r"|publish-all|quiet|oom-kill-disable)"
 )
-_HARMLESS_OPTION = re.compile(
+_HARMLESS_OPTION = (
     r"-[vwuhl]|--(?:volume|mount|tmpfs|name|ipc|shm-size|restart|ulimit|workdir|user|hostname|label"
     r"|cap-add|security-opt|group-add|pull|add-host|dns|log-\w+|health-[\w-]+|expose|stop-\w+|pid)"
 )
@@ -63,7 +63,7 @@ class Container:
             self.has_gpu = True
             if listed := re.fullmatch(r'"?(?:device=(\d+(?:,\d+)*)|(\d{1,3}))"?', value):
                 self.gpu_count = listed[1].count(",") + 1 if listed[1] else int(listed[2])
-        elif not _SWITCH.fullmatch(option) and not _HARMLESS_OPTION.fullmatch(option):
+        elif not re.fullmatch(_SWITCH, option) and not re.fullmatch(_HARMLESS_OPTION, option):
             self.unread.append(option)
             if unknowns_in(option):  # such as $DOCKER_OPTIONS
                 self.has_gpu = True if self.has_gpu else None
@@ -89,7 +89,7 @@ def read_run_options(words: list[str], outer: Shell) -> tuple[Container, list[st
         option, equals, value = rest.popleft().partition("=")
         if re.fullmatch(r"-[evp]\S+", option):  # -p8000:8000
             option, value = option[:2], option[2:] + equals + value
-        elif rest and not equals and is_flag(option) and not _SWITCH.fullmatch(option):
+        elif rest and not equals and is_flag(option) and not re.fullmatch(_SWITCH, option):
             value = rest.popleft()
         if option in ("-e", "--env"):
             name, equals, text = value.partition("=")

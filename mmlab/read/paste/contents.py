@@ -24,7 +24,7 @@ from mmlab.read.paste.shell import Command, Shell
 from mmlab.read.paste.sort import sort_text
 from mmlab.read.text import is_python, parse_value, parse_yaml, straighten
 
-_PIP_INSTALL = re.compile(r"pip3? install (?:[^\n&;\\]|\\\n){1,400}")
+_PIP_INSTALL = r"pip3? install (?:[^\n&;\\]|\\\n){1,400}"
 
 
 class Paste(NamedTuple):
@@ -220,7 +220,7 @@ class Contents:
         self.shell.local = _common_files(sorted_pastes, "flags")
         for piece in all_pieces:
             if piece.kind in ("shell", "manifest", "dockerfile"):
-                self.mentions += _PIP_INSTALL.findall(piece.text)
+                self.mentions += re.findall(_PIP_INSTALL, piece.text)
             elif piece.kind == "flags" and self.launches:
                 self.unread.append(say("paste.loose-flags", flags=self.shell.quote(piece.text)))
             elif piece.kind == "flags":

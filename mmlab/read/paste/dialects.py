@@ -17,8 +17,8 @@ PROMPT = (
 )
 # The stretches within which a newline or a dash is not the shell's to read. A JSON body in single
 # quotes often has an apostrophe, as in "What's this?", which was meant as text.
-STRETCH = re.compile(
-    r"""(?P<heredoc> <<-?[ \t]*['"]?(?P<end>[A-Za-z_]\w*)['"]?[^\n]*\n.*?(?:^[ \t]*(?P=end)\b|\Z))
+STRETCH = r"""(?msx)
+        (?P<heredoc> <<-?[ \t]*['"]?(?P<end>[A-Za-z_]\w*)['"]?[^\n]*\n.*?(?:^[ \t]*(?P=end)\b|\Z))
       | (?P<body> '\s*\{(?:[^']|(?<=[A-Za-z])'(?=[a-z]))*+')
       | (?P<quoted> \$'(?:[^'\\]|\\.)*+' | '[^']*+' | "(?:[^"\\]|\\.)*+")
       | (?P<json> (?<=[\s=])\{[ ]*["'][^\n]{0,2000}?\}(?=\s+-|[ \\]*$))
@@ -29,16 +29,13 @@ STRETCH = re.compile(
       | (?P<blank> (?<![<\d])<[A-Za-z][\w ./-]{0,60}> | (?<!\S)(?:\.\.\.|…)(?!\S)
                  | (?<=[ ])\([A-Za-z][\w ,.-]{0,200}\)(?=[ .]*$))
       | (?P<other> \\. | [\n()\xa0])
-    """,
-    re.VERBOSE | re.DOTALL | re.MULTILINE,
-)
-_OPENING_SMART_QUOTE = re.compile(r"(?:^|[\s=])[“”‘’„]")
-_WINDOWS = re.compile(r"(?m)^[ \t]*(?:PS |[A-Z]:\\)|\bcurl\.exe| [`^]$")
-_POWERSHELL = re.compile(r"""(?im)Invoke-(?:RestMethod|WebRequest)|^\$[\w:]+ *=|`"|@['"]$""")
-_POWERSHELL_TEXT = re.compile(
-    r"""@(['"])\n(.*?)(?:\n\1@|\Z)|'((?:[^']|'')*+)'|"((?:[^"`]|`.|"")*+)\""""
-    r"|\$(?:env:)?(\w+)( *= *)?",
-    re.DOTALL,
+    """
+_OPENING_SMART_QUOTE = r"(?:^|[\s=])[“”‘’„]"
+_WINDOWS = r"(?m)^[ \t]*(?:PS |[A-Z]:\\)|\bcurl\.exe| [`^]$"
+_POWERSHELL = r"""(?im)Invoke-(?:RestMethod|WebRequest)|^\$[\w:]+ *=|`"|@['"]$"""
+_POWERSHELL_TEXT = (
+    r"""(?s)@(['"])\n(.*?)(?:\n\1@|\Z)|'((?:[^']|'')*+)'|"((?:[^"`]|`.|"")*+)\""""
+    r"|\$(?:env:)?(\w+)( *= *)?"
 )
 _SLIPS = {  # the message and the fix
     "blank-after-backslash": ("paste.trailing-blank", "paste.trailing-blank-fix"),
@@ -100,15 +97,15 @@ def _repair(stretch: re.Match[str], is_in_array: bool) -> tuple[str, str | None]
 
 def as_bash(text: str) -> Bash:
     """Return the script that was meant, without prompts and comments, and what was repaired."""
-    is_from_windows, slips, depth = bool(_WINDOWS.search(text)), set(), 0
+    is_from_windows, slips, depth = bool(re.search(_WINDOWS, text)), set(), 0
     text = re.sub(rf"(?m)^[ \t]*+{PROMPT}", "", unfence(text))
     text = re.sub(r"(?m)^(?:ExecStart=|Environment=\"?(\S+?)\"?$)", r"\1", text)  # systemd's
     # Curly quotes inside straight ones are the user's own text.
-    if _OPENING_SMART_QUOTE.search(re.sub(r"""\\.|'[^']*'|"[^"]*\"""", "", text)):
+    if re.search(_OPENING_SMART_QUOTE, re.sub(r"""\\.|'[^']*'|"[^"]*\"""", "", text)):
         text = straighten(text)
         slips.add("typography")
-    if _POWERSHELL.search(re.sub(r"'\{[^']*'", "", text)):
-        text = _POWERSHELL_TEXT.sub(_from_powershell, text)
+    if re.search(_POWERSHELL, re.sub(r"'\{[^']*'", "", text)):
+        text = re.sub(_POWERSHELL_TEXT, _from_powershell, text)
     elif "'{" not in text:
         text = _from_cmd(text)
 
@@ -120,7 +117,7 @@ def as_bash(text: str) -> Bash:
             slips.add(slip)
         return meant
 
-    script = STRETCH.sub(repaired, text)
+    script = re.sub(STRETCH, repaired, text)
     return Bash(script, frozenset(slips), is_from_windows)
 
 

@@ -20,9 +20,9 @@ _WORD_KEYS = ("entrypoint", "command", "args")
 _EXTRA_KEYS = ("extraArgs", "extra_args", "vllmArgs", "extraArguments")
 _SETTINGS_KEYS = ("vllmConfig", "engine_kwargs", "engineArgs")
 _MODEL_KEYS = ("storageUri", "modelURL", "model_source", "modelId", "uri", "url", "model")
-_GPU_KEYS = re.compile(r"gpu\.product|accelerator|gpu[-_]?(?:name|type)|resourceProfile", re.I)
+_GPU_KEYS = r"(?i)gpu\.product|accelerator|gpu[-_]?(?:name|type)|resourceProfile"
 # The keys of a container that are read, or that cannot change the verdict.
-_CONTAINER_KEYS = re.compile(
+_CONTAINER_KEYS = (
     r"entrypoint|command|args|image\w*|env|environment|ports|expose|network\w*|runtime|gpus|devices"
     r"|deploy|resources|name|container_name|hostname|volume\w*|tmpfs|ipc|shm_size|restart|ulimits"
     r"|healthcheck|\w+Probe|lifecycle|security\w*|cap_add|group_add|privileged|user|labels|logging"
@@ -93,7 +93,7 @@ class _Surroundings(NamedTuple):
 def _container(spec: Mapping[Any, Any], around: _Surroundings, shell: Shell) -> Container:
     """Return a compose service's container, or a pod's, whose ports a Service maps."""
     image = _image(spec, shell) or around.vllm_image
-    unread = [str(key) for key in spec if not _CONTAINER_KEYS.fullmatch(str(key))]
+    unread = [str(key) for key in spec if not re.fullmatch(_CONTAINER_KEYS, str(key))]
     container = Container(image, unread=unread, has_unknown_ports=True)
     # A spec that shows none of its surroundings was probably cut down for the paste.
     if around.keys & {"services", "kind"} and "image" in spec and "ports" in spec:
@@ -152,7 +152,7 @@ def _with_model_and_gpu(launch: Launch, manifest: Any) -> Launch:
     if models and launch.deployment.model.rstrip("/") in ("", "/mnt/models"):
         model = re.sub(r"^hf://([^:]*).*|^\w+:/(?=/)", lambda url: url[1] or "", models[0])
         launch = launch.with_settings(model=model)
-    gpus = (value for key, value in texts if _GPU_KEYS.search(key) and find_gpu(value))
+    gpus = (value for key, value in texts if re.search(_GPU_KEYS, key) and find_gpu(value))
     return launch.with_settings(gpu=next(gpus, None))
 
 

@@ -61,19 +61,19 @@ _START = re.compile(
            (?:\(|(?:\[.{{1,80}}\]|(?:,\ ?\w+)+|:\ [\w\[\], ]+)?\ ?\+?=[^=]))
     )"""
 )
-_SENTENCE = re.compile(r"(?<!\S)(?:[A-Za-z][a-z']*,? +){3}[a-z]+\b|[\u4e00-\u9fff]{4}")
-_HAS_FLAG = re.compile(r"\s--?[A-Za-z]|\\$|[\"|>]|'.*'")
+_SENTENCE = r"(?<!\S)(?:[A-Za-z][a-z']*,? +){3}[a-z]+\b|[\u4e00-\u9fff]{4}"
+_HAS_FLAG = r"\s--?[A-Za-z]|\\$|[\"|>]|'.*'"
 _YAML_LINE = r"(?:[ \t#].*|- .*|---|[a-z][\w./-]*:(?: .*)?|\{\{.*|)(?:\n|\Z)"
-_YAML_BLOCK = re.compile(rf".*\n?(?:{_YAML_LINE})*+")
-_YAML_KEY = re.compile(
+_YAML_BLOCK = rf".*\n?(?:{_YAML_LINE})*+"
+_YAML_KEY = (
     r"(?m)^[ \t-]*+(?:(?:args|command|entrypoint|extraArgs|modelURL|storageUri|engine_kwargs|model"
     r"|apiVersion|dtype|max[-_][\w-]+|tensor[-_]parallel[-_]size):|image: .*vllm)|^ *- +\W?--\w"
 )
-_DOCKERFILE = re.compile(r"(?:(?:[A-Z]{3,11} (?:.*\\[ \t]*\n)*+.*|#.*|)(?:\n|\Z))*+")
+_DOCKERFILE = r"(?:(?:[A-Z]{3,11} (?:.*\\[ \t]*\n)*+.*|#.*|)(?:\n|\Z))*+"
 _NOT_A_REQUEST = re.compile(r"""\{\s*["'](?:log|error|detail|message|level)["']|.{0,20}"error\"""")
 _REQUEST_KEY = re.compile(r"""(?<![\w\\])(?:messages|role|prompt(?:_token_ids)?)["'”]?\s*:""")
-_MANIFEST_KEY = re.compile(r"""\A\[\s*["'](?:--|vllm|python|serve)|["'](?:args|command)["']\s*:""")
-_ENVIRONMENT = re.compile(r"Collecting environment information|PyTorch version *:|vLLM Version *:")
+_MANIFEST_KEY = r"""\A\[\s*["'](?:--|vllm|python|serve)|["'](?:args|command)["']\s*:"""
+_ENVIRONMENT = r"Collecting environment information|PyTorch version *:|vLLM Version *:"
 _UNCLOSED_TRIES = 8  # each costs a pass over the rest of the text
 _TOKEN = re.compile(
     r'''""".*?(?:"""|\Z) | \'\'\'.*?(?:\'\'\'|\Z)
@@ -81,8 +81,8 @@ _TOKEN = re.compile(
       | (?:\#|(?<!\S)//)[^\n]* | \\\n | [][(){}\n]''',
     re.VERBOSE | re.DOTALL,
 )
-_NEXT_LINE = re.compile(r"(?:[ \t]*+(?:#[^\n]*)?\n)*+([ \t]*+)((?:else|elif|except|finally)\b)?")
-_HERE_STRING = re.compile(r"""[^\n]{0,80}@(['"])\n.*?\n\1@""", re.DOTALL)
+_NEXT_LINE = r"(?:[ \t]*+(?:#[^\n]*)?\n)*+([ \t]*+)((?:else|elif|except|finally)\b)?"
+_HERE_STRING = r"""(?s)[^\n]{0,80}@(['"])\n.*?\n\1@"""
 
 
 def line_end(text: str, start: int) -> int:
@@ -98,7 +98,7 @@ def _paragraph_end(text: str, start: int) -> int:
 def command_end(text: str, start: int) -> int:
     """Return the end of the shell command that starts here, with its continued lines."""
     if text[start] == "$":
-        here_string = _HERE_STRING.match(text, start, start + 2**20)  # PowerShell's
+        here_string = re.compile(_HERE_STRING).match(text, start, start + 2**20)  # PowerShell's
         if here_string:
             return here_string.end()
     first_line = text[start : line_end(text, start)]
@@ -106,7 +106,7 @@ def command_end(text: str, start: int) -> int:
         last = re.compile(r"(?<![\^\n])\n").search(text, start)
         return last.start() if last else len(text)
     depth = 0
-    for match in STRETCH.finditer(text, start):
+    for match in re.compile(STRETCH).finditer(text, start):
         depth += {"(": 1, ")": -1}.get(match[0], 0)
         if match[0] == "\n" and (depth <= 0 or text.startswith("\n", match.end())):
             return match.start()
@@ -145,12 +145,12 @@ def _statement_end(text: str, start: int, indent: int) -> int | None:
 
 
 def _block_goes_on(text: str, start: int, indent: int) -> bool:
-    following = _NEXT_LINE.match(text, start, start + 4000)
+    following = re.compile(_NEXT_LINE).match(text, start, start + 4000)
     return bool(following and (len(following[1]) > indent or following[2]))
 
 
 def is_sentence(line: str) -> bool:
-    return bool(_SENTENCE.search(line[:400]))
+    return bool(re.search(_SENTENCE, line[:400]))
 
 
 class _Finder:
@@ -158,7 +158,7 @@ class _Finder:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        environment = _ENVIRONMENT.search(self.text)
+        environment = re.search(_ENVIRONMENT, self.text)
         self._environment_at = environment.start() if environment else len(self.text)
         self._no_yaml_before = 0
         self._tries = _UNCLOSED_TRIES
@@ -182,7 +182,7 @@ class _Finder:
             return "reply", end
         if _REQUEST_KEY.search(value):
             return "request", end
-        return ("manifest" if _MANIFEST_KEY.search(value) else None), end
+        return ("manifest" if re.search(_MANIFEST_KEY, value) else None), end
 
     def _fragment(self, start: int) -> tuple[Kind | None, int]:
         """Follow a body without its braces, key after key, for as long as commas join them."""
@@ -216,13 +216,15 @@ class _Finder:
         has_more_words = re.match(r"\w+=[^\s\"'$(]*,? +\S", line)
         if is_setting and (has_more_words or start > self._environment_at):  # printed, not typed
             return None, end
-        if is_sentence(line) and not _HAS_FLAG.search(line) and not match["prompt"]:
+        if is_sentence(line) and not re.search(_HAS_FLAG, line) and not match["prompt"]:
             return None, end
         return ("flags" if match["flags"] else "shell"), command_end(self.text, start)
 
     def _yaml(self, start: int, line_start: int) -> tuple[Kind | None, int]:
-        if start >= self._no_yaml_before and (block := _YAML_BLOCK.match(self.text, line_start)):
-            if _YAML_KEY.search(block[0]):
+        if start >= self._no_yaml_before:
+            block = re.compile(_YAML_BLOCK).match(self.text, line_start)
+            assert block  # it takes any line
+            if re.search(_YAML_KEY, block[0]):
                 return "manifest", block.end()
             self._no_yaml_before = block.end()
         end = line_end(self.text, start)
@@ -242,7 +244,7 @@ class _Finder:
                 return self._script(start, len(opening["indent"]))
             case "yaml":
                 return self._yaml(start, opening.start())
-            case "dockerfile" if lines := _DOCKERFILE.match(self.text, start):
+            case "dockerfile" if lines := re.compile(_DOCKERFILE).match(self.text, start):
                 return "dockerfile", lines.end()
         return None, opening.end()
 
@@ -260,5 +262,5 @@ class _Finder:
         yield Piece("other", self.text[taken:])
 
 
-def find_pieces(text: str) -> list[Piece]:
-    return list(_Finder(text).pieces())
+def find_pieces(text: str) -> Iterator[Piece]:
+    return _Finder(text).pieces()

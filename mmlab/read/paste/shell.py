@@ -21,12 +21,12 @@ from mmlab.read.text import read_text
 from mmlab.read.unknown import shown, unknown, unknowns_in
 
 _PARSER = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
-_VARIABLE = re.compile(r"\$\{(\w+)(?:\[[@*]\])?(?::?[-=]([^{}]*))?\}|\$(\w+)|\$\((\w+)\)")
+_VARIABLE = r"\$\{(\w+)(?:\[[@*]\])?(?::?[-=]([^{}]*))?\}|\$(\w+)|\$\((\w+)\)"
 _EXPANSIONS = ("simple_expansion", "expansion")
-_SETS_A_SERVER = re.compile(
+_SETS_A_SERVER = (
     r"(?:VLLM|CUDA|NCCL|PYTORCH|TORCH|OMP|HF|HUGGING_FACE|TRANSFORMERS|HIP|ROCM|ROCR|RAY)_"
 )
-_HARMLESS = re.compile(
+_HARMLESS = (
     r"(?:sudo )?(?:source|echo|printf|cat|tee|cd|ls|pwd|mkdir|sleep|set|ulimit|wait|trap|exit|true"
     r"|pip3?|uv (?:pip|venv)|conda (?!run)\w+|git|apt(?:-get)?|module|jq|grep|tail|head|base64"
     r"|nvidia-smi|hf|huggingface-cli|docker (?:container )?(?:pull|logs|stop|rm|ps|compose)"
@@ -34,7 +34,7 @@ _HARMLESS = re.compile(
     r"|python\S* (?:-m (?:json|pip)|\S*collect_env\S*))\b|[.:](?: |$)"
 )
 _BRANCHES = ("if_statement", "case_statement")
-_ANSI_C_ESCAPE = re.compile(r"\\(?:x[\da-fA-F]{2}|u[\da-fA-F]{4}|[0-7]{1,3}|[ntr'\"\\])")
+_ANSI_C_ESCAPE = r"\\(?:x[\da-fA-F]{2}|u[\da-fA-F]{4}|[0-7]{1,3}|[ntr'\"\\])"
 
 
 class Command(NamedTuple):
@@ -47,7 +47,7 @@ class Command(NamedTuple):
     @property
     def cannot_matter(self) -> bool:
         """Whether it is known neither to start vLLM nor to send it anything."""
-        return bool(_HARMLESS.match(" ".join(self.words[:12])))
+        return bool(re.match(_HARMLESS, " ".join(self.words[:12])))
 
 
 def _text(node: Node | None) -> str:
@@ -57,7 +57,9 @@ def _text(node: Node | None) -> str:
 def _ansi_c(text: str) -> str:
     """Return the text of $'...', which a browser's "Copy as cURL" writes."""
     with warnings.catch_warnings(action="ignore"):
-        return _ANSI_C_ESCAPE.sub(lambda escape: codecs.decode(escape[0], "unicode_escape"), text)
+        return re.sub(
+            _ANSI_C_ESCAPE, lambda escape: codecs.decode(escape[0], "unicode_escape"), text
+        )
 
 
 class Shell:
@@ -91,7 +93,7 @@ class Shell:
         return {
             name: value
             for name, value in self.variables.items()
-            if name in self._passed or _SETS_A_SERVER.match(name)
+            if name in self._passed or re.match(_SETS_A_SERVER, name)
         }
 
     def read(self, name: str) -> str | None:
@@ -124,7 +126,7 @@ class Shell:
             self._spend(len(self.variables.get(name, "")))
             return self.variables[name] if name in self.variables else unknown(f"${name}")
 
-        return _VARIABLE.sub(value, text)
+        return re.sub(_VARIABLE, value, text)
 
     def _substitution(self, node: Node, depth: int) -> str:
         inner = [self._output(command) for command in self._commands(node, depth + 1)]
@@ -159,7 +161,7 @@ class Shell:
         if node.type == "string":
             return self._interpolated(node, depth, r'\\"$`')[1:-1]
         if node.type in _EXPANSIONS:
-            return self.expand(text) if _VARIABLE.fullmatch(text) else unknown(text)
+            return self.expand(text) if re.fullmatch(_VARIABLE, text) else unknown(text)
         if node.type == "command_substitution":
             return self._substitution(node, depth)
         if node.children:

@@ -24,30 +24,28 @@ from mmlab.read.text import check_opening, is_python
 
 # Markup within a quoted string, such as a request's prompt, is the user's own text.
 _STRING = r'(?P<string>(?<!\\)"(?:[^"\\\n]|\\.)*+")'
-_PRE_TAGS = re.compile(
-    _STRING + r"|<pre>(?:<code[^<>\n]{0,80}>)?(?P<code>(?s:.*?))(?:(?:</code>)?</pre>|\Z)"
-)
+_PRE_TAGS = _STRING + r"|<pre>(?:<code[^<>\n]{0,80}>)?(?P<code>(?s:.*?))(?:(?:</code>)?</pre>|\Z)"
 # A fence that shares its line with text. GitHub does not render it, but its author meant it.
-_CROWDED_FENCE = re.compile(
+_CROWDED_FENCE = (
     rf"(?m){_STRING}"
     r"|(?<=[^`\s>])[ \t]*+`{3}[ \t]*+$|(?<=: )`{3}(?:\w{1,20}$)?"
     r"""|^[ \t]*+`{3}(?!`|[ \t]?[\w+#.-]{0,20}(?: \w+="[^"\n]*")?[ \t]*+$)"""
 )
 _TAG = r"(?:<summary>.{0,300}?</summary>|</?(?:details|summary|p|br|b|code|div)\b[^<>\n]{0,40}>)"
-_MARKUP = re.compile(rf"(?ms)^[ \t]*+(?:<!--.*?(?:-->|\Z)|(?:{_TAG}[ \t]*+)++)|</details>$")
-_INLINE_COMMAND = re.compile(
+_MARKUP = rf"(?ms)^[ \t]*+(?:<!--.*?(?:-->|\Z)|(?:{_TAG}[ \t]*+)++)|</details>$"
+_INLINE_COMMAND = (
     r"(?<![\w/.-])(?:[A-Z][A-Z\d_]+=\S+ +){0,9}"
     rf"(?:vllm serve |{PYTHON} -m vllm\.|docker run |curl )"
 )
-_INLINE_REQUEST = re.compile(r"""\{\s*(?:"model": ?"[^"\n]*",\s*)?"messages"\s*:""")
-_TITLE = re.compile(r"\A\s*#{1,2} +([^\[\n].{9,300})(?:\n\n|\s*\Z)|(?m:^[# ]{2,6}(\[\w{3,12}\].+))")
+_INLINE_REQUEST = r"""\{\s*(?:"model": ?"[^"\n]*",\s*)?"messages"\s*:"""
+_TITLE = r"\A\s*#{1,2} +([^\[\n].{9,300})(?:\n\n|\s*\Z)|(?m:^[# ]{2,6}(\[\w{3,12}\].+))"
 # A heading may hold the only error. The headings of vLLM's issue form have three #.
-_HEADING = re.compile(r"(?m)^#{1,2} +(?:\[\w+\]:? *)?(.{20,})")
-_ERROR_COMMENT = re.compile(r"(?m)^[ \t]*# *([\w.]+(?:Error|Exception): .+)")
-_SPACE_OR_STRING = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?|(?<!\w)'[^'\n]*+'?)|\xa0""")
+_HEADING = r"(?m)^#{1,2} +(?:\[\w+\]:? *)?(.{20,})"
+_ERROR_COMMENT = r"(?m)^[ \t]*# *([\w.]+(?:Error|Exception): .+)"
+_SPACE_OR_STRING = r"""("(?:[^"\\\n]|\\.)*+"?|(?<!\w)'[^'\n]*+'?)|\xa0"""
 # Among a log's lines, those without a stamp, which may be its author's own.
-_UNSTAMPED = re.compile(r"(?m)^(?![\s(\[{]|.{0,60}\d\d:\d\d|[\w.]*(?:Error|Exception|Warning):).+")
-_PERSONAL = re.compile(r"\b(?:I|[Mm]y)[ ']")
+_UNSTAMPED = r"(?m)^(?![\s(\[{]|.{0,60}\d\d:\d\d|[\w.]*(?:Error|Exception|Warning):).+"
+_PERSONAL = r"\b(?:I|[Mm]y)[ ']"
 
 
 class _Block(NamedTuple):
@@ -73,28 +71,28 @@ def _pre_as_fence(match: re.Match[str]) -> str:
 def _markdown_blocks(text: str) -> Iterator[_Block]:
     """Yield the fenced blocks and the text between them. An unclosed fence runs to the end."""
     if "<pre>" in text:
-        text = _PRE_TAGS.sub(_pre_as_fence, text)
+        text = re.sub(_PRE_TAGS, _pre_as_fence, text)
     if not re.search(r"```|(?m:^~~~)", text):
-        yield _Block(_MARKUP.sub("", text), False)
+        yield _Block(re.sub(_MARKUP, "", text), False)
         return
     from markdown_it import MarkdownIt
 
-    text = _CROWDED_FENCE.sub(lambda match: match["string"] or "\n```\n", textwrap.dedent(text))
+    text = re.sub(_CROWDED_FENCE, lambda match: match["string"] or "\n```\n", textwrap.dedent(text))
     lines, taken = text.split("\n"), 0
     parser = MarkdownIt("zero").enable(["fence", "blockquote", "list", "code"]).disable("inline")
     for token in parser.parse(text):
         if token.type == "fence" and token.map:
-            yield _Block(_MARKUP.sub("", "\n".join(lines[taken : token.map[0]])), False)
+            yield _Block(re.sub(_MARKUP, "", "\n".join(lines[taken : token.map[0]])), False)
             yield _Block(textwrap.dedent(token.content), True)
             taken = token.map[1]
-    yield _Block(_MARKUP.sub("", "\n".join(lines[taken:])), False)
+    yield _Block(re.sub(_MARKUP, "", "\n".join(lines[taken:])), False)
 
 
 def _inline_commands(text: str) -> Iterator[Piece]:
     """Yield the commands within sentences, as in "I start it with `vllm serve NAME`"."""
     end = 0
     for _ in range(limits.PARTS_A_PASTE):
-        if not (opening := _INLINE_COMMAND.search(text, end)):
+        if not (opening := re.compile(_INLINE_COMMAND).search(text, end)):
             break
         start, closing = opening.start(), text.find("`", opening.end())
         if text[start - 1 : start] == "`" and closing > 0:
@@ -111,7 +109,7 @@ def _inline_commands(text: str) -> Iterator[Piece]:
 
 def _inline_request(text: str) -> Iterator[Piece]:
     """Yield a request within a sentence, unless it may be the body of a curl command there."""
-    opening = _INLINE_REQUEST.search(text)
+    opening = re.search(_INLINE_REQUEST, text)
     if opening and "curl " not in text and (end := value_end(text, opening.start())):
         yield Piece("request", text[opening.start() : end])
 
@@ -123,14 +121,14 @@ def _as_error(text: str) -> Piece:
 
 def _words_in_log(text: str) -> Iterator[Piece]:
     """Yield the author's sentences, which stand between the lines of a log without fences."""
-    lines = [line for line in _UNSTAMPED.findall(text) if is_sentence(line) or line[:2] == "# "]
+    lines = [line for line in re.findall(_UNSTAMPED, text) if is_sentence(line) or line[:2] == "# "]
     yield from _inline_commands("\n".join(lines))
     paragraphs = {paragraph.strip() for paragraph in text.split("\n\n")}
 
     def is_authors(line: str) -> bool:
         # A library's warning may complain too, but it opens no paste and leads up to nothing.
         leads_in = text.lstrip().startswith(line) or line.endswith(":") or not line.isascii()
-        if _PERSONAL.search(line) or (leads_in and complains(line[:400])):
+        if re.search(_PERSONAL, line) or (leads_in and complains(line[:400])):
             return True
         return line in paragraphs and "above exception" not in line
 
@@ -145,7 +143,7 @@ def _sort_rest(text: str, is_code: bool) -> Iterator[Piece]:
     from mmlab.read.log import looks_like_log  # slow to import, and a JSON case does not need it
 
     head = text[: limits.PROSE_CHARS]
-    headings = "\n".join(_HEADING.findall(head))
+    headings = "\n".join(re.findall(_HEADING, head))
     if headings and not is_code and looks_like_log(headings):
         yield Piece("log", headings)
     if not own_words(text):
@@ -159,7 +157,7 @@ def _sort_rest(text: str, is_code: bool) -> Iterator[Piece]:
         if not is_code:
             yield from _inline_request(text)
             yield from map(_as_error, quoted_errors(head))
-        yield Piece("prose" if not is_code or _INLINE_COMMAND.search(text) else "other", text)
+        yield Piece("prose" if not is_code or re.search(_INLINE_COMMAND, text) else "other", text)
 
 
 def _is_whole_script(text: str) -> bool:
@@ -169,7 +167,8 @@ def _is_whole_script(text: str) -> bool:
 
 
 def _script_pieces(text: str) -> list[Piece]:
-    return [Piece("script", text), *(Piece("log", line) for line in _ERROR_COMMENT.findall(text))]
+    errors = re.findall(_ERROR_COMMENT, text)
+    return [Piece("script", text), *(Piece("log", error) for error in errors)]
 
 
 def _is_start(piece: Piece) -> bool:
@@ -211,11 +210,11 @@ def sort_text(text: str) -> list[Piece]:
     text = re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
     # A web page gives code with non-breaking spaces. Those within quotes are the user's own text.
     if "\xa0" in text:
-        text = _SPACE_OR_STRING.sub(lambda match: match[1] or " ", text)
+        text = re.sub(_SPACE_OR_STRING, lambda match: match[1] or " ", text)
     if _is_whole_script(text):
         return _script_pieces(text)
     pieces = []
-    title = _TITLE.search(text[: limits.PROSE_CHARS])
+    title = re.search(_TITLE, text[: limits.PROSE_CHARS])
     if title and complains(title[1] or title[2]):  # any other heading cannot matter
         pieces.append(Piece("prose", title[1] or title[2]))
     is_notebook = re.match(r'\s*\{\s*"(?:cells|nbformat|metadata)"', text) and '"cell_type"' in text
