@@ -38,7 +38,7 @@ class Marked:
     """A model's output in pieces, each with whether it is a repeat of a loop."""
 
     stretches: Sequence[tuple[str, bool]]
-    status: Status | None = None
+    status: Status
 
 
 Cell = str | Status | Chips | Marked

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from mmlab.core.trace import Range, Trace
@@ -32,7 +33,14 @@ class _Edge(NamedTuple):
     is_fault: bool = False
 
 
-Rows = dict[str, list[_Box]]
+class _Row(NamedTuple):
+    label: str
+    boxes: list[_Box]
+    span: range | None = None  # a placeholder range, which is drawn as a line under its tokens
+
+    @property
+    def height(self) -> float:
+        return 0.4 if self.span else 1.0
 
 
 def _boxes(ids: Sequence[int], trace: Trace) -> list[_Box]:
@@ -105,7 +113,9 @@ def _edges(trace: Trace) -> list[_Edge]:
             edges.append(_Edge(span[0], f"Before image {number}"))
         edges.append(_Edge(span[-1], f"After image {number}"))
     faults = [difference.start for difference in trace.differences]
-    for position in [*faults, trace.miss.position] if trace.miss else faults:
+    if trace.miss:
+        faults.append(trace.miss.position)
+    for position in faults:
         near = min(edges, key=lambda edge: abs(edge.position - position), default=None)
         if near and abs(near.position - position) <= 3:
             edges[edges.index(near)] = _Edge(position, near.name, True)
@@ -114,49 +124,59 @@ def _edges(trace: Trace) -> list[_Edge]:
     return sorted(edges)
 
 
-def _rows(trace: Trace) -> Rows:
+def _stages(trace: Trace) -> dict[str, list[_Box]]:
+    """Return the whole prompt at each stage, on one scale of characters."""
     differing = {position for span in trace.differences for position in range(span.start, span.end)}
     ours = [box._replace(is_fault=box.position in differing) for box in _boxes(trace.ids, trace)]
-    rows = {
+    stages = {
         "typed": _typed(trace, ours[-1].end),
         "processor": _boxes(trace.reference_ids or (), trace),
         "vllm": ours,
     }
     if miss := trace.miss:
         split = _boxes(trace.search_ids, trace)
-        rows["split"] = [
+        stages["split"] = [
             box._replace(is_fault=box.position == miss.search_position) for box in split
         ]
-        rows["wanted"] = _wanted(trace, split)
-    return rows
+        stages["wanted"] = _wanted(trace, split)
+    return stages
 
 
-def _window(rows: Rows, edge: _Edge, trace: Trace) -> Rows:
-    """Return the part of each row that is near one edge, under its label in the figure."""
-    ours = rows["vllm"]
+def _are_equal(ours: list[_Box], theirs: list[_Box]) -> bool:
+    """Return whether two rows have the same tokens over the same characters."""
+    key = attrgetter("start", "end", "token", "repeats")
+    return list(map(key, ours)) == list(map(key, theirs))
+
+
+def _window(stages: dict[str, list[_Box]], edge: _Edge, trace: Trace) -> list[_Row]:
+    """Return the rows of one panel: the part of each stage that is near the edge."""
+    ours = stages["vllm"]
     centre = _index_of(edge.position, ours)
     low, high = ours[max(0, centre - 2)].start, ours[min(centre + 2, len(ours) - 1)].end
-    near = {
-        name: [
+
+    def near(stage: str) -> list[_Box]:
+        return [
             box._replace(start=max(box.start, low), end=min(box.end, high))
-            for box in row
+            for box in stages[stage]
             if box.end > low and box.start < high
         ]
-        for name, row in rows.items()
-    }
-    named = {"the prompt, before\nimages expand": near["typed"]}
+
+    vllm, processor = near("vllm"), near("processor")
+    rows = [_Row("the prompt, before\nimages expand", near("typed"))]
     if not trace.checked:
-        named["Hugging Face\nprocessor"] = near["vllm"]
-    elif [box[:4] for box in near["processor"]] == [box[:4] for box in near["vllm"]]:
-        named["vLLM's ids, and\nthe processor's"] = near["vllm"]
+        rows.append(_Row("Hugging Face\nprocessor", vllm))
+    elif _are_equal(vllm, processor):
+        rows.append(_Row("vLLM's ids, and\nthe processor's", vllm))
     else:
-        named |= {"Hugging Face\nprocessor": near["processor"], "vLLM's ids": near["vllm"]}
+        rows += [_Row("Hugging Face\nprocessor", processor), _Row("vLLM's ids", vllm)]
     if trace.miss and edge.position == trace.miss.position:
-        named |= {"vLLM splits\nthem to search": near["split"], "and looks for": near["wanted"]}
-    for number, span in enumerate(_placed(trace) if trace.checked else (), 1):
-        if inside := [box for box in near["vllm"] if box.position in span]:
-            named[f"range of image {number}"] = inside
-    return {name: row for name, row in named.items() if row}
+        rows.append(_Row("vLLM splits\nthem to search", near("split")))
+        rows.append(_Row("and looks for", near("wanted")))
+    if trace.checked:
+        for number, span in enumerate(_placed(trace), 1):
+            inside = [box for box in vllm if box.position in span]
+            rows.append(_Row(f"range of image {number}", inside, span))
+    return [row for row in rows if row.boxes]
 
 
 def _caption(box: _Box, trace: Trace) -> str:
@@ -169,7 +189,7 @@ def _caption(box: _Box, trace: Trace) -> str:
 def _columns(boxes: Sequence[_Box], trace: Trace) -> dict[int, float]:
     """Return the x in inches of each character offset, so that every caption has room."""
     x: dict[int, float] = {}
-    for cut in sorted({edge for box in boxes for edge in box[:2]}):
+    for cut in sorted({edge for box in boxes for edge in (box.start, box.end)}):
         needs = [
             x[box.start] + 0.2 + _LETTER * max(map(len, _caption(box, trace).splitlines()))
             for box in boxes
@@ -179,29 +199,30 @@ def _columns(boxes: Sequence[_Box], trace: Trace) -> dict[int, float]:
     return x
 
 
-def _height(name: str) -> float:
-    return 0.4 if name.startswith("range") else 1.0
+def _draw_range(ax: Axes, boxes: list[_Box], span: range, x: dict[int, float], y: float) -> None:
+    """Draw a line that ends in a bar where the range does, and in an arrow where it goes on."""
+    first, last = boxes[0], boxes[-1]
+    ends = x[first.start] + 0.05, x[last.end] - 0.05
+    marks = (
+        "|" if first.position == span[0] else "<",
+        "|" if last.position + last.repeats > span[-1] else ">",
+    )
+    ax.plot(ends, (y, y), color=canvas.BLUE, lw=2)
+    for end, mark in zip(ends, marks, strict=True):
+        ax.plot(end, y, mark, color=canvas.BLUE, ms=9 if mark == "|" else 5, mew=2)
 
 
-def _draw(ax: Axes, rows: Rows, trace: Trace) -> None:
-    x = _columns([box for row in rows.values() for box in row], trace)
+def _draw_panel(ax: Axes, rows: list[_Row], trace: Trace) -> None:
+    x = _columns([box for row in rows for box in row.boxes], trace)
     across = max(x.values())
     size = 9 * min(1.0, canvas.size_of(ax)[0] / across)
-    tops = list(accumulate(map(_height, rows), initial=0.0))
-    middles = [top + _height(name) / 2 for top, name in zip(tops, rows, strict=False)]
-    for y, (name, row) in zip(middles, rows.items(), strict=True):
-        if name.startswith("range"):
-            span = _placed(trace)[int(name.split()[-1]) - 1]
-            ends = x[row[0].start] + 0.05, x[row[-1].end] - 0.05
-            marks = (
-                "|" if row[0].position == span[0] else "<",
-                "|" if row[-1].position + row[-1].repeats > span[-1] else ">",
-            )
-            ax.plot(ends, (y, y), color=canvas.BLUE, lw=2)
-            for end, mark in zip(ends, marks, strict=True):
-                ax.plot(end, y, mark, color=canvas.BLUE, ms=9 if mark == "|" else 5, mew=2)
+    tops = list(accumulate((row.height for row in rows), initial=0.0))
+    middles = [top + row.height / 2 for top, row in zip(tops, rows, strict=False)]
+    for y, row in zip(middles, rows, strict=True):
+        if row.span:
+            _draw_range(ax, row.boxes, row.span, x, y)
             continue
-        for box in row:
+        for box in row.boxes:
             fill = _FILLS[kind_of(box.token, trace)]
             look: dict[str, Any] = {"fc": fill, "ec": canvas.GREY, "lw": 0.8}
             if box.is_fault:
@@ -211,25 +232,25 @@ def _draw(ax: Axes, rows: Rows, trace: Trace) -> None:
             font = {"family": "monospace", "weight": "bold" if box.is_fault else "normal"}
             canvas.write(ax, left + width / 2, y, _caption(box, trace), fontsize=size, **font)
     ax.set(xlim=(0, across), ylim=(tops[-1], 0), xticks=[])
-    ax.set_yticks(middles, list(rows), fontsize=8.5)
+    ax.set_yticks(middles, [row.label for row in rows], fontsize=8.5)
     canvas.bare(ax)
 
 
 def draw_boundaries(trace: Trace, ax: Axes | None) -> Axes:
     """Draw a panel for each of the first edges, faults first, and return the axes to title."""
-    edges, rows = _edges(trace), _rows(trace)
+    edges, stages = _edges(trace), _stages(trace)
     lost = trace.miss.position if trace.miss else None
     ranked = sorted(edges, key=lambda edge: (edge.position != lost, not edge.is_fault))
     shown = sorted(ranked[:_MAX_EDGES])
-    windows = [_window(rows, edge, trace) for edge in shown]
+    windows = [_window(stages, edge, trace) for edge in shown]
     places, top = [], 0.0
     for window in windows:
-        down = _ROW * sum(map(_height, window))
+        down = _ROW * sum(row.height for row in window)
         places.append((_LEFT, top, _WIDTH, down))
         top += down + 0.42
     panels = canvas.panels(ax, places)
     for panel, edge, window in zip(panels, shown, windows, strict=True):
-        _draw(panel, window, trace)
+        _draw_panel(panel, window, trace)
         name = f"✕ {edge.name}" if edge.is_fault else edge.name
         panel.set_title(name, loc="left", fontsize=9.5, weight="bold", pad=3)
     key = "Each token's text and id; \\n is a newline and · a space."

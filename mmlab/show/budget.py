@@ -1,4 +1,4 @@
-"""The views of a fit, which is a request against the encoder budget, and of the worst case."""
+"""The views of a fit, which is a request against the encoder budget."""
 
 import math
 from collections.abc import Sequence
@@ -9,18 +9,18 @@ import numpy as np
 
 from mmlab.analysis.budget import Charts, Fit
 from mmlab.analysis.budget_map import BudgetMap
-from mmlab.analysis.worst_case import WorstCase
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding
 from mmlab.core.messages import counted
 from mmlab.show import blocks as b
 from mmlab.show import canvas
-from mmlab.show.budget_map import MAP_AXES, draw_map, draw_video_map, map_title
+from mmlab.show.budget_map import MAP_AXES, draw_map, map_title
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
 from mmlab.show.cost import cost_block, cost_row
 from mmlab.show.patches import UNKNOWN_BOXES, Placed, draw_regions, fit_into, padded_size
 from mmlab.show.verdict import cause_status, earned, verdict_blocks
+from mmlab.show.video_map import draw_video_map
 from mmlab.simulate.scheduler import beside_text
 
 _SHAPE_STYLES = (
@@ -94,24 +94,6 @@ def fit_table(fit: Fit) -> DataFrame:
     return data_frame(rows)
 
 
-@text_view(WorstCase)
-def worst_case_blocks(worst: WorstCase) -> list[b.Block]:
-    blocks = verdict_blocks(worst, "Worst case")
-    if worst.fit:
-        blocks.append(
-            b.Fold("The server on which it fails", [b.Code(worst.fit.deployment.command())], True)
-        )
-    return blocks + b.footer(worst.basis)
-
-
-@table_view(WorstCase)
-def worst_case_table(worst: WorstCase) -> DataFrame:
-    fit = worst.fit
-    counts = {"charge": worst.charge, "profiled": worst.profiled}
-    failure = {"outcome": fit and fit.outcome, "batch": fit and fit.limits.batch}
-    return data_frame([cost_row(worst.cost) | counts | failure]).drop(columns="name")
-
-
 def _has_only_images(fit: Fit) -> bool:
     return not fit.clips
 
@@ -166,6 +148,10 @@ def _counts_length(fit: Fit) -> bool:
     return is_context or fit.limits.runs_v0 or fit.limits.scheduler_charges == "length"
 
 
+def _counted_tokens(fit: Fit) -> int:
+    return fit.cost.length if _counts_length(fit) else fit.cost.embeddings
+
+
 def _draw_bars(ax: Axes, x: Any, embeddings: Any, lengths: Any, is_charged: bool) -> None:
     """Draw stacked bars as two collections, which is several times faster than `ax.bar`."""
     from matplotlib.collections import PolyCollection
@@ -202,21 +188,19 @@ def plot_tiles(fit: Fit, ax: Axes | None) -> Figure:
     series, cost = _charts(fit).by_tiles, fit.cost
     heights = zip(series.embeddings, series.lengths, strict=True)
     bars = dict(zip(series.x.tolist(), heights, strict=True))
-    own = cost.embeddings if series.name == "embeddings" else cost.grid[0] * cost.grid[1]
+    your_bar = cost.embeddings if series.name == "embeddings" else cost.grid[0] * cost.grid[1]
     if not cost.error:
-        bars[own] = cost.embeddings, cost.length
+        bars[your_bar] = cost.embeddings, cost.length
     counts, x = sorted(bars), np.arange(len(bars))
     embeddings, lengths = np.array([bars[count] for count in counts]).T
     ax = canvas.axes(ax, right=2.75 if cost.bookkeeping else 0.3)
     _draw_bars(ax, x, embeddings, lengths, _counts_length(fit))
     title = _image_sentence(fit)
     if not cost.error:
-        canvas.star(ax, counts.index(own), cost.length if _counts_length(fit) else cost.embeddings)
+        canvas.star(ax, counts.index(your_bar), _counted_tokens(fit))
     if cost.bookkeeping:
-        title += (
-            f" The image is {cost.embeddings} embeddings + {cost.bookkeeping} bookkeeping tokens"
-        )
-        title += "." if _counts_length(fit) else ", which are not charged."
+        title += f" The image is {cost.embeddings} embeddings + {cost.bookkeeping} bookkeeping"
+        title += " tokens." if _counts_length(fit) else " tokens, which are not charged."
     _draw_limit(ax, fit, lengths.max())
     room = canvas.size_of(ax)[0] / (0.085 * len(str(counts[-1])) + 0.12)
     every = math.ceil(len(counts) / room)
@@ -249,8 +233,8 @@ def plot_map(fit: Fit, ax: Axes | None) -> Figure:
 @plot_view(Fit, "size", when=_has_only_images)
 def plot_size(fit: Fit, ax: Axes | None) -> Figure:
     shapes, cost, by_length = _charts(fit).by_shape, fit.cost, _counts_length(fit)
-    own, limit = cost.length if by_length else cost.embeddings, _limit(fit)
-    ax, highest, over = canvas.axes(ax), own, []
+    ax, limit = canvas.axes(ax), _limit(fit)
+    highest, over = _counted_tokens(fit), []
     for shape, (style, colour) in zip(shapes, _SHAPE_STYLES, strict=True):
         tokens = shape.lengths if by_length else shape.embeddings
         ax.step(shape.x, tokens, style, where="post", color=colour, label=shape.name, lw=1.8)
@@ -258,7 +242,7 @@ def plot_size(fit: Fit, ax: Axes | None) -> Figure:
         if limit and (tokens > limit[0]).any():
             over.append(shape.name)
     if not cost.error:
-        canvas.star(ax, max(cost.width, cost.height), own)
+        canvas.star(ax, max(cost.width, cost.height), _counted_tokens(fit))
     _draw_limit(ax, fit, highest)
     ax.set_xscale("log", base=2)
     ticks = 2 ** np.arange(6, int(np.log2(shapes[0].x[-1])) + 1)
@@ -268,10 +252,9 @@ def plot_size(fit: Fit, ax: Axes | None) -> Figure:
     title = _image_sentence(fit)
     if over:
         title += f" Large {', '.join(over)} images exceed the limit."
+    xlabel = "longer side (px, log scale), for four aspect ratios"
     ylabel = "length (tokens)" if by_length else "embeddings (tokens)"
-    return canvas.finish(
-        ax, title, fit, "longer side (px, log scale), for four aspect ratios", ylabel
-    )
+    return canvas.finish(ax, title, fit, xlabel, ylabel)
 
 
 @plot_view(Fit, "image", when=_has_only_images)
@@ -305,10 +288,10 @@ def plot_frames(fit: Fit, ax: Axes | None) -> Figure:
     max_frames = plane.most_frames[plane.sizes.index((cost.width, cost.height))]
     if max_frames == plane.frames[-1]:
         limit = f"At {size}, every number of frames shown fits"
+    elif max_frames:
+        limit = f"At {size}, up to {max_frames} frames fit"
     else:
-        limit = (
-            f"At {size}, up to {max_frames} frames fit" if max_frames else f"No {size} video fits"
-        )
+        limit = f"No {size} video fits"
     title = (
         f"{limit}. Your video (the star) has {cost.frames} frames and {cost.length:,} tokens "
         f"against an encoder budget of {_budget(fit)}."
@@ -327,24 +310,24 @@ def plot_scheduler(fit: Fit, ax: Axes | None) -> Figure:
     shown: list[Any] = list(steps) if len(steps) <= 8 else [*steps[:2], None, *steps[-5:]]
     ax = canvas.axes(ax, 3.2, left=1.15)
     for x, step in enumerate(shown):
-        for y, work in enumerate((step.image, step.text) if step else ()):
+        if step is None:  # stands for the steps that are left out
+            continue
+        for y, work in enumerate((step.image, step.text)):
+            if not work.state:
+                continue
             status = earned(b.Status(_STEP_TONES.get(work.state, "info"), work.state), fit)
             state = status.text if status.tone == "info" else status
-            read = f"{100 * work.computed // work.prompt}% prefilled"
-            text = f"{state}\n+{counted(work.tokens, 'token')}\n{read}"
-            if work.state:
-                canvas.tile(ax, x, y, status.tone, text, fontsize=9 if len(shown) <= 6 else 7.5)
-    ax.set_xticks(range(len(shown)), [str(step.number) if step else "…" for step in shown])
-    ax.set_yticks((0, 1), (f"request with\nthe {kind}", "text request\nbehind it"))
-    ax.set(xlim=(-0.5, len(shown) - 0.5), ylim=(1.5, -0.5))
-    canvas.bare(ax)
-    prefill = counted(len(fit.verdict.progress), "step")
-    title = (
-        f"The {kind} request stops at its {kind} and still counts as running, while the "
-        "text request behind it finishes."
-        if fit.outcome == "hang"
-        else f"The {kind} is encoded, the prefill takes {prefill}, and both requests finish."
-    )
+            prefilled = f"{100 * work.computed // work.prompt}% prefilled"
+            text = f"{state}\n+{counted(work.tokens, 'token')}\n{prefilled}"
+            canvas.tile(ax, x, y, status.tone, text, fontsize=9 if len(shown) <= 6 else 7.5)
+    numbers = [str(step.number) if step else "…" for step in shown]
+    canvas.label_grid(ax, numbers, (f"request with\nthe {kind}", "text request\nbehind it"))
+    if fit.outcome == "hang":
+        title = f"The {kind} request stops at its {kind} and still counts as running, "
+        title += "while the text request behind it finishes."
+    else:
+        prefill = counted(len(fit.verdict.progress), "step")
+        title = f"The {kind} is encoded, the prefill takes {prefill}, and both requests finish."
     return canvas.finish(ax, title, fit, "scheduler step")
 
 
@@ -362,9 +345,8 @@ def plot_releases(fit: Fit, ax: Axes | None) -> Figure:
         if any(row.release == fit.release for row in span):
             canvas.write(ax, 0.455, y, "◀ your release", ha="right", weight="bold")
     names = [b.from_to(span[0].release, span[-1].release) for span in spans]
-    ax.set_yticks(range(len(spans)), names)
-    ax.set(xlim=(-0.475, 0.475), ylim=(len(spans) - 0.5, -0.5), xticks=[])
-    canvas.bare(ax)
+    canvas.label_grid(ax, (), names)
+    ax.set_xlim(-0.475, 0.475)
     faults = []
     for cause, rows in groupby(fit.by_release, lambda row: row.cause):
         releases = [row.release for row in rows]

@@ -1,12 +1,11 @@
-"""The views of a budget map, and the plane of a video's frames and resolutions."""
+"""The views of a budget map: the cost and the outcome of every image size."""
 
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from mmlab.analysis.budget_map import BudgetMap, VideoMap
-from mmlab.core.media import VideoCost
+from mmlab.analysis.budget_map import BudgetMap
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
@@ -19,15 +18,6 @@ _MIN_POINTS, _MAX_POINTS = 200, 500  # on each side; more would be finer than th
 # Names that go somewhere other than to the right of their dot, so that neighbours do not collide.
 _LEFT = ("Letter, 100 dpi", "VGA", "phone screen", "A4, 300 dpi")
 _ABOVE_OR_BELOW = {"1024² generated": -1, "24 MP camera": 1}
-_FRAME_STYLES = {
-    None: ("#BFE1F6", ""),
-    "encoder-hang": (canvas.FILLS["bad"], "///"),
-    "encoder-rejected": (canvas.FILLS["warn"], "xx"),
-    "context-overflow": ("#D9D9D9", "\\\\\\"),
-    "media-too-large": ("#EBC9DC", ".."),
-    "not-checked": (canvas.PALE, ""),
-}
-_OTHER_FRAME_STYLE = ("#BDBDBD", "++")
 
 
 @text_view(BudgetMap)
@@ -72,20 +62,21 @@ def _outline_regions(ax: Axes, pixels: Any, tiles: Any, sides: Any) -> None:
 
 
 def _name_sizes(ax: Axes, sizes: BudgetMap, low: float, high: float) -> None:
+    """Mark and label the common image sizes."""
+    span = high - low
     for size in sizes.common:
         x, y = np.log2([size.width, size.height])
         if max(x, y) > high:
             continue
         fails = size.cause not in (None, "not-checked")
         ax.plot(x, y, "X" if fails else "o", color=canvas.INK, mec="white", ms=8)
-        gap, is_at_edge = (high - low) / 75, x > high - (high - low) / 7
-        if size.name in _ABOVE_OR_BELOW and x < high - (high - low) / 16:
-            place = x, y + 2.4 * gap * _ABOVE_OR_BELOW[size.name], "center"
-        elif size.name in _LEFT or is_at_edge:
-            place = x - gap, y, "right"
+        if size.name in _ABOVE_OR_BELOW and x < high - span / 16:
+            y, side = y + 2.4 * span / 75 * _ABOVE_OR_BELOW[size.name], "center"
+        elif size.name in _LEFT or x > high - span / 7:
+            x, side = x - span / 75, "right"
         else:
-            place = x + gap, y, "left"
-        canvas.write(ax, *place[:2], size.name, ha=place[2], fontsize=8, bbox=canvas.LABEL)
+            x, side = x + span / 75, "left"
+        canvas.write(ax, x, y, size.name, ha=side, fontsize=8, bbox=canvas.LABEL)
 
 
 def _hatch_faults(ax: Axes, sizes: BudgetMap, faults: Any, sides: Any) -> None:
@@ -103,15 +94,15 @@ def _hatch_faults(ax: Axes, sizes: BudgetMap, faults: Any, sides: Any) -> None:
 def _colour_bar(ax: Axes, scale: Any, sizes: BudgetMap, tiles: Any, lengths: Any) -> None:
     bar = canvas.figure_of(ax).colorbar(scale, cax=ax.inset_axes((1.02, 0, 0.025, 1)))
     levels, first = np.unique(lengths, return_index=True)
-    if len(levels) <= 24:
+    bar.set_label("tokens", fontsize=10)
+    if len(levels) <= 24:  # few enough to name, from the top down and where there is room
         picked = [len(levels) - 1]
         for index in reversed(range(len(levels) - 1)):
             if levels[picked[-1]] - levels[index] > levels[-1] / 16:
                 picked.append(index)
         labels = [f"{levels[i]} ({tiles.flat[first[i]]})" for i in picked]
         bar.set_ticks([levels[i] for i in picked], labels=labels)
-    counts = f" ({sizes.unit}s in the grid)" if len(levels) <= 24 else ""
-    bar.set_label(f"tokens{counts}", fontsize=10)
+        bar.set_label(f"tokens ({sizes.unit}s in the grid)", fontsize=10)
     bar.ax.tick_params(labelsize=8)
 
 
@@ -154,54 +145,3 @@ def map_title(sizes: BudgetMap) -> str:
 @plot_view(BudgetMap, "map")
 def plot_map(sizes: BudgetMap, ax: Axes | None) -> Figure:
     return canvas.finish(draw_map(sizes, ax), map_title(sizes), sizes, *MAP_AXES)
-
-
-def _borders(plane: VideoMap, row: int) -> list[float]:
-    """Return where a row's columns meet, in log2 of the frames, with the limit placed exactly."""
-    centres = np.log2(plane.frames)
-    borders = [centres[0] - 0.35, *(centres[:-1] + centres[1:]) / 2, centres[-1] + 0.2]
-    edge = sum(count <= plane.most_frames[row] for count in plane.frames)
-    if 0 < edge < len(centres):
-        borders[edge] = np.log2(plane.most_frames[row] + 1)
-    return borders
-
-
-def _draw_row(ax: Axes, plane: VideoMap, row: int) -> None:
-    borders, faults, start = _borders(plane, row), plane.faults[row], 0
-    for end in [*(np.flatnonzero(np.diff(faults)) + 1), len(faults)]:
-        fill, hatch = _FRAME_STYLES.get(plane.causes[faults[start]], _OTHER_FRAME_STYLE)
-        left, width = borders[start], borders[end] - borders[start]
-        canvas.rectangle(ax, left, row - 0.44, width, 0.88, fc=fill, hatch=hatch, ec="#0004", lw=0)
-        start = end
-    most = plane.most_frames[row]
-    if 0 < most < plane.frames[-1]:
-        x = np.log2(most + 1)
-        ax.plot([x, x], [row - 0.44, row + 0.44], color=canvas.INK, linewidth=2.2)
-        canvas.write(ax, x - 0.08, row - 0.18, f"up to {most}", ha="right", fontsize=8)
-    tokens = plane.lengths[row, 0]
-    canvas.write(ax, 1.0, row, f"  {tokens:,}", ha="left", transform=ax.get_yaxis_transform())
-
-
-def draw_video_map(plane: VideoMap, cost: VideoCost, ax: Axes | None) -> Axes:
-    """Draw the outcome for each resolution and number of frames, with a star on this video."""
-    ax = canvas.axes(ax, 1.7 + 0.42 * len(plane.sizes), left=1.2, right=0.9)
-    for row in range(len(plane.sizes)):
-        _draw_row(ax, plane, row)
-    starred = plane.sizes.index((cost.width, cost.height))
-    borders = _borders(plane, starred)
-    canvas.star(ax, max(np.log2(cost.frames), borders[0]), starred + 0.2)
-    ticks = range(1, int(borders[-1]) + 1)
-    ax.set_xticks(ticks, [str(2**tick) for tick in ticks])
-    ax.set_yticks(range(len(plane.sizes)), ["{}×{}".format(*size) for size in plane.sizes])
-    top = len(plane.sizes) - 0.5
-    ax.set(xlim=(borders[0], borders[-1]), ylim=(-0.5, top))
-    header = {"ha": "left", "va": "bottom", "transform": ax.get_yaxis_transform(), "fontsize": 8}
-    canvas.write(ax, 1.0, top, "  tokens in\n  2 frames", **header)
-    keys = []
-    for cause in plane.causes:
-        fill, hatch = _FRAME_STYLES.get(cause, _OTHER_FRAME_STYLE)
-        label = cause_status(cause).text
-        keys.append(canvas.swatch(label, fc=fill, hatch=hatch, ec="#00000060", lw=0))
-    style: dict[str, Any] = {"fontsize": 9, "frameon": False, "handleheight": 1.3, "ncols": 3}
-    ax.legend(handles=keys, loc="lower left", bbox_to_anchor=(-0.01, 1), **style)
-    return ax

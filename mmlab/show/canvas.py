@@ -13,8 +13,8 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from mmlab.core.finding import headline_findings
-from mmlab.core.result import Basis, CaseResult, Result
-from mmlab.show.blocks import GLYPHS, Tone
+from mmlab.core.result import CaseResult, Result
+from mmlab.show.blocks import Tone
 from mmlab.show.footer import origin_of, public_text
 from mmlab.show.verdict import caveat
 
@@ -36,6 +36,7 @@ Place = tuple[float, float, float, float]  # left, top, width, height
 _MARGIN = 0.13
 _OURS = "mmlab"  # the id of a figure that mmlab made, and whose size it may change
 _FEWEST_COLUMNS = 24
+_MISSING_GLYPH = "Glyph|Matplotlib currently"  # the warnings for a character that the font lacks
 
 
 def _saved(figure: Figure, file_format: str, **options: Any) -> bytes:
@@ -44,7 +45,7 @@ def _saved(figure: Figure, file_format: str, **options: Any) -> bytes:
     buffer = io.BytesIO()
     # A fixed salt and no date, so that one figure always gives the same SVG file.
     with warnings.catch_warnings(), matplotlib.rc_context({"svg.hashsalt": "mmlab"}):
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # missing from the font
+        warnings.filterwarnings("ignore", _MISSING_GLYPH)
         figure.savefig(buffer, format=file_format, **options)
     return buffer.getvalue()
 
@@ -114,7 +115,16 @@ def bare(ax: Axes) -> None:
     ax.tick_params(length=0)
 
 
+def label_grid(ax: Axes, columns: Sequence[str], rows: Sequence[str]) -> None:
+    """Make the axes a bare grid with a named cell at each whole (x, y), the first row on top."""
+    ax.set_xticks(range(len(columns)), columns)
+    ax.set_yticks(range(len(rows)), rows, parse_math=False)
+    ax.set(xlim=(-0.5, max(1, len(columns)) - 0.5), ylim=(len(rows) - 0.5, -0.5))
+    bare(ax)
+
+
 def size_of(ax: Axes) -> tuple[float, float]:
+    """Return the width and height of the axes, in inches."""
     box = ax.get_window_extent()
     return box.width / ax.figure.dpi, box.height / ax.figure.dpi
 
@@ -145,10 +155,10 @@ def rectangle(ax: Axes, x: float, y: float, width: float, height: float, **style
     ax.add_artist(Rectangle((x, y), width, height, **style))
 
 
-def tile(ax: Axes, x: float, y: float, tone: Tone, text: str | None = None, **style: Any) -> None:
-    """Draw one cell of a grid, centred on (x, y), with a sign as well as a colour."""
+def tile(ax: Axes, x: float, y: float, tone: Tone, text: str, **style: Any) -> None:
+    """Draw one cell of a grid, centred on (x, y). The text must say what the colour does."""
     rectangle(ax, x - 0.47, y - 0.45, 0.94, 0.9, facecolor=FILLS[tone], linewidth=0)
-    write(ax, x, y, GLYPHS[tone] if text is None else text, **style)
+    write(ax, x, y, text, **style)
 
 
 def star(ax: Axes, x: float, y: float) -> None:
@@ -203,7 +213,7 @@ def _frame(figure: Figure, title: Sequence[str], footer: Sequence[str]) -> None:
     renderer = FigureCanvasAgg(figure).get_renderer()  # type: ignore[no-untyped-call]
     to_inches = figure.dpi_scale_trans.inverted()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")
+        warnings.filterwarnings("ignore", _MISSING_GLYPH)
         extents = [ax.get_tightbbox(renderer) for ax in figure.axes]
     used = Bbox.union([extent for extent in extents if extent]).transformed(to_inches)
     shift = max(0.0, _MARGIN - used.x0)
@@ -221,33 +231,27 @@ def _frame(figure: Figure, title: Sequence[str], footer: Sequence[str]) -> None:
     foot.set_position((_MARGIN / width, _MARGIN / 2 / height))
 
 
-def _title(title: str, source: Result | Basis) -> list[str]:
+def _title(title: str, result: Result) -> list[str]:
     """Return the title's paragraphs. Whatever a figure of a case shows, the verdict comes first."""
-    if not isinstance(source, CaseResult):
-        return [title]
     paragraphs = [title]
-    if verdict := caveat(source):
-        is_repeated = any(
-            title == finding.message for finding in headline_findings(source.findings)
-        )
-        paragraphs = [str(verdict)] if is_repeated else [str(verdict), title]
-    return [public_text(paragraph, source) for paragraph in paragraphs]
+    if isinstance(result, CaseResult) and (verdict := caveat(result)):
+        in_verdict = [finding.message for finding in headline_findings(result.findings)]
+        paragraphs = [str(verdict)] if title in in_verdict else [str(verdict), title]
+    return [public_text(paragraph, result) for paragraph in paragraphs]
 
 
-def finish(
-    ax: Axes, title: str, source: Result | Basis, xlabel: str = "", ylabel: str = ""
-) -> Figure:
+def finish(ax: Axes, title: str, result: Result, xlabel: str = "", ylabel: str = "") -> Figure:
     """Add the title, and a footer that lets the figure stand alone. Draw nothing after this."""
     figure = figure_of(ax)
     if xlabel:
         ax.set_xlabel(xlabel, fontsize=10, parse_math=False)
     if ylabel:
         ax.set_ylabel(ylabel, fontsize=10, parse_math=False)
-    origin, assumptions = origin_of(source)
+    origin, assumptions = origin_of(result)
     if figure.get_gid() == _OURS:
-        _frame(figure, _title(title, source), [origin, assumptions])
+        _frame(figure, _title(title, result), [origin, assumptions])
     else:
         columns = int(size_of(ax)[0] * 12)
-        text = _wrapped([*_title(title, source), f"({origin})"], columns)
+        text = _wrapped([*_title(title, result), f"({origin})"], columns)
         ax.set_title(text, loc="left", fontsize=10, parse_math=False, color=INK)
     return figure

@@ -4,8 +4,8 @@ import dataclasses
 import importlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from functools import singledispatch
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.result import Result
@@ -18,32 +18,7 @@ else:
     DataFrame = Any
 
 Row = dict[str, Any]
-
-
-def data_frame(data: Any, columns: Sequence[str] | None = None) -> DataFrame:
-    """Return a DataFrame from a list of rows or a dict of columns."""
-    import pandas
-
-    return pandas.DataFrame(data, columns=columns)
-
-
-def records(values: Iterable[Any], kind: Any) -> DataFrame:
-    """Return a row for each of these dataclasses. The columns are there even without a row."""
-    names = [field.name for field in dataclasses.fields(kind)]
-    return data_frame([[getattr(value, name) for name in names] for value in values], names)
-
-
-def one_row(result: Result) -> DataFrame:
-    """Return the result's numbers and strings, with its summary, as a single row."""
-    scalars = {
-        name: value
-        for name, value in vars(result).items()
-        if value is None or isinstance(value, (str, int, float))
-    }
-    return data_frame([scalars | {"summary": result.summary}])
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+Draw = Callable[[Any, Axes | None], Figure]
 
 # The file that declares each result's views. It is imported only when such a result is shown.
 _FILES = {
@@ -59,7 +34,7 @@ _FILES = {
     "Scan": "scan",
     "Trace": "trace",
     "Verification": "verification",
-    "WorstCase": "budget",
+    "WorstCase": "worst_case",
     # Results of generation.
     "Classification": "guard",
     "Classifications": "guard",
@@ -73,81 +48,87 @@ _FILES = {
 }
 
 
+def data_frame(data: Any, columns: Sequence[str] | None = None) -> DataFrame:
+    """Return a DataFrame from a list of rows or a dict of columns."""
+    import pandas
+
+    return pandas.DataFrame(data, columns=columns)
+
+
+def records(values: Iterable[Any], kind: Any) -> DataFrame:
+    """Return a row for each of these dataclasses. The columns are there even without a row."""
+    names = [field.name for field in dataclasses.fields(kind)]
+    return data_frame([[getattr(value, name) for name in names] for value in values], names)
+
+
+@singledispatch
+def _blocks(result: Result) -> list[Block]:
+    raise NotImplementedError
+
+
+@singledispatch
+def _table(result: Result) -> DataFrame:
+    """Return the default table: one row with the result's numbers, strings and summary."""
+    scalars = {
+        name: value
+        for name, value in vars(result).items()
+        if value is None or isinstance(value, (str, int, float))
+    }
+    return data_frame([scalars | {"summary": result.summary}])
+
+
+text_view = _blocks.register  # declares a result's blocks, for text, HTML and Markdown
+table_view = _table.register
+
+
 class _Plot(NamedTuple):
-    draw: Callable[[Any, Axes | None], Figure]
-    applies: Callable[[Any], object] | None
+    draw: Draw
+    applies: Callable[[Any], object]
 
 
-@dataclass
-class _Views:
-    blocks: Callable[[Any], list[Block]] = field(init=False)
-    table: Callable[[Any], DataFrame] = one_row
-    plots: dict[str, _Plot] = field(default_factory=dict)
-
-
-_VIEWS: dict[type, _Views] = defaultdict(_Views)
-
-
-def text_view(result_type: type) -> Callable[[Function], Function]:
-    """Declare the function that returns a result's blocks, for text, HTML and Markdown."""
-
-    def declare(function: Function) -> Function:
-        _VIEWS[result_type].blocks = function
-        return function
-
-    return declare
-
-
-def table_view(result_type: type) -> Callable[[Function], Function]:
-    """Declare the function that returns a result's table. Without one, the table has one row."""
-
-    def declare(function: Function) -> Function:
-        _VIEWS[result_type].table = function
-        return function
-
-    return declare
+_PLOTS: dict[type, dict[str, _Plot]] = defaultdict(dict)
 
 
 def plot_view(
-    result_type: type, kind: str, when: Callable[[Any], object] | None = None
-) -> Callable[[Function], Function]:
+    result_type: type, kind: str, when: Callable[[Any], object] = lambda result: True
+) -> Callable[[Draw], Draw]:
     """Declare a function of (result, ax) that draws one kind of plot. The first is the default.
 
     `when` limits the plot to the results for which it returns true.
     """
 
-    def declare(function: Function) -> Function:
-        _VIEWS[result_type].plots[kind] = _Plot(function, when)
+    def declare(function: Draw) -> Draw:
+        _PLOTS[result_type][kind] = _Plot(function, when)
         return function
 
     return declare
 
 
-def _views(result: object) -> _Views:
+def _import_views(result: object) -> None:
     if not isinstance(result, Result):
         raise MmlabError(f"{clip(result)} is not a result. Pass what an mmlab function returned.")
     importlib.import_module(f"mmlab.show.{_FILES[type(result).__name__]}")
-    return _VIEWS[type(result)]
 
 
 def blocks_of(result: Result) -> list[Block]:
-    return _views(result).blocks(result)
+    _import_views(result)
+    return _blocks(result)
 
 
 def table_of(result: Result) -> DataFrame:
-    return _views(result).table(result)
+    _import_views(result)
+    return _table(result)
 
 
 def plot_kinds(result: Result) -> list[str]:
-    plots = _views(result).plots
-    return [kind for kind, plot in plots.items() if not plot.applies or plot.applies(result)]
+    _import_views(result)
+    return [kind for kind, plot in _PLOTS[type(result)].items() if plot.applies(result)]
 
 
 def draw(result: Result, kind: str | None = None, ax: Axes | None = None) -> Figure:
     kinds = plot_kinds(result)
-    kind = kind or next(iter(kinds), None)
-    if kind is None or not kinds:
+    if not kinds:
         raise MmlabError("This result has no plot. Show it with mmlab.table instead.")
-    if kind not in kinds:
+    if kind and kind not in kinds:
         raise MmlabError(f"This result has no such plot. Choose from: {', '.join(kinds)}.")
-    return _views(result).plots[kind].draw(result, ax)
+    return _PLOTS[type(result)][kind or kinds[0]].draw(result, ax)

@@ -16,6 +16,13 @@ from mmlab.show.catalogue import DataFrame, data_frame, draw, plot_view, table_v
 from mmlab.show.verdict import verdict_blocks
 
 _MAX_LENGTH = 400
+_COLUMNS = ("code", "severity", "message", "fix", "evidence", "how", "source", "outcome", "image")
+_FIT_PLOTS = {
+    "media-too-large": "size",
+    "encoder-hang": "tiles",
+    "encoder-rejected": "size",
+    "context-overflow": "size",
+}
 
 
 def _content(request: Request) -> str:
@@ -49,7 +56,7 @@ def understood(diagnosis: Diagnosis) -> dict[str, Any]:
     }
 
 
-def reading_blocks(diagnosis: Diagnosis) -> list[b.Block]:
+def _reading_blocks(diagnosis: Diagnosis) -> list[b.Block]:
     reading, deployment = diagnosis.reading, diagnosis.deployment
     if reading is None or not reading.parts:
         return []
@@ -69,15 +76,6 @@ def reading_blocks(diagnosis: Diagnosis) -> list[b.Block]:
     return [b.Line(label, b.shorten(text, _MAX_LENGTH)) for label, text in lines.items() if text]
 
 
-_COLUMNS = ("code", "severity", "message", "fix", "evidence", "how", "source", "outcome", "image")
-_FIT_PLOTS = {
-    "media-too-large": "size",
-    "encoder-hang": "tiles",
-    "encoder-rejected": "size",
-    "context-overflow": "size",
-}
-
-
 def _fix(finding: Finding, diagnosis: Diagnosis) -> list[b.Block]:
     label = "Fix (checked by calculation, not run)" if finding.passing else "Advice"
     blocks: list[b.Block] = [b.Line(label, finding.fix)]
@@ -91,7 +89,7 @@ def _fix(finding: Finding, diagnosis: Diagnosis) -> list[b.Block]:
 
 @text_view(Diagnosis)
 def diagnosis_blocks(diagnosis: Diagnosis) -> list[b.Block]:
-    blocks = reading_blocks(diagnosis)
+    blocks = _reading_blocks(diagnosis)
     blocks += verdict_blocks(diagnosis, "No fault found", lambda finding: _fix(finding, diagnosis))
     if not diagnosis.errors and not diagnosis.symptom:
         advice = "only a running model can tell why: mmlab.triage(engine, request), notebook 3."

@@ -11,15 +11,17 @@ from typing import Any
 from mmlab.core.case import FIXES
 from mmlab.core.deployment import Deployment
 from mmlab.core.flags import all_specs, long_flag
-from mmlab.core.result import Basis, Result
+from mmlab.core.result import CaseResult, Result
 from mmlab.core.secrets import HIDDEN, redact
 from mmlab.show.blocks import shorten
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w-]*/[\w.-]+")
 _PRIVATE_FLAG = re.compile(r"host|port$|addr|name|path|dir|revision")
 _WORD_FLAGS = ("dtype", "chat_template_content_format", "quantization", "max_model_len")
-# An endpoint such as /v1/completions is no one's folder.
-_URL_OR_PATH = re.compile(r"""\w+://[^\s'"]+|(?<![\w.])(?:~|\.{1,2})?/(?!v1\b)[\w.-][^\s'",]*""")
+_URL = r"""\w+://[^\s'"]+"""
+# Neither an endpoint such as /v1/completions nor a token such as </s> is anyone's folder.
+_PATH = r"""(?<![\w.])(?:~|\.{1,2})?/(?!v1\b|\w+>)[\w.-][^\s'",]*"""
+_NUMBER_OR_CONSTANT = re.compile(r"-?\d*\.?\d+\w?|True|False|None")
 
 
 def _is_public(value: Any, choices: tuple[str, ...] = ()) -> bool:
@@ -28,12 +30,11 @@ def _is_public(value: Any, choices: tuple[str, ...] = ()) -> bool:
         return all(map(_is_public, value.values()))
     if isinstance(value, (list, tuple)):
         return all(map(_is_public, value))
-    return str(value) in choices or bool(
-        re.fullmatch(r"-?\d*\.?\d+\w?|True|False|None", str(value))
-    )
+    return str(value) in choices or bool(_NUMBER_OR_CONSTANT.fullmatch(str(value)))
 
 
 def _private_values(deployment: Deployment) -> dict[str, Any]:
+    """Return the flags whose values a figure must not show."""
     private = {}
     for name, value in deployment.flags().items():
         spec = all_specs().get(name)
@@ -44,6 +45,7 @@ def _private_values(deployment: Deployment) -> dict[str, Any]:
 
 
 def _setup(result: Result, deployment: Deployment) -> list[str]:
+    """Return the footer's parts that name the GPU, the flags and the request's settings."""
     private = _private_values(deployment)
     flags = [
         f"{long_flag(name)} …" if name in private else shorten(deployment.spell({name: value}), 160)
@@ -75,12 +77,12 @@ def _public_model(model: str, served_names: list[str]) -> str:
     return model
 
 
-def _basis(source: Result | Basis) -> Basis:
-    return source if isinstance(source, Basis) else source.basis
+def _deployment(result: Result) -> Deployment | None:
+    """Return the deployment that the result is about. One that ran on an engine has none."""
+    return getattr(result, "deployment", None) if isinstance(result, CaseResult) else None
 
 
-def _served_names(source: Result | Basis) -> list[str]:
-    deployment = getattr(source, "deployment", None)
+def _served_names(deployment: Deployment | None) -> list[str]:
     if deployment is None:
         return []
     served = deployment.flags().get("served_model_name", [])
@@ -88,25 +90,26 @@ def _served_names(source: Result | Basis) -> list[str]:
     return [name for name in names if name != deployment.model]
 
 
-def public_text(text: str, source: Result | Basis) -> str:
+def public_text(text: str, result: Result) -> str:
     """Return the text without URLs, paths, and the private names and values of the result."""
-    model, private = _basis(source).model, _served_names(source)
+    model, deployment = result.basis.model, _deployment(result)
+    private = _served_names(deployment)
     if _public_model(model, private) != model:
         private.append(model)
-    if deployment := getattr(source, "deployment", None):
+    if deployment:
         private += map(str, _private_values(deployment).values())
-    text = _URL_OR_PATH.sub(HIDDEN, redact(text))
+    text = re.sub(f"{_URL}|{_PATH}", HIDDEN, redact(text))
     for value in sorted(filter(None, private), key=len, reverse=True):
         text = re.sub(rf"(?<![\w-]){re.escape(value)}(?![\w-])", HIDDEN, text)
     return text
 
 
-def origin_of(source: Result | Basis) -> tuple[str, str]:
+def origin_of(result: Result) -> tuple[str, str]:
     """Return where a result comes from, and what it assumes."""
-    basis = _basis(source)
-    model = _public_model(basis.model, _served_names(source))
+    basis, deployment = result.basis, _deployment(result)
+    model = _public_model(basis.model, _served_names(deployment))
     versions = tuple(version.partition(" at ")[0] for version in basis.versions)  # "vLLM at HOST"
     parts = [str(replace(basis, model=model, versions=versions))]
-    if isinstance(source, Result) and (deployment := getattr(source, "deployment", None)):
-        parts += _setup(source, deployment)
-    return " · ".join(parts), public_text(" ".join(basis.assumptions), source)
+    if deployment:
+        parts += _setup(result, deployment)
+    return " · ".join(parts), public_text(" ".join(basis.assumptions), result)

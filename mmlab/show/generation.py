@@ -103,7 +103,7 @@ def plot_tokens(answer: Generation, ax: Axes | None) -> Figure:
         )
     handles = [*ax.get_legend_handles_labels()[0], *entropy_ax.get_lines()]
     ax.legend(handles=handles, loc="upper left", ncols=3, fontsize=9, frameon=False)
-    return canvas.finish(ax, title, answer.basis, "position in the answer (tokens)", "probability")
+    return canvas.finish(ax, title, answer, "position in the answer (tokens)", "probability")
 
 
 @plot_view(Generation, "similarity")
@@ -117,7 +117,7 @@ def plot_similarity(answer: Generation, ax: Axes | None) -> Figure:
     if label_generation(answer).loop:
         stripes = "The stripes beside the diagonal are the loop, and their spacing is its period."
     title, label = f"A dot marks two equal words. {stripes}", "position in the answer (words)"
-    return canvas.finish(ax, title, answer.basis, label, label)
+    return canvas.finish(ax, title, answer, label, label)
 
 
 @text_view(Outputs)

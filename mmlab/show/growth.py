@@ -49,4 +49,4 @@ def plot_growth(growth: Growth, ax: Axes | None) -> Figure:
     ax.set_xticks(range(len(sizes)), [f"{size.width}×{size.height}" for size in sizes])
     ax.set_ylim(0, max(tokens) * 1.42)
     ax.legend(loc="upper left", ncols=2, fontsize=9, frameon=False)
-    return canvas.finish(ax, growth.summary, growth.basis, "image (px)", "prompt (tokens)")
+    return canvas.finish(ax, growth.summary, growth, "image (px)", "prompt (tokens)")

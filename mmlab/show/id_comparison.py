@@ -98,8 +98,8 @@ def _answer_line(answer: Generation, fork: int | None) -> str:
         canvas.legible(label(piece).replace("·", " "), "monospace") for piece in answer.pieces
     ]
     line = "".join(pieces)
-    if fork is not None and (rest := "".join(pieces[fork:])):
-        shared = "".join(pieces[:fork])
+    if fork is not None and any(pieces[fork:]):
+        shared, rest = "".join(pieces[:fork]), "".join(pieces[fork:])
         line = f"{shared}▶{rest}" if len(shared) <= 36 else f"…{shared[-35:]}▶{rest}"
     return line if len(line) <= _LINE_LENGTH else f"{line[: _LINE_LENGTH - 1]}…"
 
@@ -108,10 +108,8 @@ def _draw_answers(ax: Axes, result: IdComparison) -> None:
     size = min(9, canvas.size_of(ax)[0] * 118 / _LINE_LENGTH)
     for y, answer in enumerate((result.vllm, result.processor)):
         line = _answer_line(answer, result.fork)
-        canvas.write(ax, 0.005, y, line, ha="left", family="monospace", fontsize=size)
-    ax.set(xlim=(0, 1), ylim=(1.5, -0.5), xticks=[])
-    ax.set_yticks((0, 1), _SIDES)
-    canvas.bare(ax)
+        canvas.write(ax, -0.495, y, line, ha="left", family="monospace", fontsize=size)
+    canvas.label_grid(ax, (), _SIDES)
     legend = "" if result.fork is None else " (▶ marks where they diverge)"
     ax.set_title(f"The greedy answers{legend}", loc="left", fontsize=10)
 
@@ -128,4 +126,4 @@ def plot_comparison(result: IdComparison, ax: Axes | None) -> Figure:
     style = {"fontsize": 9, "frameon": False, "ncols": 2, "borderaxespad": 0}
     panels[0].legend(loc="lower left", bbox_to_anchor=(0, 1.1), **style)
     _draw_answers(answers, result)
-    return canvas.finish(ax or panels[0], result.summary, result.basis)
+    return canvas.finish(ax or panels[0], result.summary, result)

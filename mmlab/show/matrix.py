@@ -71,9 +71,8 @@ def matrix_blocks(matrix: Matrix) -> list[b.Block]:
             agreement = b.Status("bad", wrong) if wrong else b.Status("good", "all")
             rows.append([case, _outcomes(cells, releases), agreement])
         table = b.Table(("case", "measured", "as calculated"), rows)
-        blocks.append(
-            b.Fold(f"{heading} ({len(cases)} cases)", [table], number == 0 or tone != "good")
-        )
+        is_open = number == 0 or tone != "good"
+        blocks.append(b.Fold(f"{heading} ({len(cases)} cases)", [table], is_open))
     return [*blocks, b.Small(_DRIFT), *b.footer(matrix.basis)]
 
 
@@ -123,11 +122,9 @@ def plot_matrix(matrix: Matrix, ax: Axes | None) -> Figure:
         for y, cells in enumerate(cases.values()):
             _draw_row(panel, y, cells, releases)
         size = min(8.0, canvas.size_of(panel)[0] / len(releases) * 66)
-        panel.set_xticks(range(len(releases)), releases, rotation=90, fontsize=size)
-        panel.set_yticks(range(len(cases)), list(cases), fontsize=8, parse_math=False)
-        panel.set(xlim=(-0.5, len(releases) - 0.5), ylim=(len(cases) - 0.5, -0.5))
+        canvas.label_grid(panel, releases, list(cases))
+        panel.tick_params("x", labelrotation=90, labelsize=size)
         panel.set_title(heading, loc="left", fontsize=9.5, weight="bold")
-        canvas.bare(panel)
     _add_legend(panels[0], matrix)
     panels[-1].set_xlabel("vLLM release (blank: not run, or it cannot run the case)", fontsize=10)
     return canvas.finish(ax or panels[0], f"{matrix.summary} {_DRIFT}", matrix)

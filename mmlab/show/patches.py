@@ -1,7 +1,7 @@
 """Draws each image token on the pixels that it covers, under a ribbon of the whole prompt."""
 
 from collections.abc import Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +57,7 @@ def fit_into(size: tuple[float, float], width: float, height: float) -> tuple[fl
 
 
 def _lines(region: Region, inner: bool) -> list[list[tuple[float, float]]]:
+    """Return a region's outline, and with `inner` the lines between its embeddings too."""
     right, bottom = region.left + region.width, region.top + region.height
     xs = np.linspace(region.left, right, region.columns + 1 if inner else 2)
     ys = np.linspace(region.top, bottom, region.rows + 1 if inner else 2)
@@ -162,7 +163,8 @@ def _places(panels: Sequence[_Panel], top: float) -> list[canvas.Place]:
     return places
 
 
-def _ribbon(ax: Axes, trace: Trace, panels: Sequence[_Panel]) -> None:
+def _draw_ribbon(ax: Axes, trace: Trace, panels: Sequence[_Panel]) -> None:
+    """Draw the whole prompt as a strip, with each region's embeddings at their positions."""
     offsets, inches = trace.token_offsets(), canvas.size_of(ax)[0]
     ax.broken_barh([(0, trace.total)], (0, 1), fc=_TEXT)
     spans: dict[str, list[tuple[int, int]]] = {_PART: [], _WHOLE: []}
@@ -174,7 +176,7 @@ def _ribbon(ax: Axes, trace: Trace, panels: Sequence[_Panel]) -> None:
             canvas.write(ax, start, 1.08, f"image {number + 1}", ha="left", va="bottom", fontsize=8)
         if not trace.patches[number].regions:
             spans[_WHOLE].append((start, end - start))
-    for item in (placed for panel in panels for placed in panel.placed):
+    for item in chain.from_iterable(panel.placed for panel in panels):
         assert item.first is not None
         size, is_part = item.region.embeddings, item.region.is_part
         spans[_PART if is_part else _WHOLE].append((item.first, size))
@@ -238,7 +240,7 @@ def draw_patches(trace: Trace, ax: Axes | None) -> Figure:
     panels = _panels(trace)
     shown = panels[:_MAX_PANELS]
     ribbon, *others = canvas.panels(ax, [(_LEFT, 0, _FULL, 0.3), *_places(shown, 0.4)])
-    _ribbon(ribbon, trace, panels)
+    _draw_ribbon(ribbon, trace, panels)
     for panel, panel_ax in zip(shown, others, strict=True):
         draw_regions(panel_ax, trace.request.images[panel.number], panel.patches, panel.placed)
         panel_ax.set_title(_heading(panel), loc="left", fontsize=9)

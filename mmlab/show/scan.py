@@ -58,7 +58,7 @@ def scan_table(scan: Scan) -> DataFrame:
         warnings.warn(
             f"This table has {len(items):,} of the {scan.total:,} items. For all of them, pass "
             "csv= to mmlab.scan and read that file.",
-            stacklevel=4,
+            stacklevel=5,  # the caller of mmlab.table
         )
     return records(items, Scanned)
 

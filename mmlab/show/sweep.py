@@ -82,7 +82,7 @@ def _answer_blocks(runs: list[Run], prefix: str) -> list[b.Block]:
     shown = sorted(distinct, key=lambda run: (run.reading.label == "ok", run.seed))[:_SEEDS_SHOWN]
     if not shown:
         return []
-    same = " (the same on every seed)" if len(distinct) == 1 < len(runs) else ""
+    same = " (the same on every seed)" if len(distinct) == 1 and len(runs) > 1 else ""
     head = [f"{prefix}seed {run.seed}{same}" for run in shown]
     cells = [marked_text(run.generation.full_text, run.reading, _EXCERPT_LENGTH) for run in shown]
     blocks: list[b.Block] = [b.Table(head, [cells])]
@@ -93,11 +93,15 @@ def _answer_blocks(runs: list[Run], prefix: str) -> list[b.Block]:
     return blocks + b.more(len(distinct) - len(shown), "answers. mmlab.table has all of them.")
 
 
+def _tone(sweep: Sweep) -> b.Tone:
+    if sweep.error:
+        return "bad"
+    return "good" if all(run.reading.label == "ok" for run in sweep.runs) else "warn"
+
+
 @text_view(Sweep)
 def sweep_blocks(sweep: Sweep) -> list[b.Block]:
-    tone: b.Tone = "warn" if any(run.reading.label != "ok" for run in sweep.runs) else "good"
-    banner = b.Banner("bad" if sweep.error else tone, "Sweep", sweep.summary)
-    blocks: list[b.Block] = [banner, _rates_table(sweep)]
+    blocks: list[b.Block] = [b.Banner(_tone(sweep), "Sweep", sweep.summary), _rates_table(sweep)]
     if sweep.stopped:
         blocks.append(b.Small(f"Loops finish last, so {_STOPPED_NOTE}."))
     blocks += [b.Line(name, f"{why}.") for name, why in sweep.lacking.items()]
@@ -105,9 +109,8 @@ def sweep_blocks(sweep: Sweep) -> list[b.Block]:
     for name in names:
         answers: list[b.Block] = []
         for prompt in prompts:
-            answers += _answer_blocks(
-                sweep.of(name, prompt), f"{prompt}, " if sweep.prompts else ""
-            )
+            prefix = f"{prompt}, " if sweep.prompts else ""
+            answers += _answer_blocks(sweep.of(name, prompt), prefix)
         is_sample = not sweep.prompts and name in (names[0], names[-1])
         is_unfinished = not all(run.finished for run in sweep.of(name))
         blocks.append(b.Fold(name, answers, open=is_sample or is_unfinished))
@@ -168,7 +171,7 @@ def plot_grid(sweep: Sweep, ax: Axes | None) -> Figure:
         canvas.bare(ax)
         xlabel = "seed"
     ax.set_xlim(-0.5, len(prompts) * width - 0.9)
-    return canvas.finish(ax, sweep.summary, sweep.basis, xlabel)
+    return canvas.finish(ax, sweep.summary, sweep, xlabel)
 
 
 @plot_view(Sweep, "rates")
@@ -189,7 +192,7 @@ def plot_rates(sweep: Sweep, ax: Axes | None) -> Figure:
     ax.set_xticks(range(0, 101, 20))
     ax.legend(loc="upper right", fontsize=9, frameon=False)
     note = _STOPPED_NOTE if sweep.stopped else "a greedy setting is one trial per prompt"
-    return canvas.finish(ax, sweep.summary, sweep.basis, f"share of runs (%), 95% interval; {note}")
+    return canvas.finish(ax, sweep.summary, sweep, f"share of runs (%), 95% interval; {note}")
 
 
 class _Heatmap(NamedTuple):
@@ -243,7 +246,7 @@ def plot_heatmap(sweep: Sweep, ax: Axes | None) -> Figure:
     _name_columns(ax, range(len(heatmap.columns)), heatmap.columns)
     note = f"; {_STOPPED_NOTE}" if sweep.stopped else ""
     xlabel = f"{heatmap.xlabel} (cells: answers that loop{note})"
-    return canvas.finish(ax, sweep.summary, sweep.basis, xlabel)
+    return canvas.finish(ax, sweep.summary, sweep, xlabel)
 
 
 @plot_view(Sweep, "price")
@@ -271,4 +274,4 @@ def plot_price(sweep: Sweep, ax: Axes | None) -> Figure:
     ax.set_xticks(np.arange(len(columns)) + 0.4, list(columns))
     ax.set_xlim(-0.03, len(columns))
     canvas.bare(ax)
-    return canvas.finish(ax, sweep.recommend().summary, sweep.basis)
+    return canvas.finish(ax, sweep.recommend().summary, sweep)

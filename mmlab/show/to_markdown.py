@@ -26,9 +26,10 @@ def fenced(text: str, language: str = "text") -> str:
 
 
 def _table(table: b.Table) -> str:
-    head = list(table.head) or [""] * len(table.rows[0] if table.rows else "x")
-    rows = [[escape(cell_text(cell)) for cell in row] for row in (head, *table.rows)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(head), *rows[1:]))
+    rows = [[escape(cell_text(cell)) for cell in row] for row in table.rows]
+    # Markdown has no table without a head.
+    head = [escape(name) for name in table.head] or [""] * max(map(len, rows), default=1)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
 
 
 def _block(block: b.Block) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from mmlab.show import blocks as b
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MAX_COLUMN_WIDTH = 60
 
 
 def _chip_text(chip: b.Chip) -> str:
@@ -21,18 +22,31 @@ def cell_text(cell: b.Cell) -> str:
             return " ".join(map(_chip_text, chips))
         case b.Marked(stretches, status):
             body = "".join(f"⟦{text}⟧" if is_loop else text for text, is_loop in stretches)
-            return f"{status}: {body}" if status else body
+            return f"{status}: {body}"
     return str(cell)
+
+
+def _row(cells: list[str], widths: list[int]) -> str:
+    """Return a table's row. After a cell that overflows its column, the row takes a new line."""
+    lines, column_start = [""], 0
+    for cell, width in zip(cells, widths, strict=True):
+        if cell:
+            if lines[-1] and len(lines[-1]) + 2 > column_start:
+                lines.append("")
+            lines[-1] = lines[-1].ljust(column_start) + cell
+        column_start += width + 2
+    return "\n".join(lines)
 
 
 def _table(table: b.Table) -> str:
     rows = [[cell_text(cell).replace("\n", "\\n") for cell in row] for row in table.rows]
-    rows = [list(table.head), *rows] if table.head else rows
-    widths = [min(40, max(map(len, column))) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
-    )
+    if table.head:
+        rows.insert(0, list(table.head))
+    widths = [
+        max((len(cell) for cell in column if len(cell) <= _MAX_COLUMN_WIDTH), default=0)
+        for column in zip(*rows, strict=True)
+    ]
+    return "\n".join(_row(row, widths) for row in rows)
 
 
 def _block(block: b.Block) -> str:

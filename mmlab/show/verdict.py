@@ -71,13 +71,10 @@ def caveat(result: CaseResult) -> b.Status | None:
     return b.Status(headline(result).tone, " ".join(messages)) if messages else None
 
 
-def _details(finding: Finding, own_fixes: Sequence[b.Block] | None) -> list[b.Block]:
-    evidence: list[b.Block] = [b.Line("Evidence", finding.evidence)] if finding.evidence else []
-    return evidence + list(own_fixes or [b.Line("Advice", finding.fix)])
-
-
 def verdict_blocks(
-    result: CaseResult, passing: str, fixes: Callable[[Finding], Sequence[b.Block]] | None = None
+    result: CaseResult,
+    passing: str,
+    fixes: Callable[[Finding], Sequence[b.Block]] = lambda finding: (),
 ) -> list[b.Block]:
     """Return the headline and the other findings, each followed by its evidence and fix.
 
@@ -91,7 +88,9 @@ def verdict_blocks(
     folded_codes = []
     for finding in result.findings:
         banner = b.Banner(_TONES[finding.severity], _label(finding), finding.message)
-        details = _details(finding, fixes(finding) if fixes else None)
+        details = list(fixes(finding) or [b.Line("Advice", finding.fix)])
+        if finding.evidence:
+            details.insert(0, b.Line("Evidence", finding.evidence))
         if finding in in_headline:
             blocks += [block for block in details if block not in blocks]
         elif finding.hypothetical and (finding.severity == "note" or result.errors):

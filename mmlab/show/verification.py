@@ -127,10 +127,9 @@ def _draw_runs(runs: Sequence[Verification], ax: Axes | None) -> Axes:
             text = str(status).replace(" ", "\n") if len(runs) > 4 else str(status)
             canvas.tile(ax, x, y, status.tone, text, fontsize=min(9, 90 / len(runs)))
     releases = [run.deployment.vllm or "" for run in runs]
-    ax.set_xticks(range(len(runs)), releases, rotation=90 if len(runs) > 8 else 0)
-    ax.set_yticks((0, 1), ("real vLLM", "calculated"))
-    ax.set(xlim=(-0.5, max(3, len(runs)) - 0.5), ylim=(1.5, -0.5))
-    canvas.bare(ax)
+    canvas.label_grid(ax, releases, ("real vLLM", "calculated"))
+    ax.tick_params("x", labelrotation=90 if len(runs) > 8 else 0)
+    ax.set_xlim(right=max(3, len(runs)) - 0.5)
     return ax
 
 

@@ -67,6 +67,13 @@ def test_a_sweep_stopped_before_its_first_token_is_drawn(kind):
     assert "0 of 8 runs finished" in mmlab.text(stopped)
 
 
+def test_a_title_names_no_server_and_keeps_settings_and_tokens():
+    reason = "http://gpu.acme.example:8000 broke off at '</s>' with max_tokens=5."
+    words = words_in(mmlab.plot(replace(sweep_of({"a": HEALTHY}, seeds=1), stopped=reason)))
+    assert "acme" not in words
+    assert "broke off at '</s>' with max_tokens=5." in words
+
+
 def test_every_long_answer_can_be_read_whole():
     long = " ".join(f"word{n}" for n in range(400)) + " {}"
     runs = sweep_of({"long": long})

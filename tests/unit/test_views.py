@@ -13,8 +13,10 @@ from mmlab.analysis.verify import Verification
 from mmlab.core.behaviour import Behaviour
 from mmlab.core.finding import finding, not_checked
 from mmlab.core.result import CaseResult
+from mmlab.show.blocks import Table
 from mmlab.show.canvas import to_png
 from mmlab.show.catalogue import plot_kinds
+from mmlab.show.to_text import to_text
 from tests.support.figures import words_in
 
 MARKER = "<start_of_image>"
@@ -41,6 +43,15 @@ def test_the_trace_shows_every_stage_with_runs_folded():
     for wanted in ("flattening", "chat template", "&lt;image_soft_token&gt; ×256", "109 · merged"):
         assert wanted in page
     assert "107 · wanted 108" in page
+
+
+@pytest.mark.parametrize("length", [45, 200])
+def test_a_long_cell_leaves_the_columns_after_it_in_place(length):
+    text = to_text([Table(("name", "@1", "#1"), [["x" * length, "@2", "#2"], ["", "@3", "#3"]])])
+    assert "x" * length in text
+    for sign in "@#":
+        starts = [line.index(sign) for line in text.splitlines() if sign in line]
+        assert starts == starts[:1] * 3
 
 
 def test_users_text_stays_text():

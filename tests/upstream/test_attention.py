@@ -8,7 +8,7 @@ import torch
 import transformers as t
 
 import mmlab
-from mmlab.show.trace import embedding_blocks
+from mmlab.show.attention import embedding_blocks
 from tests.support.figures import words_in
 
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
