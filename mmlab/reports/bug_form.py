@@ -10,6 +10,7 @@ from mmlab.analysis.diagnose import Diagnosis
 from mmlab.analysis.verify import Verification
 from mmlab.core.deployment import Deployment
 from mmlab.core.finding import Finding
+from mmlab.core.flags import long_flag
 from mmlab.core.log import format_traceback
 from mmlab.core.request import Request
 from mmlab.core.result import CaseResult, Result
@@ -66,6 +67,7 @@ def _expected(finding: Finding) -> str:
 
 
 def _logged(finding: Finding) -> Iterator[b.Block]:
+    """Yield the log's line, inside its traceback if it has one."""
     chain = list(finding.traceback)
     if not any(raised.frames for raised in chain):
         yield b.Line("Observed in the log", finding.log_line or finding.message)
@@ -123,8 +125,7 @@ def _command(deployment: Deployment) -> Iterator[b.Block]:
     if deployment.model and not deployment.offline:
         yield b.Code(deployment.command(), "sh")
     if withheld := [name for name, value in deployment.other_flags.items() if value is None]:
-        flags = " ".join(f"--{name.replace('_', '-')}" for name in withheld)
-        yield b.Line("Also given, with their values withheld", flags)
+        yield b.Line("Also given, with their values withheld", " ".join(map(long_flag, withheld)))
 
 
 def _caveats(reproduction: Reproduction) -> Iterator[b.Block]:
@@ -138,7 +139,7 @@ def _caveats(reproduction: Reproduction) -> Iterator[b.Block]:
 
 def _script(contents: Contents) -> Iterator[b.Block]:
     reproduction = contents.reproduction
-    script = script_of(reproduction, contents.results)
+    script = script_of(contents)
     if script and len(script) > _LONGEST_LISTING:
         yield b.Line("To reproduce", "run report.py, which is too long to show here. It sends:")
         if reproduction and reproduction.failing:
@@ -177,21 +178,19 @@ def _evidence(diagnosis: Diagnosis, finding: Finding | None) -> Iterator[b.Block
 
 
 def _other_result(result: Result, contents: Contents) -> b.Fold:
-    reproduction = contents.reproduction
-    has_finding = bool(reproduction and reproduction.finding)
     blocks = blocks_of(result)
-    if has_finding and isinstance(result, Verification) and result.agrees:
+    if contents.finding and isinstance(result, Verification) and result.agrees:
         blocks = _without_verdict(result)
     request = getattr(result, "request", None)
-    in_script = reproduction and reproduction.failing and reproduction.failing.request
-    if request and request != in_script and not contents.diagnosis:
+    failing = contents.reproduction.failing if contents.reproduction else None
+    is_in_script = failing is not None and request == failing.request
+    if request and not is_in_script and not contents.diagnosis:
         blocks = [_request_block(request), *blocks]
-    return b.Fold(type(result).__name__, blocks, open=not has_finding)
+    return b.Fold(type(result).__name__, blocks, open=not contents.finding)
 
 
 def _description(contents: Contents) -> Iterator[b.Block]:
-    reproduction, diagnosis = contents.reproduction, contents.diagnosis
-    finding = reproduction.finding if reproduction else None
+    reproduction, diagnosis, finding = contents.reproduction, contents.diagnosis, contents.finding
     if reproduction and finding:
         if contents.title != finding.message:
             yield b.Line("Finding", finding.message)
@@ -203,7 +202,8 @@ def _description(contents: Contents) -> Iterator[b.Block]:
         yield from _script(contents)
         yield from _control(finding, reproduction)
     else:
-        yield from _command(reproduction.given) if reproduction else ()
+        if reproduction:
+            yield from _command(reproduction.given)
         yield from _script(contents)
     if diagnosis:
         yield from _evidence(diagnosis, finding)

@@ -17,7 +17,8 @@ from mmlab.reports import bug_form, images
 from mmlab.reports.no_gpu_script import no_gpu_script
 from mmlab.reports.script import script_of
 from mmlab.reports.stored import NOTEBOOK_DATA, Contents, from_json, to_json
-from mmlab.show.catalogue import blocks_of, draw, plot_kinds
+from mmlab.show.canvas import to_png
+from mmlab.show.catalogue import blocks_of, draw
 from mmlab.show.to_html import render, to_html
 from mmlab.show.to_markdown import escape, to_markdown
 from mmlab.show.to_text import to_text
@@ -49,10 +50,8 @@ def _markdown(contents: Contents) -> str:
 
 def _figure(result: Result) -> str | None:
     """Return a result's default figure as a base64 PNG, if it has one."""
-    from mmlab.show.canvas import to_png
-
     try:
-        return base64.b64encode(to_png(draw(result))).decode() if plot_kinds(result) else None
+        return base64.b64encode(to_png(draw(result))).decode()
     except MmlabError:  # this result has nothing to draw
         return None
 
@@ -77,7 +76,7 @@ def _recalculated(diagnosis: Diagnosis, contents: Contents) -> Diagnosis | None:
     if not diagnosis.deployment.model:
         return None
     case = read_case(diagnosis.request, serve=diagnosis.deployment)
-    again, finding = diagnose_case(case), contents.reproduction and contents.reproduction.finding
+    again, finding = diagnose_case(case), contents.finding
     return again if not finding or finding.code in again.codes else None
 
 
@@ -119,7 +118,7 @@ def _no_gpu_script(contents: Contents) -> str | None:
 
 _WRITERS: dict[str, Callable[[Contents], str | None]] = {
     ".md": _markdown,
-    ".py": lambda contents: script_of(contents.reproduction, contents.results),
+    ".py": script_of,
     NO_GPU: _no_gpu_script,
     ".ipynb": _notebook,
     ".html": _page,

@@ -118,4 +118,5 @@ def put_back(value: T, read: Callable[[str], bytes]) -> T:
 
 
 def without_pixels(value: T) -> T:
+    """Return the value with only the size of each image."""
     return put_back(take_out(value)[0], lambda name: b"")

@@ -36,7 +36,8 @@ FILLER = "word"
 ORDINARY_ID = 1000  # a plain token in any vocabulary
 # The options that a chat template writes into the prompt, or that shape the answer like a prompt.
 _TEXT_OPTIONS = (
-    *("tools", "tool_choice", "stop", "response_format", "chat_template_kwargs", "documents"),
+    *("tools", "tool_choice", "chat_template_kwargs", "documents"),
+    *("stop", "response_format"),
 )
 _ROLES = POLICY["roles"]
 _PROTOCOL_WORDS = frozenset(POLICY["protocol_words"])
@@ -97,9 +98,10 @@ class NeutralText:
             self._fillers[longest] = self._filler(longest, tokens)
 
     def text(self, text: str) -> str:
+        """Return the text with filler in place of each stretch between its markers."""
         special = filter(self._is_special_token, set(_MARKER_LIKE.findall(text)))
-        own = sorted({*self._model_markers, *special}, key=len, reverse=True)
-        marker = "|".join([*map(re.escape, own), MARKER])
+        markers = sorted({*self._model_markers, *special}, key=len, reverse=True)
+        marker = "|".join([*map(re.escape, markers), MARKER])
         # A role after a marker is part of the turn's header.
         pieces = re.split(rf"((?:{marker})(?:(?:{'|'.join(_ROLES)})(?=[\n<]))?)", text)
         for stretch in pieces[::2]:
@@ -133,18 +135,18 @@ class NeutralText:
         return self._name(text) if re.fullmatch(r"[\w$.-]{1,64}", text) else self.text(text)
 
     def _ids(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the ids with filler in place of all but markers, roles and line breaks."""
         tokenizer = self._tokenizer
         filler = tokenizer.encode(f" {FILLER}")[-1] if tokenizer.exact else ORDINARY_ID
         pieces = {token: tokenizer.decode([token]) for token in set(ids) if tokenizer.knows(token)}
         markers = {token for token, piece in pieces.items() if _MARKER_LIKE.fullmatch(piece)}
-
         largest = max(ids)
 
         def is_kept(at: int) -> bool:
             piece = pieces.get(ids[at])
             if piece is None:
                 # vLLM rejects an id beyond the vocabulary, and names the largest.
-                return ids[at] == largest >= self._vocabulary_size
+                return ids[at] == largest and largest >= self._vocabulary_size
             if piece in _ROLES:
                 return at > 0 and ids[at - 1] in markers
             if piece.isspace():
@@ -243,7 +245,7 @@ def _replace_words(result: CaseResult, neutral: NeutralText, simulation: Simulat
         if isinstance(value, Request):
             return neutral.request(value)
         if isinstance(value, Trace):
-            return new and replace(new, findings=value.findings)
+            return replace(new, findings=value.findings) if new else None
         return reworded.get(value, value) if isinstance(value, str) else value
 
     return rewrite(result, change)

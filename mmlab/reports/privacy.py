@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from mmlab.analysis.diagnose import Diagnosis
 from mmlab.analysis.scan import Scan
@@ -27,57 +27,22 @@ from mmlab.core.result import Basis, Result, rewrite
 from mmlab.core.secrets import HIDDEN, is_secret_name, scrub, scrub_error
 from mmlab.core.storage import to_plain
 from mmlab.core.trace import Trace
-from mmlab.generate.engines.base import Generation
 from mmlab.models.names import LOCAL_MODEL
 from mmlab.reports import public_names
 from mmlab.reports.allow_list import Rule, left_out, map_fields, map_strings
+from mmlab.reports.free_text import FREE_TEXT_OPTIONS, FreeText, place_of, whole_texts
 from mmlab.reports.images import without_metadata
 from mmlab.reports.neutral_text import (
-    ORDINARY_ID,
     PromptWords,
     is_neutral,
-    texts_of,
     with_note,
-    without_ids,
 )
 from mmlab.reports.public_names import POLICY, is_public, strings_in
+from mmlab.reports.token_ids import without_spelled_secrets
 
 _FLAGS = (*POLICY["engine_flags"], *POLICY["server_flags"])
 _OPTIONS = (*POLICY["sampling_options"], *POLICY["request_options"])
-_FREE_TEXT_OPTIONS = ("tools", "stop", "response_format")
-_TEMPLATE_OPTIONS = ("chat_template", "chat_template_kwargs", "documents")
-_SENTENCE_RULES = ("sentence", "template", "error")
 _KEY = re.compile(r"[A-Za-z][\w.-]{0,60}", re.ASCII)
-_SPECIAL_TOKEN = re.compile(r"<\|?/?[a-z_]{1,30}\|?>|\[/?[A-Z_]{1,20}\]")
-_FIRST_BLANK_ID = -(10**9)  # below any id of the outline tokenizer
-_PLACES = {
-    "Part": "the prompt",
-    "Request": "the request",
-    "Message": "a message",
-    "Trace": "the rendered prompt",
-    "Finding": "an error",
-    "Generation": "an answer",
-    "Outputs": "an answer",
-    "Deployment": "the serve command",
-}
-
-
-class FreeText(NamedTuple):
-    where: str  # such as "the prompt"
-    text: str
-
-
-def _place(owner: Any, name: str) -> str:
-    return _PLACES.get(type(owner).__name__, f"a result's {name.replace('_', ' ')}")
-
-
-def _whole_texts(value: Any) -> list[str]:
-    """Return each string of a list, and an object such as a tool's definition as one text."""
-    if isinstance(value, (list, tuple)):
-        return [text for item in value for text in _whole_texts(item)]
-    if isinstance(value, dict):
-        return [json.dumps(value, ensure_ascii=False, default=str)] if value else []
-    return list(strings_in(value))
 
 
 def _is_description(model: str) -> bool:
@@ -87,6 +52,7 @@ def _is_description(model: str) -> bool:
 
 
 def _is_key(key: Any) -> bool:
+    """Return whether a key looks like the name of a setting, and holds no secret."""
     return bool(_KEY.fullmatch(str(key))) and (is_public(str(key)) or scrub(str(key)) == key)
 
 
@@ -115,6 +81,12 @@ def _harmless(given: dict[str, Any], harmless_names: Collection[str]) -> dict[st
         if _is_key(name):
             kept[name] = _settings(value) if is_harmless and is_usable else None
     return kept
+
+
+def _split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the options that are free text, such as tools, and the others."""
+    texts = {key: options[key] for key in FREE_TEXT_OPTIONS if key in options}
+    return texts, {key: value for key, value in options.items() if key not in texts}
 
 
 def _version_note(note: Any) -> str:
@@ -163,43 +135,15 @@ def _with_known_wording(value: Any) -> Any:
         case Finding() if value.log_line and value.code != "unknown-error":
             return _with_known_line(value)
         case Verification(calculated=Behaviour(error=Text() as expected), measured=measured):
-            before, found, after = (measured.error or "").partition(expected)
-            if found:
+            before, known, after = (measured.error or "").partition(expected)
+            if known:
                 error = join([before, expected, after], "")
                 return replace(value, measured=replace(measured, error=error))
     return value
 
 
-def _is_word(piece: str) -> bool:
-    return bool(piece.strip()) and not _SPECIAL_TOKEN.fullmatch(piece)
-
-
-def _blanked(trace: Trace) -> Trace:
-    """Return the trace with dots for each token of plain text, so that all positions hold."""
-    # The outline tokenizer's ids are below zero and spell nothing.
-    blank_ids = {
-        token: token if token < 0 else _FIRST_BLANK_ID - len(piece)
-        for token, piece in trace.pieces.items()
-        if _is_word(piece)
-    }
-
-    def blank(ids: Sequence[int]) -> tuple[int, ...]:
-        return tuple(blank_ids.get(token, token) for token in ids)
-
-    pieces = {token: piece for token, piece in trace.pieces.items() if token not in blank_ids}
-    pieces |= {new: "•" * len(trace.pieces[old]) for old, new in blank_ids.items()}
-    changes: dict[str, Any] = {}
-    for name in ("prompt_ids", "ids", "search_ids", "reference_ids", "bookkeeping_ids"):
-        if ids := getattr(trace, name):
-            changes[name] = blank(ids)
-    if trace.miss:
-        expected, found = blank((trace.miss.expected, trace.miss.found))
-        changes["miss"] = replace(trace.miss, expected=expected, found=found)
-    weights = dict.fromkeys(blank_ids.values(), 1) | trace.weights
-    return replace(trace, pieces=pieces, weights=weights, **changes)
-
-
 def _with_numbered_items(scan: Scan, original: Scan) -> Scan:
+    """Return the scan with "item 1" and so on in place of its files' names."""
     problems = tuple(
         replace(row, name=old.name if re.fullmatch(r"line \d+", old.name) else f"item {number}")
         for number, (old, row) in enumerate(zip(original.problems, scan.problems, strict=True), 1)
@@ -235,7 +179,8 @@ class Publisher:
                 self._choose_public_model(result)
         public = map_fields(rewrite(tuple(results), _with_known_wording), self._filter_value)
         self._choose_replacements()
-        public = map_fields(self._without_spelled_secrets(public), self._scan_plain_strings)
+        public = without_spelled_secrets(public, self._scrub)
+        public = map_fields(public, self._scan_plain_strings)
         public = map_fields(public, self._filter_templates)
         return tuple(map(self._annotated, results, public))
 
@@ -253,7 +198,7 @@ class Publisher:
     # Step 1: settings, names and media.
 
     def _choose_public_model(self, diagnosis: Diagnosis) -> None:
-        """A diagnosis may know its model by a served name, where its own name tells nothing."""
+        """Choose the hub id to publish. A served name may tell it where a folder does not."""
         name = diagnosis.deployment.model
         public = public_names.public_model(name)
         if public == LOCAL_MODEL:
@@ -282,9 +227,8 @@ class Publisher:
         match rule:
             case "model" if isinstance(owner, Request):  # there it is a served name
                 self._withheld.add(value)
-                return self._public_models.get(
-                    value, next(iter(self._public_models.values()), None)
-                )
+                first_model = next(iter(self._public_models.values()), None)
+                return self._public_models.get(value, first_model)
             case "model" if isinstance(owner, Basis) and _is_description(value):
                 return self._label(value, "the model's name")
             case "model":
@@ -292,8 +236,7 @@ class Publisher:
             case "flags":
                 return self._withholding(value, _harmless(value, _FLAGS))
             case "options":
-                texts = {key: value[key] for key in _FREE_TEXT_OPTIONS if key in value}
-                others = {key: item for key, item in value.items() if key not in texts}
+                texts, others = _split_options(value)
                 return self._withholding(others, _harmless(others, _OPTIONS)) | texts
             case "settings":
                 return self._withholding(value, _settings(value))
@@ -320,6 +263,7 @@ class Publisher:
         return value
 
     def _choose_replacements(self) -> None:
+        """Decide what to cut out of any text: each withheld value and private model name."""
         replacements = {
             text: HIDDEN
             for text in self._withheld
@@ -340,47 +284,10 @@ class Publisher:
     def _scrub_uncached(self, text: str) -> str:
         return text if is_neutral(text) else scrub(self._without_withheld(text))
 
-    # Step 2: token ids spell their text, so they go wherever the text loses something.
-
-    def _loses_something(self, *texts: str | None) -> bool:
-        return any(self._scrub(text) != text for text in texts if text)
-
-    def _without_spelled_secrets(self, results: tuple[Result, ...]) -> tuple[Result, ...]:
-        blanked_prompts: dict[tuple[int, ...] | None, tuple[int, ...]] = {}
-
-        def blank_ids(value: Any) -> Any:
-            match value:
-                case Trace(pieces=pieces, request=Request(prompt_token_ids=ids)):
-                    spelled = "".join(pieces.get(token, "") for token in value.prompt_ids)
-                    if self._loses_something(value.prompt, spelled):
-                        if ids:
-                            blanked_prompts[ids] = tuple(
-                                ORDINARY_ID if _is_word(pieces[token]) else token for token in ids
-                            )
-                        return _blanked(value)
-                case Verification(request=request):
-                    is_unscanned = any(name in request.options for name in _TEMPLATE_OPTIONS)
-                    has_secret = self._loses_something(*texts_of(request))
-                    if has_secret or is_unscanned or request.prompt_token_ids:
-                        return without_ids(value)
-                case Generation() if self._loses_something(
-                    value.text, value.reasoning, "".join(value.pieces)
-                ):
-                    per_token = ("pieces", "logprobs", "entropies", "top_logprobs", "token_ends")
-                    emptied: dict[str, Any] = dict.fromkeys(("token_ids", *per_token), ())
-                    return replace(value, **emptied)
-            return value
-
-        def blank_prompt(value: Any) -> Any:
-            if isinstance(value, Request) and value.prompt_token_ids in blanked_prompts:
-                return replace(value, prompt_token_ids=blanked_prompts[value.prompt_token_ids])
-            return value
-
-        return rewrite(rewrite(results, blank_ids), blank_prompt)
-
-    # Step 3: someone else's words.
+    # Step 2: someone else's words.
 
     def _list(self, text: str, where: str) -> str:
+        """Return the text, and list it for review."""
         self._published.add(text)
         if not is_neutral(text):
             self._places.setdefault(text, where)
@@ -389,24 +296,27 @@ class Publisher:
     def _label(self, text: str, where: str) -> str:
         return text if is_public(text) else self._list(self._scrub(text), where)
 
+    def _scrub_error(self, text: str) -> str:
+        if self._prompt:
+            text = self._prompt.hide(text)
+        return scrub_error(self._without_withheld(text), is_public)
+
     def _error(self, text: str, where: str) -> str:
-        if is_public(text):
-            return text
-        text = self._prompt.hide(text) if self._prompt else text
-        return self._list(scrub_error(self._without_withheld(text), is_public), where)
+        return text if is_public(text) else self._list(self._scrub_error(text), where)
 
     def _free_text(self, value: Any, where: str) -> Any:
         scanned = map_strings(rewrite(value, _without_named_secrets), self._scrub)
-        for text in _whole_texts(scanned):
+        for text in whole_texts(scanned):
             self._list(text, where)
         return scanned
 
     def _rendered_prompt(self, trace: Trace, prompt: str) -> str:
         """Scan a rendered prompt. Only a private chat template adds words to those listed."""
-        self._published.add(scanned := self._scrub(prompt))
+        scanned = self._scrub(prompt)
+        self._published.add(scanned)
         for name, public in self._public_models.items():
             has_own_files = trace.tokenizer == "model" or os.path.isdir(name)
-            if name != public == trace.deployment.model and has_own_files:
+            if name != public and public == trace.deployment.model and has_own_files:
                 self._list(scanned, "the rendered prompt")
         return scanned
 
@@ -420,7 +330,7 @@ class Publisher:
         return text
 
     def _scan_plain_strings(self, owner: Any, name: str, rule: Rule | None, value: Any) -> Any:
-        where = _place(owner, name)
+        where = place_of(owner, name)
         if not value:
             return value
         match rule:
@@ -436,14 +346,14 @@ class Publisher:
                 where = f"the prompt's {counted(len(value), 'id')}, which anyone can decode"
                 self._places[" ".join(map(str, value))] = where
             case "flags" | "options" | "settings" if isinstance(value, dict):
-                texts = {key: value[key] for key in _FREE_TEXT_OPTIONS if key in value}
-                for text in strings_in({key: value[key] for key in value if key not in texts}):
+                texts, others = _split_options(value)
+                for text in strings_in(others):
                     if text != HIDDEN:
                         self._label(text, where)  # a key of the user's own
                 return value | {key: self._free_text(item, where) for key, item in texts.items()}
         return value
 
-    # Step 4: the values in mmlab's own sentences.
+    # Step 3: the values in mmlab's own sentences.
 
     def _is_published(self, text: str) -> bool:
         return is_neutral(text) or any(text in published for published in self._published)
@@ -455,8 +365,7 @@ class Publisher:
             return text
         if self._is_published(text.lstrip("-").replace("-", "_")):  # a flag, listed by its name
             return text
-        as_error = self._prompt.hide(text) if self._prompt else text
-        as_error = scrub_error(self._without_withheld(as_error), is_public)
+        as_error = self._scrub_error(text)
         return as_error if as_error in self._published else HIDDEN
 
     def _public_value(self, value: Any) -> Any:
@@ -477,26 +386,10 @@ class Publisher:
         return Text(text.template, **values)
 
     def _filter_templates(self, owner: Any, name: str, rule: Rule | None, value: Any) -> Any:
-        if rule in _SENTENCE_RULES:
+        if rule in ("sentence", "template", "error"):
             return map_strings(value, self._public_text)
         if rule == "names":
             return map_strings(value, _version_note)
         if rule == "exception":
             return self._public_string(value.rpartition(".")[2])
         return value
-
-
-def stored_free_text(results: Sequence[Result]) -> tuple[FreeText, ...]:
-    """Return the prompts, answers and logged errors in results that were published earlier."""
-    places: dict[str, str] = {}
-
-    def note(owner: Any, name: str, rule: Rule | None, value: Any) -> Any:
-        texts = value if rule in ("free_text", "error") or name == "log_line" else None
-        if rule == "options":
-            texts = [value.get(key) for key in _FREE_TEXT_OPTIONS]
-        for text in _whole_texts(texts):
-            places.setdefault(text, _place(owner, name))
-        return value
-
-    map_fields(tuple(results), note)
-    return tuple(FreeText(where, text) for text, where in places.items() if not is_neutral(text))

@@ -75,17 +75,15 @@ class Report(Contents):
     def _contents(self) -> Contents:
         """The contents with a reproduction, which a report of format 1 does not store."""
         if self.reproduction is None and (diagnosis := _main_diagnosis(self.results)):
-            return replace(
-                self, reproduction=reproduction_of(diagnosis, diagnosis.deployment.model)
-            )
+            reproduction = reproduction_of(diagnosis, diagnosis.deployment.model)
+            return replace(self, reproduction=reproduction)
         return self
 
     @property
     def _subject(self) -> str:
         """The model and the finding, by which users can tell that the report is theirs."""
-        reproduction = self._contents.reproduction
+        reproduction, finding = self._contents.reproduction, self._contents.finding
         model = reproduction.given.model if reproduction else self.results[0].basis.model
-        finding = reproduction and reproduction.finding
         return f"{model or 'no model named'}: {finding.code if finding else self.title}"
 
     def review_blocks(self) -> list[b.Block]:
@@ -150,6 +148,7 @@ def _diagnosis_of(result: Result | None) -> Diagnosis | None:
 
 
 def _main_diagnosis(results: Sequence[Result]) -> Diagnosis | None:
+    """Return the first diagnosis, or else one of the first request that a result is about."""
     diagnoses_first = sorted(results, key=lambda result: not isinstance(result, Diagnosis))
     with suppress(MmlabError):  # its model is gone, so the report has no script
         return next(filter(None, map(_diagnosis_of, diagnoses_first)), None)
@@ -219,7 +218,9 @@ def report(
     if shrink:
         given = [_shrunk(result) for result in given]
     diagnosis = _main_diagnosis(given)
-    private = [*map(_with_figure, given), *filter(None, [diagnosis])]
+    private = [_with_figure(result) for result in given]
+    if diagnosis:
+        private.append(diagnosis)  # published too, but only for the scripts
     public = publisher.publish(with_pixels(private) if keep_images else private)
 
     reproduction = None
@@ -227,13 +228,12 @@ def report(
         has_public_name = published.deployment.model != LOCAL_MODEL
         model = (published if has_public_name else diagnosis).deployment.model
         reproduction = reproduction_of(published, model)
-    finding = reproduction and reproduction.finding
-    headline = finding.message if finding else public[0].summary
-    title = (
-        publisher.title(title)
-        if title
-        else textwrap.shorten(headline, _LONGEST_TITLE, placeholder="…")
-    )
+    if title:
+        title = publisher.title(title)
+    else:
+        finding = reproduction.finding if reproduction else None
+        headline = finding.message if finding else public[0].summary
+        title = textwrap.shorten(headline, _LONGEST_TITLE, placeholder="…")
     return Report(
         title=title,
         created=datetime.date.today().isoformat(),

@@ -22,7 +22,37 @@ from mmlab.simulate.memory.verdict import MEMORY_CODES
 from mmlab.simulate.simulate import simulate, vary
 from mmlab.simulate.simulation import Simulation
 
-_MOST_TRIES = 600
+WRONG_OUTPUT = ("float16-overflow", "attention-config", "token-drift", "bos-missing", "bos-doubled")
+_QUESTION = "Describe this image."
+_PHOTO = Image(640, 480)
+_LONGEST_EXAMPLE = 2**15  # tokens
+_MOST_TRIES = 600  # of a smaller request
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A request to a deployment, as a script sends it."""
+
+    request: Request
+    deployment: Deployment
+    batch: int | None = None  # max_num_batched_tokens, as the server sets it
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    finding: Finding | None
+    given: Deployment  # the user's own
+    failing: Attempt | None = None  # None if no model is named
+    control: Attempt | None = None
+    is_example: bool = False  # mmlab chose the failing case, because the user's lacks something
+    is_shown: bool = False  # the calculation shows the finding in the failing case
+    takes_images: bool = True
+    harness: dict[str, Any] | None = None  # the data of the script that needs no GPU
+
+
+def _main_finding(diagnosis: Diagnosis) -> Finding | None:
+    """Return the first error or warning."""
+    return next((finding for finding in diagnosis.findings if finding.severity != "note"), None)
 
 
 def _cuts(count: int) -> Iterator[slice]:
@@ -71,6 +101,7 @@ def _smaller_requests(request: Request) -> Iterator[Request]:
 
 
 def _smallest(simulation: Simulation, code: str | None) -> Request:
+    """Cut the request down for as long as it keeps the finding and gets no new error."""
     wanted = {(f.code, f.severity) for f in simulation.findings if f.code == code}
 
     def keeps_finding(request: Request) -> bool:
@@ -96,10 +127,8 @@ def _with_log(logged: Finding, calculated: Finding | None) -> Finding:
     """Return a logged finding with the figures of the shrunk request, if it has any."""
     if calculated is None or logged.how == "log":
         return replace(logged, passing=None)
-    from_log = {
-        name: getattr(logged, name) for name in ("severity", "how", "traceback", "log_line")
-    }
-    return replace(calculated, **from_log)
+    from_log = ("severity", "how", "traceback", "log_line")
+    return replace(calculated, **{name: getattr(logged, name) for name in from_log})
 
 
 def smallest_case(diagnosis: Diagnosis) -> Diagnosis:
@@ -114,7 +143,8 @@ def smallest_case(diagnosis: Diagnosis) -> Diagnosis:
         simulation = simulate(Case(diagnosis.request, diagnosis.deployment))
     except NotCovered:
         return diagnosis
-    code = next((f.code for f in diagnosis.findings if f.severity != "note"), None)
+    main = _main_finding(diagnosis)
+    code = main.code if main else None
     if simulation.server.model.uncounted or (code and code not in simulation.codes):
         return diagnosis
 
@@ -132,33 +162,6 @@ def smallest_case(diagnosis: Diagnosis) -> Diagnosis:
         reading=None,
     )
     return with_note(shrunk, say("report.shrunk"))
-
-
-WRONG_OUTPUT = ("float16-overflow", "attention-config", "token-drift", "bos-missing", "bos-doubled")
-_QUESTION = "Describe this image."
-_PHOTO = Image(640, 480)
-_LONGEST_EXAMPLE = 2**15  # tokens
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """A request to a deployment, as a script sends it."""
-
-    request: Request
-    deployment: Deployment
-    batch: int | None = None  # max_num_batched_tokens, as the server sets it
-
-
-@dataclass(frozen=True)
-class Reproduction:
-    finding: Finding | None
-    given: Deployment  # the user's own
-    failing: Attempt | None = None  # None if no model is named
-    control: Attempt | None = None
-    is_example: bool = False  # mmlab chose the failing case, because the user's lacks something
-    is_shown: bool = False  # the calculation shows the finding in the failing case
-    takes_images: bool = True
-    harness: dict[str, Any] | None = None  # the data of the script that needs no GPU
 
 
 def _as_file(medium: Medium) -> Medium:
@@ -217,7 +220,7 @@ def _find_control(code: str, failing: Simulation, model: str) -> tuple[str, Simu
 
 
 def _harness_shows(finding: Finding, failing: Simulation | None) -> bool:
-    """The harness shows what stops a request, and the model's ids, dtype and attention."""
+    """Return whether the harness, which runs no model and has no GPU memory, shows the finding."""
     if failing is None or finding.code in MEMORY_CODES:
         return False
     return finding.code in WRONG_OUTPUT or finding.code == failing.cause
@@ -234,7 +237,7 @@ def reproduction_of(diagnosis: Diagnosis, model: str) -> Reproduction:
 
     `model` locates the model's files: it is the public name, or a folder that has none.
     """
-    finding = next((f for f in diagnosis.findings if f.severity != "note"), None)
+    finding = _main_finding(diagnosis)
     given, request = diagnosis.deployment, diagnosis.request or user_turn("Hello")
     if not given.model:
         return Reproduction(finding, given)
@@ -249,7 +252,8 @@ def reproduction_of(diagnosis: Diagnosis, model: str) -> Reproduction:
         is_shown = finding.code in simulation.codes
         failing = simulation if is_shown else _find_example(finding, simulation, given)
     cases = {"request": failing or simulation}
-    if finding and failing and (control := _find_control(finding.code, failing, model)):
+    control = _find_control(finding.code, failing, model) if finding and failing else None
+    if finding and control:
         fix, cases["control"] = control
         finding = replace(finding, fix=fix)
     harness = None

@@ -1,21 +1,22 @@
 """Writes a report's main script, which runs the fault and its control on vLLM's public API."""
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import jinja2
 
+from mmlab.core.finding import Finding
 from mmlab.core.media import Audio, Image, Video
 from mmlab.core.request import Request
-from mmlab.core.result import Result
 from mmlab.generate.sweep import Sweep
 from mmlab.models.names import LOCAL_MODEL
 from mmlab.reports.images import file_name
 from mmlab.reports.public_names import POLICY
 from mmlab.reports.reproduction import WRONG_OUTPUT, Attempt, Reproduction
+from mmlab.reports.stored import Contents
 from mmlab.show.python_source import Source, comment, literal
 from mmlab.simulate.clips import assumed
 from mmlab.simulate.server import ASSUMED_SIZE
@@ -35,6 +36,13 @@ _CHAT_OPTIONS = (
     *("mm_processor_kwargs", "tools"),
 )
 _SERVER_OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "media_io_kwargs")
+# The standard modules that each maker in parts.jinja needs.
+_MODULES = {
+    "image": ("base64", "io"),
+    "kept": ("os",),
+    "video": ("base64", "tempfile"),
+    "audio": ("base64", "io", "wave"),
+}
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("mmlab.reports"),
     undefined=jinja2.StrictUndefined,
@@ -45,33 +53,32 @@ _TEMPLATES = jinja2.Environment(
 
 
 class _Media:
-    """Writes each medium as a call that makes it, and notes which makers the script needs."""
+    """Writes each medium as a call that makes it, and notes what the script needs for that."""
 
     def __init__(self) -> None:
-        self.makers: set[str] = set()
-        self.uses: set[str] = set()
+        self.needs: set[str] = set()  # makers, and the packages "pillow" and "numpy"
 
     def url(self, image: Image) -> Source:
         width, height = image.size if image.known else ASSUMED_SIZE
-        self.makers.add("image")
+        self.needs |= {"image", "pillow"}
         if image.data:
-            self.makers.add("kept")
+            self.needs.add("kept")
             return Source(f'kept("{file_name(image.data)}", {width}, {height})')
         return Source(f"image({width}, {height})")
 
     def pillow(self, image: Image) -> Source:
-        self.uses.add("pillow")
+        self.needs.add("pillow")
         return Source(f'Image.new("RGB", {image.size if image.known else ASSUMED_SIZE}, "teal")')
 
     def clip_url(self, clip: Video | Audio) -> Source:
-        self.makers.add(clip.modality)
+        self.needs.add(clip.modality)
         clip = assumed(clip)
         if isinstance(clip, Audio):
             return Source(f"audio({clip.seconds})")
         return Source(f"video{(*clip.size, clip.fps or 2)}")
 
     def array(self, clip: Video | Audio) -> Source:
-        self.uses.add("numpy")
+        self.needs.add("numpy")
         clip = assumed(clip)
         if isinstance(clip, Audio):
             return Source(f'(numpy.zeros({round(16000 * clip.seconds)}, "float32"), 16000)')
@@ -118,13 +125,20 @@ class _Media:
             for part in parts
         ]
 
-    def render(self, template: str, notes: list[str], **values: Any) -> str:
-        lines = "\n".join(map(comment, notes))
-        values |= {"media": self.makers, "uses": self.uses, "notes": lines, "timeout": TIMEOUT}
-        return _TEMPLATES.get_template(template).render(values)
+    def render(self, template: str, notes: list[str], modules: list[str], **values: Any) -> str:
+        """Return a script. `modules` are the standard modules that its template needs."""
+        imports = set(modules).union(*(_MODULES.get(need, ()) for need in self.needs))
+        return _TEMPLATES.get_template(template).render(
+            values,
+            imports=sorted(imports),
+            needs=self.needs,
+            notes="\n".join(map(comment, notes)),
+            timeout=TIMEOUT,
+        )
 
 
 def _keywords(attempt: Attempt, pins_batch: bool) -> dict[str, Any]:
+    """Return the deployment's flags as the LLM class takes them."""
     deployment = attempt.deployment
     flags = replace(deployment, other_flags={}).flags()
     keywords = {name: value for name, value in flags.items() if name not in _SERVER_FLAGS}
@@ -146,37 +160,36 @@ def _chat_keywords(attempt: Attempt) -> dict[str, Any]:
     return keywords if form == "auto" else keywords | {"chat_template_content_format": form}
 
 
-def _attempts(reproduction: Reproduction) -> dict[str, Attempt]:
+def _attempts(failing: Attempt, control: Attempt | None) -> dict[str, Attempt]:
     """Return the script's cases. A control on another release needs another environment."""
-    assert reproduction.failing
-    ours, control = reproduction.failing.deployment, reproduction.control
-    if control and (control.deployment.vllm, control.deployment.transformers) == (
-        ours.vllm,
-        ours.transformers,
-    ):
-        return {"request": reproduction.failing, "control": control}
-    return {"request": reproduction.failing}
+    versions = attrgetter("deployment.vllm", "deployment.transformers")
+    if control and versions(control) == versions(failing):
+        return {"request": failing, "control": control}
+    return {"request": failing}
 
 
-def _needs_server(reproduction: Reproduction) -> bool:
-    attempts = _attempts(reproduction).values()
-    if any(attempt.deployment.offline or attempt.request.attached for attempt in attempts):
+def _mixes_chat_and_prompt(attempts: dict[str, Attempt]) -> bool:
+    return len({bool(attempt.request.messages) for attempt in attempts.values()}) > 1
+
+
+def _needs_server(finding: Finding | None, attempts: dict[str, Attempt]) -> bool:
+    cases = attempts.values()
+    if any(case.deployment.offline or case.request.attached for case in cases):
         return False
-    if any(name in attempt.request.options for attempt in attempts for name in _SERVER_OPTIONS):
+    if any(name in case.request.options for case in cases for name in _SERVER_OPTIONS):
         return True
-    forms = {bool(attempt.request.messages) for attempt in attempts}
-    return len(forms) > 1 or (
-        reproduction.finding is not None and reproduction.finding.code not in _ENGINE_CODES
-    )
+    if finding and finding.code not in _ENGINE_CODES:
+        return True
+    return _mixes_chat_and_prompt(attempts)
 
 
 def _model_note(model: str) -> list[str]:
     return [f"Replace {model} with the model's folder."] if model == LOCAL_MODEL else []
 
 
-def _notes(reproduction: Reproduction) -> list[str]:
-    assert reproduction.failing
-    deployment, finding = reproduction.failing.deployment, reproduction.finding
+def _notes(reproduction: Reproduction, attempts: dict[str, Attempt]) -> list[str]:
+    """Return the comments at the top of a script."""
+    deployment, finding = attempts["request"].deployment, reproduction.finding
     versions = {"vLLM": deployment.vllm, "transformers": deployment.transformers}
     stated = " and ".join(f"{name} {value}" for name, value in versions.items() if value)
     subject = f"Reproduces {finding.code}" if finding else "mmlab found no fault in this request"
@@ -184,8 +197,8 @@ def _notes(reproduction: Reproduction) -> list[str]:
     if finding and not reproduction.is_shown:
         notes.append("mmlab knows no request that triggers it, so this one may pass.")
     if finding and reproduction.control:
-        same = "control" in _attempts(reproduction)
-        notes.append(f"Control: {finding.fix}{'' if same else ' Then run this again.'}")
+        again = "" if "control" in attempts else " Then run this again."
+        notes.append(f"Control: {finding.fix}{again}")
     return notes + _model_note(deployment.model)
 
 
@@ -199,62 +212,57 @@ def _constants(cases: dict[str, list[Any]], name: str) -> dict[str, str]:
     return {name: literal(shared), "CASES": literal(named)}
 
 
-def _server_script(reproduction: Reproduction, media: _Media) -> str:
-    cases = {}
-    for name, attempt in _attempts(reproduction).items():
-        deployment = replace(attempt.deployment, use_v1=None, allow_long_max_model_len=None)
-        request = attempt.request
+def _server_script(reproduction: Reproduction, attempts: dict[str, Attempt]) -> str:
+    media, cases = _Media(), {}
+    for name, attempt in attempts.items():
+        deployment, request = attempt.deployment, attempt.request
         if request.options.get("stream"):  # the script reads one whole answer
             request = request.without_options("stream", "stream_options")
         body = {"model": deployment.model} | media.body(request)
         if "prompt_token_ids" in body:
             body["prompt"] = body.pop("prompt_token_ids")
-        variables = [f"{key}={value}" for key, value in attempt.deployment.variables().items()]
-        prefix = ["env", *variables] if variables else []
-        cases[name] = [" ".join([*prefix, deployment.command()]), body]
-    constants = _constants(cases, "BODY")
-    return media.render("server.py.jinja", _notes(reproduction), constants=constants)
+        prefix = "env " if deployment.variables() else ""  # no shell runs the command
+        cases[name] = [prefix + deployment.command(), body]
+    notes, modules = _notes(reproduction, attempts), ["shlex", "socket", "subprocess", "time"]
+    return media.render("server.py.jinja", notes, modules, constants=_constants(cases, "BODY"))
 
 
-def _llm_script(reproduction: Reproduction, media: _Media) -> str:
-    assert reproduction.failing
-    attempts, request = _attempts(reproduction), reproduction.failing.request
+def _sampling_arguments(request: Request) -> str:
+    return ", ".join(
+        f"{name}={literal(value)}"
+        for name, value in request.options.items()
+        if name in POLICY["sampling_options"] and value is not None
+    )
+
+
+def _llm_script(reproduction: Reproduction, attempts: dict[str, Attempt]) -> str:
+    request, deployment = attempts["request"].request, attempts["request"].deployment
     code = reproduction.finding.code if reproduction.finding else None
-    compares = code is None or code in WRONG_OUTPUT
-    sampling = {"temperature": 0, "max_tokens": 64}
-    if not compares:
-        sampling = {
-            name: value
-            for name, value in request.options.items()
-            if name in POLICY["sampling_options"] and value is not None
-        }
-    cases = {
-        name: [_keywords(attempt, code in _BATCH_CODES), media.for_llm(attempt.request)]
-        for name, attempt in attempts.items()
-    }
     has_chat_options = any(map(_chat_keywords, attempts.values()))
-    if has_chat_options:
-        for name, attempt in attempts.items():
+    media, cases = _Media(), {}
+    for name, attempt in attempts.items():
+        cases[name] = [_keywords(attempt, code in _BATCH_CODES), media.for_llm(attempt.request)]
+        if has_chat_options:
             cases[name].append(_chat_keywords(attempt))
-    reference = media.reference(request, reproduction.takes_images) if compares else None
+    reference, sampling = None, _sampling_arguments(request)
+    if code is None or code in WRONG_OUTPUT:  # only transformers' answer can show these
+        reference = media.reference(request, reproduction.takes_images)
+        sampling = "temperature=0, max_tokens=64"
     if reference and reference["messages"] == literal(cases["request"][1], 8):
         reference["messages"] = "MESSAGES"
-    constants = _constants(cases, "MESSAGES" if request.messages else "PROMPT")
-    arguments = ", ".join(f"{name}={literal(value)}" for name, value in sampling.items())
-    method = "chat" if request.messages else "generate"
-    if len({bool(attempt.request.messages) for attempt in attempts.values()}) > 1:
+    call = "llm.chat" if request.messages else "llm.generate"
+    if _mixes_chat_and_prompt(attempts):
         call = "(llm.chat if isinstance(request, list) else llm.generate)"
-    else:
-        call = f"llm.{method}"
-    variables = reproduction.failing.deployment.variables()
+    variables = deployment.variables()
     return media.render(
         "llm.py.jinja",
-        _notes(reproduction),
+        _notes(reproduction, attempts),
+        ["signal", "subprocess", "sys", *(["os"] if variables else [])],
         reference=reference,
-        model=literal(reproduction.failing.deployment.model),
-        constants=constants,
+        model=literal(deployment.model),
+        constants=_constants(cases, "MESSAGES" if request.messages else "PROMPT"),
         call=call,
-        sampling=arguments,
+        sampling=sampling,
         has_chat_options=has_chat_options,
         variables=literal(variables) if variables else "",
     )
@@ -278,6 +286,7 @@ def _sweep_script(sweep: Sweep) -> str:
     return media.render(
         "sweep.py.jinja",
         notes,
+        modules=[],
         prompts=literal({name: media.for_llm(prompt) for name, prompt in prompts.items()}),
         reference=media.reference(sweep.request, takes_images=bool(sweep.request.images)),
         model=literal(model),
@@ -286,12 +295,15 @@ def _sweep_script(sweep: Sweep) -> str:
     )
 
 
-def script_of(reproduction: Reproduction | None, results: Sequence[Result]) -> str | None:
+def script_of(contents: Contents) -> str | None:
     """Return the script for the report's finding, or else its sweep, or else its request."""
-    candidates = (getattr(result, "sweep", result) for result in results)  # a triage has one
+    # A triage holds a sweep.
+    candidates = (getattr(result, "sweep", result) for result in contents.results)
     sweep = next((result for result in candidates if isinstance(result, Sweep)), None)
+    reproduction = contents.reproduction
     if reproduction and reproduction.failing and (reproduction.finding or not sweep):
-        return (_server_script if _needs_server(reproduction) else _llm_script)(
-            reproduction, _Media()
-        )
+        attempts = _attempts(reproduction.failing, reproduction.control)
+        if _needs_server(reproduction.finding, attempts):
+            return _server_script(reproduction, attempts)
+        return _llm_script(reproduction, attempts)
     return _sweep_script(sweep) if sweep else None

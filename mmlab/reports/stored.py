@@ -2,12 +2,12 @@
 
 import base64
 import os
-import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 from mmlab.analysis.bisect import Bisection
 from mmlab.analysis.budget import Fit
@@ -22,6 +22,7 @@ from mmlab.analysis.verify import Verification
 from mmlab.analysis.worst_case import WorstCase
 from mmlab.core import limits, storage
 from mmlab.core.errors import MmlabError, clip
+from mmlab.core.finding import Finding
 from mmlab.core.result import Result, as_recorded
 from mmlab.core.trace import Trace
 from mmlab.generate.advice import Recommendation
@@ -34,8 +35,8 @@ from mmlab.generate.sweep import Sweep
 from mmlab.generate.triage import Triage
 from mmlab.read.text import parse_value, read_text
 from mmlab.reports import images
+from mmlab.reports.free_text import FreeText, stored_free_text
 from mmlab.reports.migration import add_findings, with_current_fields
-from mmlab.reports.privacy import FreeText, stored_free_text
 from mmlab.reports.reproduction import Reproduction
 from mmlab.show.catalogue import blocks_of
 
@@ -50,15 +51,6 @@ KINDS: dict[str, type[Result]] = {
         *(Outputs, Classification, Classifications, IdComparison, Growth),
     )
 }
-_ZIP_ERRORS = (
-    OSError,
-    KeyError,
-    ValueError,
-    RuntimeError,
-    EOFError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 
 
 @dataclass(frozen=True)
@@ -74,6 +66,11 @@ class Contents:
     @property
     def diagnosis(self) -> Diagnosis | None:
         return next((result for result in self.results if isinstance(result, Diagnosis)), None)
+
+    @property
+    def finding(self) -> Finding | None:
+        """The finding that the title, the scripts and the control are about."""
+        return self.reproduction.finding if self.reproduction else None
 
 
 def to_json(contents: Contents, embeds_images: bool = True) -> bytes:
@@ -147,12 +144,12 @@ def from_json(
 
 def _read_zip(path: Path) -> Contents:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > limits.FILE_BYTES:
                 raise MmlabError(f"{path} unpacks to over {limits.FILE_BYTES >> 20} MiB.")
             document = parse_value(archive.read("report.json").decode(), str(path))
             return from_json(document, path, archive.read)
-    except _ZIP_ERRORS as error:
+    except (OSError, KeyError, ValueError, RuntimeError, EOFError, BadZipFile, zlib.error) as error:
         raise MmlabError(f"{path} is not a zipped mmlab report: {error}") from error
 
 

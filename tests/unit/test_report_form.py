@@ -107,6 +107,14 @@ def test_shrink_takes_a_model_of_which_nothing_is_known():
     assert "Replace local-model" in made.to_bytes(".py").decode()
 
 
+def test_the_text_of_a_reopened_report_is_labelled_in_plain_words():
+    diagnosis = mmlab.diagnose(LOOK, model=GEMMA, log=LOST)
+    opened = mmlab.open_report(json.loads(written(".json", diagnosis)))
+    places = {text.where for text in mmlab.report(opened.results).free_text}
+    assert {"a finding", "an error", "the advice on which input to add"} <= places
+    assert not any(place.startswith("a result") for place in places)
+
+
 def test_a_saved_script_brings_the_one_that_needs_no_gpu(tmp_path):
     mmlab.report(mmlab.diagnose(mmlab.sample("gemma3-newline-merge.json"))).save(tmp_path / "a.py")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.py", "a_no_gpu.py"]
