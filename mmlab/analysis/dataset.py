@@ -1,8 +1,8 @@
 """The verdict on many requests or images, in one pass and in memory that does not grow."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mmlab.core.finding import NOT_CHECKED, Finding, not_checked
 from mmlab.core.media import Image, Medium
@@ -16,7 +16,15 @@ from mmlab.simulate.simulate import with_lone_medium, with_request
 from mmlab.simulate.simulation import Simulation
 
 _MOST_EXAMPLES = 40  # different kinds of item whose whole verdict is kept
-_CACHED_SIZES = 1024
+_CACHED_SIZES = 4096
+
+T = TypeVar("T")
+
+
+def cached_by_size(work: Callable[[Request | Medium], T]) -> Callable[[Request | Medium], T]:
+    """Return `work`, done once for all media of one size. A dataset has few distinct sizes."""
+    for_size = lru_cache(maxsize=_CACHED_SIZES)(work)
+    return lambda item: work(item) if isinstance(item, Request) else for_size(item.size_only())
 
 
 class Item(NamedTuple):
@@ -36,14 +44,13 @@ class DatasetJudge:
         self.notes = dict.fromkeys(
             (*server_alone.case.reading.assumed, *server_alone.startup.notes)
         )
-        self._by_size = lru_cache(maxsize=_CACHED_SIZES)(self._judge_medium)
 
     def judge(self, item: Request | Medium) -> Item:
         if isinstance(item, Request):
             return self._judge_request(item)
         if isinstance(item, Image):
-            return self._by_size(Image(*self._base.server.as_received(item).size))
-        return self._by_size(item.size_only())
+            item = Image(*self._base.server.as_received(item).size)
+        return self._judge_medium(item)
 
     def verdict(self, more: Iterable[Finding] = ()) -> tuple[Finding, ...]:
         """Return the ranked findings of all items so far."""
@@ -63,7 +70,8 @@ class DatasetJudge:
 
     def _judge_request(self, request: Request) -> Item:
         simulation = with_request(self._base, request)
-        self.notes |= dict.fromkeys(simulation.trace.basis.assumptions if simulation.trace else ())
+        if simulation.trace:
+            self.notes |= dict.fromkeys(simulation.trace.basis.assumptions)
         findings = [*check_client(simulation.case, request), *simulation.findings]
         if unknown := [medium.modality for medium in request.media if not medium.known]:
             findings = [finding for finding in findings if finding.code not in SIZE_CODES]
@@ -72,6 +80,7 @@ class DatasetJudge:
         return self._item(simulation, findings)
 
     def _item(self, simulation: Simulation, findings: list[Finding]) -> Item:
+        """Return the item with its first problem, and keep its verdict if it is of a new kind."""
         unchecked = [
             finding
             for finding in findings
@@ -83,7 +92,7 @@ class DatasetJudge:
             if finding.severity == "error" or finding.outcome in ("hang", "rejected")
         ]
         kind = frozenset(f"{finding.code} {finding.severity}" for finding in findings)
-        # Errors are few in kind, so they are always kept. What was not checked is told by name.
+        # There are few kinds of error, but any number of things that were not checked.
         if len(self._verdicts) < _MOST_EXAMPLES:
             kind |= {finding.message for finding in unchecked if finding.image is None}
         if kind not in self._verdicts:

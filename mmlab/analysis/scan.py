@@ -5,11 +5,10 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from mmlab.analysis.dataset import DatasetJudge
+from mmlab.analysis.dataset import DatasetJudge, cached_by_size
 from mmlab.core.behaviour import Limits
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, NotCovered
@@ -25,9 +24,9 @@ from mmlab.simulate.memory.verdict import MEMORY_CODES
 from mmlab.simulate.simulate import vary, with_counted_text
 from mmlab.simulate.simulation import Simulation
 
-MOST_LISTED = 1000  # of each kind of problem; the CSV has every row
+_MOST_LISTED = 1000  # of each kind of problem; the CSV has every row
 MOST_KEPT = 10_000  # rows for the table
-PERCENTILES = (50, 90, 95, 99, 100)
+_PERCENTILES = (50, 90, 95, 99, 100)
 _MOST_SIZES_NAMED = 8
 
 
@@ -61,14 +60,14 @@ class Scan(CaseResult):
 
     @property
     def percentiles(self) -> dict[int, int]:
-        """The image tokens that so many percent of the counted items stay within."""
+        """The percentiles of the counted items' image tokens."""
         tokens = sorted(self.histogram)
         if not tokens:
             return {}
         so_far = list(accumulate(self.histogram[count] for count in tokens))
         return {
             percent: tokens[bisect_left(so_far, percent * so_far[-1] / 100)]
-            for percent in PERCENTILES
+            for percent in _PERCENTILES
         }
 
     @property
@@ -89,28 +88,40 @@ class Scan(CaseResult):
 
 
 class _Judged(NamedTuple):
-    row: Scanned
+    row: Scanned  # without its name, since all items of one size share it
     tiles: tuple[int, ...]  # of each image
-    is_beyond_flags: bool
+    is_beyond_flags: bool = False
 
 
 class _Scanner:
-    """Turns items into rows, and raises the limits as far as each failing item needs."""
+    """Turns items into rows, counts them, and raises the limits as far as failing items need."""
 
     def __init__(self, simulation: Simulation, text_tokens: int) -> None:
         self.dataset = DatasetJudge(simulation, text_tokens)
         self.flags: dict[str, Any] = {}
-        self._by_size = lru_cache(maxsize=4096)(self._judge)
+        self.histogram: Counter[int] = Counter()
+        self.failing: Counter[int] = Counter()
+        self.tiles: Counter[int] = Counter()
+        self.beyond_flags = 0
+        self._judge_once = cached_by_size(self._judge)
 
-    def judge(self, item: Request | Medium) -> _Judged:
-        if isinstance(item, Request):
-            return self._judge(item)
-        if isinstance(item, Image):
-            return self._by_size(Image(*item.size, item.rotated))
-        return self._by_size(item.size_only())
+    def add(self, name: str, item: Request | Medium) -> Scanned:
+        """Count an item and return its row, or raise if the item cannot be read."""
+        row, tiles, is_beyond_flags = self._judge_once(item)
+        if row.total_tokens:
+            self.histogram[row.image_tokens] += 1
+        for count in tiles:
+            self.tiles[count] += 1
+        if isinstance(item, Image) and (reason := why_undecodable(item)):
+            raise MmlabError(say("analysis.damaged", reason=reason))
+        if row.total_tokens and row.code not in ("", NOT_CHECKED):
+            self.failing[row.image_tokens] += 1
+        if is_beyond_flags:
+            self.beyond_flags += 1
+        return Scanned(**vars(row) | {"name": name})  # `replace` takes twice as long
 
     def _raise_limits(self, simulation: Simulation, problem: Finding) -> bool:
-        """Add the flags that admit this item. Returns False if no flag does."""
+        """Add the flags that admit this item, and return False if no flag does."""
         if problem.code not in (*LIMIT_CODES, *MEMORY_CODES):
             return False
         more = smallest_flags(vary(with_counted_text(simulation), **self.flags))
@@ -128,17 +139,24 @@ class _Scanner:
         image_tokens = simulation.total - sum(simulation.gaps)
         row = Scanned("", "ok", "", sizes, image_tokens, simulation.total, tiles=sum(tiles))
         if problem is None:
-            return _Judged(row, tiles, False)
+            return _Judged(row, tiles)
         if not all(medium.known for medium in simulation.request.media):
             row, tiles = Scanned("", "ok"), ()  # its counts would be those of an assumed size
         row = replace(row, code=problem.code, detail=problem.message)
         if problem.code == NOT_CHECKED:
-            return _Judged(replace(row, outcome="not checked"), tiles, False)
+            return _Judged(replace(row, outcome="not checked"), tiles)
         row = replace(row, outcome="wrong output" if problem.outcome == "ok" else problem.outcome)
-        return _Judged(row, tiles, not self._raise_limits(simulation, problem))
+        return _Judged(row, tiles, is_beyond_flags=not self._raise_limits(simulation, problem))
+
+
+def _unread_row(name: str, error: MmlabError) -> Scanned:
+    if isinstance(error, NotCovered):
+        return Scanned(name, "not checked", NOT_CHECKED, detail=error.args[0])
+    return Scanned(name, "unreadable", "unreadable", detail=error.args[0])
 
 
 def _unread_finding(row: Scanned, count: int, is_request: bool) -> Finding:
+    """Return one finding for `count` items that were not read, of which this row is the first."""
     values = {"items": counted(count, "item"), "name": row.name, "reason": row.detail}
     if row.code == NOT_CHECKED:
         return not_checked(say("analysis.items-skipped", **values), fix=say("analysis.move-items"))
@@ -159,36 +177,21 @@ def scan_entries(
     """Send each entry to the simulation's server, in place of its own request."""
     scanner = _Scanner(simulation, text_tokens)
     counts: Counter[str] = Counter()
-    histogram: Counter[int] = Counter()
-    failing: Counter[int] = Counter()
-    tiles: Counter[int] = Counter()
     unread: Counter[str] = Counter()
     first_unread: dict[str, Scanned] = {}
     problems: list[Scanned] = []
     items: list[Scanned] = []
-    beyond_flags = 0
     for name, item in entries:
         try:
             if isinstance(item, MmlabError):
                 raise item
-            row, item_tiles, is_beyond_flags = scanner.judge(item)
-            if row.total_tokens:
-                histogram[row.image_tokens] += 1
-            tiles.update(item_tiles)
-            if isinstance(item, Image) and (reason := why_undecodable(item)):
-                raise MmlabError(say("analysis.damaged", reason=reason))
-            if row.total_tokens and row.code not in ("", NOT_CHECKED):
-                failing[row.image_tokens] += 1
-            beyond_flags += is_beyond_flags
-            row = replace(row, name=name)
+            row = scanner.add(name, item)
         except MmlabError as error:
-            is_skipped = isinstance(error, NotCovered)
-            outcome, code = ("not checked", NOT_CHECKED) if is_skipped else ("unreadable",) * 2
-            row = Scanned(name, outcome, code, detail=error.args[0])
-            unread[code] += 1
-            first_unread.setdefault(code, row)
+            row = _unread_row(name, error)
+            unread[row.code] += 1
+            first_unread.setdefault(row.code, row)
         counts[row.code or "ok"] += 1
-        if row.code and counts[row.code] <= MOST_LISTED:
+        if row.code and counts[row.code] <= _MOST_LISTED:
             problems.append(row)
         if len(items) < MOST_KEPT:
             items.append(row)
@@ -206,12 +209,12 @@ def scan_entries(
         deployment=simulation.server.deployment,
         limits=simulation.limits,
         counts=dict(counts.most_common()),
-        histogram=dict(histogram),
-        failing=dict(failing),
+        histogram=dict(scanner.histogram),
+        failing=dict(scanner.failing),
         problems=tuple(problems),
         flags=scanner.flags,
-        beyond_flags=beyond_flags,
+        beyond_flags=scanner.beyond_flags,
         unit=simulation.server.family.unit,
-        tiles=dict(sorted(tiles.items())),
+        tiles=dict(sorted(scanner.tiles.items())),
         items=tuple(items),
     )

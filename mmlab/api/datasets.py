@@ -9,7 +9,7 @@ from dataclasses import astuple, fields, replace
 from typing import Any
 
 from mmlab.analysis.cost import Comparison, compare_models
-from mmlab.analysis.dataset import DatasetJudge
+from mmlab.analysis.dataset import DatasetJudge, cached_by_size
 from mmlab.analysis.memory import Memory, memory_of
 from mmlab.analysis.scan import Scan, Scanned, scan_entries
 from mmlab.analysis.worst_case import WorstCase, find_worst_case
@@ -112,12 +112,13 @@ def _simulate_with_weights(case: Case) -> Simulation:
 
 def _memory_for_dataset(source: Source, server_alone: Simulation, text_tokens: int) -> Memory:
     dataset = DatasetJudge(server_alone, text_tokens)
+    judge_item = cached_by_size(dataset.judge)
 
     def simulations(report: Report) -> Iterator[Simulation]:
         for name, item in _with_progress(read_dataset(source), report):
             if isinstance(item, MmlabError):
                 raise MmlabError(f"{name}: {item} `scan` lists all such items.")
-            simulation = dataset.judge(item).simulation
+            simulation = judge_item(item).simulation
             yield require_counts(simulation) if simulation.request.media else simulation
 
     with reporting(True) as report:

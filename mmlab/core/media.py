@@ -17,6 +17,8 @@ from mmlab.core.errors import MmlabError, clip
 from mmlab.core.messages import Text, say
 from mmlab.core.storage import Bytes
 
+DAMAGED = (OSError, ValueError, SyntaxError, EOFError, RuntimeError)  # what Pillow raises
+
 
 @dataclass(frozen=True, kw_only=True)
 class Clip:
@@ -82,8 +84,10 @@ class Video(Clip):
         """The short form that `read_video` reads as a video of this size, or else its URL."""
         if not self.known:
             return self.url or None
-        rate = f"@{self.fps!r}".removesuffix(".0") if self.fps else ""
-        return f"{self.width}x{self.height}x{self.frames}{'@jpeg' if self.stills else rate}"
+        size = f"{self.width}x{self.height}x{self.frames}"
+        if self.stills:
+            return f"{size}@jpeg"
+        return f"{size}@{self.fps!r}".removesuffix(".0") if self.fps else size
 
     def __str__(self) -> str:
         if not self.known:
@@ -114,81 +118,6 @@ class Audio(Clip):
 
 
 @dataclass(frozen=True)
-class VideoCost:
-    """A video's tokens. `frames` are those that are encoded, and `grid` is that of one frame."""
-
-    width: int
-    height: int
-    frames: int
-    grid: tuple[int, int] = (0, 0)
-    embeddings: int = 0
-    length: int = 0
-    error: str | None = None
-    name: str = ""
-    file_frames: int = 0  # all that the file has; 0 if the frames were given directly
-    loaded_frames: int = 0  # those that vLLM decodes, of which the processor may take fewer
-
-    modality: ClassVar[str] = Video.modality
-
-    @property
-    def bookkeeping(self) -> int:
-        """Time stamps, separators and other tokens that carry no embedding."""
-        return self.length - self.embeddings
-
-    @property
-    def size_text(self) -> str:
-        return f"{self.width}×{self.height}×{self.frames}"
-
-    @property
-    def label(self) -> Text:
-        size = {"width": self.width, "height": self.height, "frames": self.frames}
-        if self.file_frames > self.frames:
-            return say("media.sampled-video", **size, file_frames=self.file_frames)
-        return say("media.video", **size)
-
-    def __str__(self) -> str:
-        return f"{self.label}: {self.error or _token_sum(self)}"
-
-
-@dataclass(frozen=True)
-class AudioCost:
-    """An audio clip's tokens."""
-
-    seconds: float
-    embeddings: int = 0
-    length: int = 0
-    error: str | None = None
-    name: str = ""
-
-    modality: ClassVar[str] = Audio.modality
-    width: ClassVar[int] = 0  # it has no picture
-    height: ClassVar[int] = 0
-    grid: ClassVar[tuple[int, int]] = (0, 0)
-
-    @property
-    def bookkeeping(self) -> int:
-        return self.length - self.embeddings
-
-    @property
-    def size_text(self) -> str:
-        return f"{self.seconds:.4g} s"
-
-    @property
-    def label(self) -> Text:
-        return say("media.audio", seconds=self.seconds)
-
-    def __str__(self) -> str:
-        return f"{self.label}: {self.error or _token_sum(self)}"
-
-
-def _token_sum(cost: "Cost") -> str:
-    return f"{cost.embeddings} embeddings + {cost.bookkeeping} bookkeeping = {cost.length} tokens"
-
-
-DAMAGED = (OSError, ValueError, SyntaxError, EOFError, RuntimeError)  # what Pillow raises
-
-
-@dataclass(frozen=True)
 class Image:
     """An image's stored size, and its file where there is one. 0 × 0 means unknown."""
 
@@ -213,6 +142,9 @@ class Image:
     @property
     def has_pixels(self) -> bool:
         return bool(self.data or self.path)
+
+    def size_only(self) -> "Image":
+        return Image(self.width, self.height, self.rotated)
 
     def upright(self) -> "Image":
         """Return the image with the size that it has after its EXIF rotation."""
@@ -280,17 +212,32 @@ def to_png(picture: PIL.Image.Image) -> bytes:
 
 def open_picture(source: bytes | str) -> Any:
     """Open a file's bytes or its path with Pillow, without its warnings."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # large images, odd EXIF
+    with warnings.catch_warnings(action="ignore"):  # large images, odd EXIF
         return PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
 
 
 Medium = Image | Video | Audio
 
 
+class _Tokens:
+    """What the costs of all media have in common."""
+
+    embeddings: int
+    length: int  # all tokens that replace the medium's marker; 0 if the processor rejects it
+
+    @property
+    def bookkeeping(self) -> int:
+        """Separators, newlines, time stamps and other tokens that carry no embedding."""
+        return self.length - self.embeddings
+
+    def _token_sum(self) -> str:
+        embeddings, bookkeeping = self.embeddings, self.bookkeeping
+        return f"{embeddings} embeddings + {bookkeeping} bookkeeping = {self.length} tokens"
+
+
 @dataclass(frozen=True)
-class ImageCost:
-    """An image's tokens. `length` counts all that replace its marker, and is 0 with an `error`."""
+class ImageCost(_Tokens):
+    """An image's tokens. `error` says why the processor rejects it, if it does."""
 
     width: int
     height: int
@@ -303,11 +250,6 @@ class ImageCost:
     modality: ClassVar[str] = Image.modality
 
     @property
-    def bookkeeping(self) -> int:
-        """Separators, newlines and other tokens that carry no embedding."""
-        return self.length - self.embeddings
-
-    @property
     def size_text(self) -> str:
         return f"{self.width}×{self.height}"
 
@@ -318,7 +260,66 @@ class ImageCost:
     def __str__(self) -> str:
         if self.error:
             return f"{self.size_text}: {self.error}"
-        return f"{self.size_text}: grid {self.grid[0]} × {self.grid[1]}, {_token_sum(self)}"
+        return f"{self.size_text}: grid {self.grid[0]} × {self.grid[1]}, {self._token_sum()}"
+
+
+@dataclass(frozen=True)
+class VideoCost(_Tokens):
+    """A video's tokens. `frames` are those that are encoded, and `grid` is that of one frame."""
+
+    width: int
+    height: int
+    frames: int
+    grid: tuple[int, int] = (0, 0)
+    embeddings: int = 0
+    length: int = 0
+    error: str | None = None
+    name: str = ""
+    file_frames: int = 0  # all that the file has; 0 if the frames were given directly
+    loaded_frames: int = 0  # those that vLLM decodes, of which the processor may take fewer
+
+    modality: ClassVar[str] = Video.modality
+
+    @property
+    def size_text(self) -> str:
+        return f"{self.width}×{self.height}×{self.frames}"
+
+    @property
+    def label(self) -> Text:
+        size = {"width": self.width, "height": self.height, "frames": self.frames}
+        if self.file_frames > self.frames:
+            return say("media.sampled-video", **size, file_frames=self.file_frames)
+        return say("media.video", **size)
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.error or self._token_sum()}"
+
+
+@dataclass(frozen=True)
+class AudioCost(_Tokens):
+    """An audio clip's tokens."""
+
+    seconds: float
+    embeddings: int = 0
+    length: int = 0
+    error: str | None = None
+    name: str = ""
+
+    modality: ClassVar[str] = Audio.modality
+    width: ClassVar[int] = 0  # it has no picture
+    height: ClassVar[int] = 0
+    grid: ClassVar[tuple[int, int]] = (0, 0)
+
+    @property
+    def size_text(self) -> str:
+        return f"{self.seconds:.4g} s"
+
+    @property
+    def label(self) -> Text:
+        return say("media.audio", seconds=self.seconds)
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.error or self._token_sum()}"
 
 
 Cost = ImageCost | VideoCost | AudioCost

@@ -6,7 +6,7 @@ to be published, and would rather hide too much.
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
@@ -37,32 +37,29 @@ _TOKENS = (
     r"|[sr]k_(?:live|test)_[\w-]{16,}"
     r"|AKIA[0-9A-Z]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+"
 )
-# Each pattern marks a secret as "value". It is tried only on text that has one of its hints,
-# since a request may hold many megabytes of base64.
-_PLACES = [
-    (hints.split(), re.compile(pattern))
-    for hints, pattern in (
-        ("_ - akia aiza eyj", rf"(?a)\b(?P<value>{_TOKENS})"),
-        ("key token password", rf"--(?:api[-_]key|hf[-_]token|token|password){_GAP}{_VALUE}"),
-        ("key token passw secret credential", rf"(?i)(?:{_NAMES}){_IS}{_VALUE}"),
-        ("value", rf"(?i)(?:{_NAMES}){_GAP}value{_IS}{_VALUE}"),
-        ("getenv environ", rf"(?i)(?:getenv|environ\.get)\(.\w*(?:{_NAMES}).{_GAP}{_VALUE}"),
-        ("environ", rf"(?i)environ\[.\w*(?:{_NAMES}).\]{_GAP}{_VALUE}"),
-        (":-", rf"(?i)(?:{_NAMES}):-(?P<value>[^\s{{}}\"']+)\}}"),
-        ("bearer", rf"(?i)\bbearer(?:\\n|[\s\\]){{1,40}}+{_NO_VALUE}(?P<value>{_WORD}{{3,}}+)"),
-        (
-            "authorization",
-            rf"(?i)authorization{_IS}(?!bearer)(?:(?:basic|token|api-?key) )?+{_VALUE}",
-        ),
-        ("-u", rf"""(?<![\w-])(?:-[a-zA-Z]{{0,4}}u|--user)(?:{_GAP})?[\w.@-]{{0,80}}:{_VALUE}"""),
-        ("@", r"://(?P<value>[^/\s@]{1,512})@"),
-    )
-]
-_KEY_LISTS = re.compile(rf"(?i)api[-_]keys?(?:{_IS}|{_GAP}){_VALUE}{_MORE_KEYS}")
-_VARIABLE = re.compile(r"\$\{?(\w+).*|\{(\w+)\}|([A-Za-z_]\w*)")
-_SIGNED_URL = re.compile(r"""(\bhttps?://[^\s"'?#]{1,2048})\?[^\s"'\\]+""")
-_HOME = re.compile(r"(?:/(?:home|Users)/|[A-Za-z]:\\+Users\\+)[^/\\\s\"':]+")
-_PLACEHOLDER = re.compile(
+# Each pattern marks a secret as "value". It is compiled and tried only for a text that has one of
+# its hints, since compiling is slow and a request may hold many megabytes of base64.
+_PLACES = (
+    ("_ - akia aiza eyj", rf"(?a)\b(?P<value>{_TOKENS})"),
+    ("key token password", rf"--(?:api[-_]key|hf[-_]token|token|password){_GAP}{_VALUE}"),
+    ("key token passw secret credential", rf"(?i)(?:{_NAMES}){_IS}{_VALUE}"),
+    ("value", rf"(?i)(?:{_NAMES}){_GAP}value{_IS}{_VALUE}"),
+    ("getenv environ", rf"(?i)(?:getenv|environ\.get)\(.\w*(?:{_NAMES}).{_GAP}{_VALUE}"),
+    ("environ", rf"(?i)environ\[.\w*(?:{_NAMES}).\]{_GAP}{_VALUE}"),
+    (":-", rf"(?i)(?:{_NAMES}):-(?P<value>[^\s{{}}\"']+)\}}"),
+    ("bearer", rf"(?i)\bbearer(?:\\n|[\s\\]){{1,40}}+{_NO_VALUE}(?P<value>{_WORD}{{3,}}+)"),
+    (
+        "authorization",
+        rf"(?i)authorization{_IS}(?!bearer)(?:(?:basic|token|api-?key) )?+{_VALUE}",
+    ),
+    ("-u", rf"""(?<![\w-])(?:-[a-zA-Z]{{0,4}}u|--user)(?:{_GAP})?[\w.@-]{{0,80}}:{_VALUE}"""),
+    ("@", r"://(?P<value>[^/\s@]{1,512})@"),
+)
+_KEY_LISTS = rf"(?i)api[-_]keys?(?:{_IS}|{_GAP}){_VALUE}{_MORE_KEYS}"
+_VARIABLE = r"\$\{?(\w+).*|\{(\w+)\}|([A-Za-z_]\w*)"
+_SIGNED_URL = r"""(\bhttps?://[^\s"'?#]{1,2048})\?[^\s"'\\]+"""
+_HOME = r"(?:/(?:home|Users)/|[A-Za-z]:\\+Users\\+)[^/\\\s\"':]+"
+_PLACEHOLDER = (
     r"(?i)password|anything|whatever|placeholder|required|optional|localhost|not[-_ ]?\w+"
     r"|api[-_]?key|os\..*|\d{1,7}|[a-z]{1,7}|.{0,5}"
 )
@@ -120,9 +117,10 @@ def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.fullmatch(name))
 
 
-def _places(text: str) -> Iterator[re.Pattern[str]]:
+def _places(text: str) -> list[str]:
+    """Return the patterns that are worth trying on a text."""
     lower = text.lower()
-    return (pattern for hints, pattern in _PLACES if any(hint in lower for hint in hints))
+    return [pattern for hints, pattern in _PLACES if any(hint in lower for hint in hints.split())]
 
 
 def _hide_match(match: re.Match[str]) -> str:
@@ -155,16 +153,19 @@ class Secrets:
 
     def add(self, value: str) -> None:
         is_literal = not value.startswith(("$", "{", "/", "~")) and "\n" not in value
-        if is_literal and not _PLACEHOLDER.fullmatch(value) and len(self._values) < _MOST_SECRETS:
+        has_room = len(self._values) < _MOST_SECRETS
+        if is_literal and has_room and not re.fullmatch(_PLACEHOLDER, value):
             self._values.add(value)
 
     def learn(self, text: str) -> None:
         """Add the values that the text gives as secrets, directly or through a variable."""
-        given = [match["value"] for place in _places(text) for match in place.finditer(text)]
-        for match in _KEY_LISTS.finditer(text) if given else ():
+        given = [match["value"] for place in _places(text) for match in re.finditer(place, text)]
+        if not given:
+            return
+        for match in re.finditer(_KEY_LISTS, text):
             given += re.findall(r"[\w-]+", match["more"])
         for value in list(dict.fromkeys(given))[:_MOST_SECRETS]:
-            variable = _VARIABLE.fullmatch(value)
+            variable = re.fullmatch(_VARIABLE, value)
             assigned = _assigned(variable[variable.lastindex or 0], text) if variable else []
             for secret in assigned or [value, value.partition(":")[2], value.strip("-.;}")]:
                 self.add(secret)
@@ -174,8 +175,8 @@ class Secrets:
         for value in sorted(self._values, key=len, reverse=True):
             text = text.replace(value, HIDDEN)
         for place in _places(text):
-            text = place.sub(_hide_match, text)
-        return _SIGNED_URL.sub(rf"\1?{HIDDEN}", text)
+            text = re.sub(place, _hide_match, text)
+        return re.sub(_SIGNED_URL, rf"\1?{HIDDEN}", text)
 
     def hide_in_prompt(self, text: str) -> str:
         """Return a prompt without the keys that were given elsewhere. Its own words stay."""
@@ -187,7 +188,7 @@ class Secrets:
 
 def without_home(text: str) -> str:
     """Return the text with each home folder as ~."""
-    text, home = _HOME.sub("~", text), str(Path.home())
+    text, home = re.sub(_HOME, "~", text), str(Path.home())
     return re.sub(rf"(?<![\w.]){re.escape(home)}(?!\w)", "~", text) if len(home) > 1 else text
 
 

@@ -110,11 +110,12 @@ def remember_input(path: str | os.PathLike[str]) -> None:
 
     The media in a remembered folder are not noted one by one, so memory stays constant.
     """
-    given = os.path.abspath(os.path.expanduser(path))
-    if _may_be_medium(given) and given.startswith(tuple(_input_folders)):
+    name = os.path.normpath(path)  # a scan's paths are absolute already, and it has many
+    if name.startswith(tuple(_input_folders)) and _may_be_medium(name):
         return
-    if os.path.isdir(given):
-        _input_folders.add(os.path.join(given, ""))
+    absolute = os.path.abspath(os.path.expanduser(path))
+    if os.path.isdir(absolute):
+        _input_folders.add(os.path.join(absolute, ""))
     else:
         _input_files.add(_real(path))
 
@@ -129,7 +130,7 @@ def _media_under(folder: str) -> Iterator[str]:
 
 
 def _is_input(target: Path) -> bool:
-    """Compare files, not names, since an input may be a link to the target."""
+    """Return whether the target was read. Files are compared, since an input may be a link."""
     inputs = chain(tuple(map(str, _input_files)), *map(_media_under, tuple(_input_folders)))
     return any(os.path.exists(path) and target.samefile(path) for path in inputs)
 
