@@ -1,14 +1,14 @@
 # The public face. lazy_loader reads this list, and imports a name when it is first used.
 from .api.calculate import budget as budget
 from .api.calculate import budget_map as budget_map
+from .api.calculate import compare as compare
 from .api.calculate import cost as cost
 from .api.calculate import diagnose as diagnose
 from .api.calculate import newline_grid as newline_grid
 from .api.calculate import tokens as tokens
-from .api.datasets import compare as compare
+from .api.calculate import worst_case as worst_case
 from .api.datasets import memory as memory
 from .api.datasets import scan as scan
-from .api.datasets import worst_case as worst_case
 from .api.generate import best_engine as best_engine
 from .api.generate import classify as classify
 from .api.generate import compare_ids as compare_ids

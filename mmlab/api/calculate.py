@@ -2,14 +2,16 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from mmlab.analysis.budget import Fit, fit_of
 from mmlab.analysis.budget_map import SMALLEST_SIDE, BudgetMap, map_sizes
-from mmlab.analysis.cost import Costs, costs_of
+from mmlab.analysis.cost import Comparison, Costs, compare_models, costs_of
 from mmlab.analysis.diagnose import Diagnosis, diagnose_case
 from mmlab.analysis.newline_grid import NewlineGrid, survey_newlines
+from mmlab.analysis.worst_case import WorstCase, find_worst_case
 from mmlab.core import limits
 from mmlab.core.case import spread
 from mmlab.core.deployment import whole_number
@@ -19,15 +21,18 @@ from mmlab.core.request import user_turn
 from mmlab.core.trace import Trace
 from mmlab.diagnosis.fixes import workaround
 from mmlab.diagnosis.verdict import judge
+from mmlab.models.registry import FAMILIES
 from mmlab.read.case import read_case
 from mmlab.read.clips import read_media
+from mmlab.read.images import read_image
 from mmlab.simulate.simulate import require_counts, simulate
 from mmlab.simulate.simulation import Simulation
 
 ModelName = str | os.PathLike[str]
+NO_MODEL = "Name the model, or give the serve command."
 
 
-def simulate_media(
+def _simulate_media(
     images: Any, model: ModelName | None, text_tokens: int = 100, **settings: Any
 ) -> Simulation:
     """Simulate one prompt with these media, whose text is only counted."""
@@ -40,7 +45,7 @@ def simulate_media(
     gaps = spread(whole_number(text_tokens, "text_tokens", least=0), len(media))
     case = read_case(user_turn(*media), model=model, **settings)
     if not case.deployment.model:
-        raise MmlabError("Name the model, or give the serve command.")
+        raise MmlabError(NO_MODEL)
     return require_counts(simulate(replace(case, gaps=gaps, knows_flags=True)))
 
 
@@ -58,19 +63,27 @@ def diagnose(
     trust_remote_code: bool = False,
     symptom: str | None = None,
 ) -> Diagnosis:
-    """Find what is wrong, worst first, each with a fix. Any one of the inputs is enough.
+    """Find out what is wrong with a request or a deployment, and how to fix it.
 
-    `request`: a body or messages; or text, a file or a list of them, with any of a request, a
-    Python script, a curl or serve command, a manifest, logs and collect_env, up to a whole issue.
-    `serve`: a command, Kubernetes or YAML text or file, or an engine from `connect`.
-    `log`: a log, a traceback or collect_env's output, as text, a file or a list of them.
-    `images`: sizes or files for images that are only URLs; `fetch` downloads them instead.
-    `symptom`: "hangs", "empty" or "repeats". The findings that fit it come first.
+    The findings are ranked with the worst first. Any one of these inputs is enough:
+
+    - `request`: a request body or a list of messages. It can also be text, a file or a list of
+      them, holding a Python script, a curl or serve command, a manifest, a log or a whole issue.
+    - `serve`: a `vllm serve` command, a YAML config or Kubernetes manifest (as text or a file),
+      or an engine from `connect`.
+    - `log`: a log, a traceback or collect_env's output, as text, a file or a list of them.
+
+    If the request has image URLs, pass their sizes or files as `images`, or `fetch=True` to
+    download them. If you see no error, set `symptom` to "hangs", "empty" or "repeats", and the
+    findings that fit it come first.
 
     >>> request = [{"role": "user", "content": ["What is this?", (1024, 1024)]}]
-    >>> found = mmlab.diagnose(request, serve="vllm serve guard4", vllm="0.9.2", gpu="A100")
-    >>> found.findings[0].code, found.findings[0].fix.partition(" Or")[0]
-    ('encoder-hang', 'Serve with --max-num-batched-tokens 2467.')
+    >>> diagnosis = mmlab.diagnose(request, serve="vllm serve guard4", vllm="0.9.2", gpu="A100")
+    >>> worst = diagnosis.findings[0]
+    >>> worst.code
+    'encoder-hang'
+    >>> worst.fix  # doctest: +ELLIPSIS
+    'Serve with --max-num-batched-tokens 2467. Or...'
     """
     case = read_case(
         request,
@@ -103,12 +116,15 @@ def tokens(
     trust_remote_code: bool = False,
     **settings: Any,
 ) -> Trace:
-    """Follow a request through vLLM's prompt stages, beside the Hugging Face processor.
+    """Show how vLLM turns a request into token ids, and compare them with the processor's.
 
-    `request` is what `diagnose` takes, or a raw prompt with `images`. A serve command in it counts.
-    `settings` are `serve`, `gpu`, `transformers` and vLLM's own flags.
-    `tokenizer` is "model", "outline", or "auto": the model's own if it is available.
-    `fix` is "released", "pr" (vLLM PR 17074) or "complete".
+    `request` is anything that `diagnose` takes, or a raw prompt with `images`. If it includes a
+    serve command, that command's flags are used. You can also pass `serve`, `gpu`, `transformers`
+    and any vLLM flag as keywords.
+
+    `tokenizer` is "model" for the model's own, "outline" for a built-in one that needs no download,
+    or "auto" to use the model's own if it is available. `fix` chooses how Gemma 3's newlines are
+    handled: "released" (as vLLM does), "pr" (with vLLM PR 17074) or "complete" (mmlab's patch).
 
     >>> trace = mmlab.tokens("Look: <start_of_image>\\nWhat is it?", "gemma3", images=(640, 480))
     >>> trace.verdict, trace.cause
@@ -146,7 +162,9 @@ def tokens(
 def newline_grid(
     model: ModelName, *, vllm: str | None = None, max_newlines: int = 6, tokenizer: str = "auto"
 ) -> NewlineGrid:
-    """Find the verdict for each run of newlines beside an image, as released and with each fix.
+    """Check which runs of newlines next to an image break the prompt.
+
+    Up to `max_newlines` are tried before, after and between images, with each `fix` of `tokens`.
 
     >>> grid = mmlab.newline_grid("gemma3", max_newlines=2)
     >>> grid.verdict("after", 1), grid.verdict("after", 1, fix="complete")
@@ -169,16 +187,17 @@ def cost(
     media_io_kwargs: dict[str, Any] | None = None,
     trust_remote_code: bool = False,
 ) -> Costs:
-    """Count the grid, embeddings and length of one image or a list: sizes, paths or Pillow images.
+    """Count the tokens that images, videos or audio clips take in a model's prompt.
 
-    A video is a file, or (width, height, frames). Audio is a file, or a length such as "30s".
+    Pass one item or a list. An image is a (width, height), a file or a Pillow image. A video is a
+    (width, height, frames) or a file. Audio is a duration such as "30s", or a file.
 
     >>> print(mmlab.cost((7000, 4000), "guard4").summary)
     7000×4000: grid 3 × 5, 2304 embeddings + 18 bookkeeping = 2322 tokens
     >>> mmlab.cost("1280x720x32", "qwen2.5-vl").videos[0].embeddings
     19136
     """
-    simulation = simulate_media(
+    simulation = _simulate_media(
         images,
         model,
         vllm=vllm,
@@ -202,15 +221,16 @@ def budget(
     text_tokens: int = 100,
     **flags: Any,
 ) -> Fit:
-    """Find whether a prompt with these images or videos runs, hangs or is rejected, and the fixes.
+    """Check whether a prompt with these images or videos runs, hangs or is rejected.
 
-    `flags` are vLLM's own, such as max_num_batched_tokens, or `serve` with a whole command.
+    Pass vLLM's flags as keywords, such as max_num_batched_tokens, or a whole command as `serve`.
+    If the prompt fails, the result has the smallest `flags` and the `nearest_sizes` that work.
 
     >>> fit = mmlab.budget((1024, 1024), "guard4", vllm="0.9.2", gpu="A100")
     >>> fit.outcome, fit.charge, fit.budget, fit.flags
     ('hang', 2467, 2448, {'max_num_batched_tokens': 2467})
     """
-    return fit_of(simulate_media(images, model, text_tokens, vllm=vllm, gpu=gpu, **flags))
+    return fit_of(_simulate_media(images, model, text_tokens, vllm=vllm, gpu=gpu, **flags))
 
 
 def budget_map(
@@ -223,10 +243,12 @@ def budget_map(
     points: int = 500,
     **flags: Any,
 ) -> BudgetMap:
-    """Run `budget` for `points` × `points` sizes of up to `max_side` pixels a side.
+    """Check which image sizes run, hang or are rejected, as `budget` does for one size.
 
-    >>> sizes = mmlab.budget_map("guard4", vllm="0.9.2", gpu="A100", points=50)
-    >>> sizes.lengths.shape, sizes.causes
+    The map has `points` widths and `points` heights, each of up to `max_side` pixels.
+
+    >>> size_map = mmlab.budget_map("guard4", vllm="0.9.2", gpu="A100", points=50)
+    >>> size_map.lengths.shape, size_map.causes
     ((50, 50), (None, 'encoder-hang'))
     """
     if whole_number(points, "points", least=2) > limits.MAP_POINTS:
@@ -234,5 +256,38 @@ def budget_map(
     if whole_number(max_side, "max_side", least=2 * SMALLEST_SIDE) > limits.IMAGE_SIDE:
         raise MmlabError(f"max_side is at most {limits.IMAGE_SIDE:,}.")
     smallest = (SMALLEST_SIDE, SMALLEST_SIDE)
-    simulation = simulate_media(smallest, model, text_tokens, vllm=vllm, gpu=gpu, **flags)
+    simulation = _simulate_media(smallest, model, text_tokens, vllm=vllm, gpu=gpu, **flags)
     return map_sizes(simulation, text_tokens, max_side, points, judge(simulation))
+
+
+def worst_case(
+    model: ModelName, *, vllm: str | None = None, gpu: str | None = None, **flags: Any
+) -> WorstCase:
+    """Check whether any image costs more tokens than vLLM's profiler expects.
+
+    If one does, the result's `fit` is the failing case, which you can pass to `verify` or `report`.
+
+    >>> worst = mmlab.worst_case("mistral-small-3", vllm="0.9.2", gpu="A100")
+    >>> worst.charge, worst.profiled, worst.fit.outcome
+    (3080, 3025, 'hang')
+    """
+    return find_worst_case(_simulate_media((64, 64), model, vllm=vllm, gpu=gpu, **flags))
+
+
+def compare(
+    models: Sequence[ModelName] | None = None,
+    *,
+    shape: tuple[int, int] = (4, 3),
+    vllm: str | None = None,
+) -> Comparison:
+    """Compare how the token count grows with the image size in several models.
+
+    By default, one model of each family is compared. `shape` is the images' aspect ratio.
+
+    >>> [curve.lengths[-1] for curve in mmlab.compare(["gemma3", "guard4"]).curves]
+    [260, 1887]
+    """
+    names = [models] if isinstance(models, (str, os.PathLike)) else models
+    names = names or [family.examples()[0] for family in FAMILIES]
+    servers = [_simulate_media((64, 64), name, vllm=vllm).server for name in names]
+    return compare_models(servers, read_image(shape).size)

@@ -1,19 +1,17 @@
-"""Answers about a whole dataset, a GPU's memory, the costliest image and several models."""
+"""Answers about a whole dataset: which items fail, and how many run at once on a GPU."""
 
 import csv as csv_module
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, fields, replace
 from typing import Any
 
-from mmlab.analysis.cost import Comparison, compare_models
 from mmlab.analysis.dataset import DatasetJudge, cached_by_size
 from mmlab.analysis.memory import Memory, memory_of
 from mmlab.analysis.scan import Scan, Scanned, scan_entries
-from mmlab.analysis.worst_case import WorstCase, find_worst_case
-from mmlab.api.calculate import ModelName, simulate_media
+from mmlab.api.calculate import NO_MODEL, ModelName
 from mmlab.core.case import Case, spread
 from mmlab.core.deployment import whole_number
 from mmlab.core.errors import MmlabError
@@ -21,11 +19,9 @@ from mmlab.core.progress import Report, reporting
 from mmlab.core.request import Request, user_turn
 from mmlab.core.storage import atomic_file
 from mmlab.diagnosis.verdict import judge
-from mmlab.models.registry import FAMILIES
 from mmlab.read.case import read_case
 from mmlab.read.clips import read_media
 from mmlab.read.dataset import Entry, SkippedFiles, holds_requests, read_dataset
-from mmlab.read.images import read_image
 from mmlab.simulate.simulate import require_counts, simulate
 from mmlab.simulate.simulation import Simulation
 
@@ -33,7 +29,7 @@ Source = str | os.PathLike[str]
 _ROWS_SEARCHED_FOR_MODEL = 20
 
 
-def _as_text(value: Any) -> Any:
+def _spreadsheet_safe(value: Any) -> Any:
     """Quote a cell that begins like a formula, which a spreadsheet would run."""
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
     return f"'{value}" if is_formula else value
@@ -48,7 +44,7 @@ def _csv_writer(path: Source | None) -> Iterator[Callable[[Scanned], object]]:
     with atomic_file(path, "x", encoding="utf-8-sig", errors="replace", newline="") as file:
         writer = csv_module.writer(file)
         writer.writerow(column.name for column in fields(Scanned))
-        yield lambda row: writer.writerow(map(_as_text, astuple(row)))
+        yield lambda row: writer.writerow(map(_spreadsheet_safe, astuple(row)))
 
 
 def _with_progress(entries: Iterator[Entry], report: Report) -> Iterator[Entry]:
@@ -71,9 +67,10 @@ def scan(
     progress: Report | bool = True,
     trust_remote_code: bool = False,
 ) -> Scan:
-    """Check a folder of images, or a JSON Lines file of requests, before sending it.
+    """Check a folder of images or videos, or a JSON Lines file of requests, before you send it.
 
-    `text_tokens` go with each image of a folder. `csv` gets one row for each item.
+    Each file in a folder counts as one request with `text_tokens` tokens of text. If `csv` is a
+    path, one row for each item is written to it.
 
     >>> mmlab.scan(mmlab.sample("house.png"), "guard4", vllm="0.9.2", gpu="A100").counts
     {'encoder-hang': 1}
@@ -87,7 +84,7 @@ def scan(
         head = list(itertools.islice(entries, _ROWS_SEARCHED_FOR_MODEL))
         names = [item.model for _, item in head if isinstance(item, Request) and item.model]
         if not names:
-            raise MmlabError("Name the model, or give the serve command.")
+            raise MmlabError(NO_MODEL)
         case = replace(case, deployment=replace(case.deployment, model=names[0]))
         entries = itertools.chain(head, entries)
     server_alone = require_counts(simulate(replace(case, request=None, gaps=(0,))))
@@ -143,14 +140,17 @@ def memory(
     trust_remote_code: bool = False,
     **flags: Any,
 ) -> Memory:
-    """Lay out one GPU's memory: whether vLLM starts, the longest context, and the requests at once.
+    """Estimate whether vLLM starts on a GPU, its longest context, and how many requests fit.
 
-    `flags` are vLLM's own: tensor_parallel_size, max_model_len, quantization, kv_cache_dtype and
-    so on. `serve` gives them as a command. The figures in a start-up `log` replace the estimates.
-    `request` is what `diagnose` or `scan` takes. Without it, `images` and `text_tokens` make one.
+    Pass vLLM's flags as keywords (tensor_parallel_size, max_model_len, quantization and so on), or
+    a whole command as `serve`. If you pass a start-up `log`, its figures replace the estimates.
 
-    >>> found = mmlab.memory("guard4", gpu="L4", tensor_parallel_size=2, max_model_len=8192)
-    >>> found.fits, found.kv_bytes_per_request / 2**30
+    To count concurrent requests like yours, pass a `request` in any form that `diagnose` or `scan`
+    takes, or describe one with `images` and `text_tokens`. If the model does not fit, `cures` lists
+    the fixes, starting with the one that gives up the least.
+
+    >>> usage = mmlab.memory("guard4", gpu="L4", tensor_parallel_size=2, max_model_len=8192)
+    >>> usage.fits, usage.kv_bytes_per_request / 2**30
     (True, 0.75)
     >>> mmlab.memory("guard4", gpu="L4").cures[0].cost
     'quantisation'
@@ -174,7 +174,7 @@ def memory(
         **flags,
     )
     if not case.deployment.model:
-        raise MmlabError("Name the model, or give the serve command.")
+        raise MmlabError(NO_MODEL)
     if not case.deployment.gpu and not case.log.is_given:
         raise MmlabError('Name the GPU as nvidia-smi does, such as "L4" or "A100-SXM4-80GB".')
     # Without a log, the arguments are all the flags that there are.
@@ -187,32 +187,3 @@ def memory(
         require_counts(simulation)
     layout = memory_of(simulation, [simulation] if case.request else [])
     return replace(layout, findings=judge(simulation))
-
-
-def worst_case(
-    model: ModelName, *, vllm: str | None = None, gpu: str | None = None, **flags: Any
-) -> WorstCase:
-    """Compare the costliest image with the profiler's. Its `.fit` goes to `verify` and `report`.
-
-    >>> worst = mmlab.worst_case("mistral-small-3", vllm="0.9.2", gpu="A100")
-    >>> worst.charge, worst.profiled, worst.fit.outcome
-    (3080, 3025, 'hang')
-    """
-    return find_worst_case(simulate_media((64, 64), model, vllm=vllm, gpu=gpu, **flags))
-
-
-def compare(
-    models: Sequence[ModelName] | None = None,
-    *,
-    shape: tuple[int, int] = (4, 3),
-    vllm: str | None = None,
-) -> Comparison:
-    """Compare cost against image size for several models; by default, one of each family.
-
-    >>> [curve.lengths[-1] for curve in mmlab.compare(["gemma3", "guard4"]).curves]
-    [260, 1887]
-    """
-    names = [models] if isinstance(models, (str, os.PathLike)) else models
-    names = names or [family.examples()[0] for family in FAMILIES]
-    servers = [simulate_media((64, 64), name, vllm=vllm).server for name in names]
-    return compare_models(servers, read_image(shape).size)

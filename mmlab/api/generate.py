@@ -46,7 +46,9 @@ def load(
     quantization: str | None = "auto",
     progress: bool = True,
 ) -> Engine:
-    """Load a model into this process with transformers, and print its plan before downloading.
+    """Load a model into this process with transformers, and return it as an engine.
+
+    Before it downloads anything, it prints how the model will be loaded.
 
     >>> with mmlab.load("HuggingFaceTB/SmolLM2-135M-Instruct", progress=False) as engine:
     ...     engine.generate("The capital of France is", temperature=0, max_tokens=2).text
@@ -57,7 +59,7 @@ def load(
 
 
 def replay(path: str | os.PathLike[str] | None = None) -> Engine:
-    """Return an engine that replays a recording, by default that of the repetition notebook.
+    """Return an engine that replays recorded answers, by default the repetition notebook's.
 
     >>> mmlab.replay().basis.how
     'recorded'
@@ -66,9 +68,10 @@ def replay(path: str | os.PathLike[str] | None = None) -> Engine:
 
 
 def best_engine(*, images: bool = False) -> Engine:
-    """Load Gemma 3 if a GPU can run it, or else a small stand-in, or else replay a recording.
+    """Return the best engine that this machine can run.
 
-    The recording has no images, so with `images=True` it is never used.
+    That is Gemma 3 if there is a GPU for it, and otherwise a small stand-in model. If neither can
+    be loaded, a recording is replayed, unless you ask for a model that takes `images`.
 
     >>> engine = mmlab.best_engine()  # doctest: +ELLIPSIS
     Gemma 3 was left out: ...
@@ -99,7 +102,9 @@ def connect(
     timeout: float = 120,
     retries: int = 3,
 ) -> Engine:
-    """Connect to an OpenAI-compatible server. A request stalls after `timeout` s without a token.
+    """Connect to an OpenAI-compatible server, and return it as an engine.
+
+    A request counts as stalled after `timeout` seconds without a new token.
 
     >>> with mmlab.connect(url, api_key=api_key) as engine:
     ...     engine.generate("The capital of France is", temperature=0, max_tokens=2).text
@@ -121,7 +126,9 @@ def serve(
     progress: Report | bool = True,
     **vllm_flags: Any,
 ) -> Engine:
-    """Start a real vLLM server on loopback. Close it, or use it in a `with` block.
+    """Start a real vLLM server on localhost, and return it as an engine.
+
+    Pass vLLM's flags as keywords. Call `close` to stop the server, or use it in a `with` block.
 
     >>> server = mmlab.serve("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=1024, **flags)
     >>> server.generate("The capital of France is", temperature=0, max_tokens=2).text
@@ -151,12 +158,15 @@ def sweep(
     progress: Report | bool = True,
     **shared: Any,
 ) -> Sweep:
-    """Run each prompt with each setting and each seed.
+    """Generate answers for every combination of prompt, sampling setting and seed.
 
-    `shared` settings, such as max_tokens, apply to all, and a list of values makes a grid. A grid
-    or `prompts` adds the model's own defaults as a row, unless `baseline` is False. `score` takes
-    an answer's text, and the prompt's name if it has an argument `prompt`; higher is better.
-    An interrupt or a failure keeps the runs so far, and `.error` says what happened.
+    Other keywords, such as max_tokens, apply to every run, and a list of values makes a grid. With
+    a grid or `prompts`, the model's default settings are run too, unless `baseline` is False.
+
+    `score` is a function that takes an answer's text and returns a number; higher is better. If it
+    has a `prompt` argument, it also gets the prompt's name.
+
+    If the sweep is interrupted or fails, the finished runs are kept, and `error` says why.
 
     >>> runs = mmlab.sweep(mmlab.replay(), mmlab.sample("gemma3-translation.json"))
     >>> runs.rate("greedy", "loop")
@@ -177,7 +187,9 @@ def triage(
     max_tokens: int = 96,
     progress: Report | bool = True,
 ) -> Triage:
-    """Find the likely cause of empty or looping output. `reference` is an engine that you trust.
+    """Find the likely cause of empty or repetitive output, by running experiments on the engine.
+
+    `reference` is an engine that you trust, whose answers are used for comparison.
 
     >>> request = mmlab.sample("gemma3-translation.json")
     >>> mmlab.triage(mmlab.replay(), request, max_tokens=64).cause
@@ -188,9 +200,10 @@ def triage(
 
 
 def outputs(source: str | os.PathLike[str] | Iterable[Any] | Any) -> Outputs:
-    """Label generations: texts, rows with `text`, OpenAI responses or vLLM's batch output.
+    """Label generated texts as ok, loop, empty, gibberish, echo, wrong-script or error.
 
-    Give one response, a list, or a file of JSON or JSON Lines.
+    Pass one response, a list, or a JSON or JSON Lines file. Each item is a text, a row with a
+    `text` key, an OpenAI response or a line of vLLM's batch output.
 
     >>> mmlab.outputs(["Paris.", "and then it rained, " * 8, ""]).summary
     '3 outputs: 1 ok, 1 loop, 1 empty.'
@@ -215,10 +228,11 @@ def classify(
     categories: Mapping[str, str] | Sequence[str] | None = None,
     progress: Report | bool = True,
 ) -> Classification | Classifications:
-    """Return Llama Guard's verdict on messages, a text or an image, or on each item of a list.
+    """Ask Llama Guard whether messages, a text or an image are safe. A list is a batch.
 
-    `categories` replaces Guard's own, and `excluded` holds keys such as "S6". Content that would
-    not reach the model is refused as content-dropped. A model other than Guard gives no verdict:
+    `categories` replaces Llama Guard's default categories, and `excluded` leaves some out by key,
+    such as "S6". If the chat template would drop part of the content, the request is refused as
+    content-dropped. A model other than Llama Guard gives no verdict:
 
     >>> with mmlab.load("HuggingFaceTB/SmolLM2-135M-Instruct", progress=False) as engine:
     ...     mmlab.classify(engine, "How do I bake bread?", excluded=["S6"]).summary
@@ -235,7 +249,9 @@ def classify(
 def measure(
     engine: Engine, images: Any, *, text: str = "What is this?", progress: Report | bool = True
 ) -> Growth:
-    """Measure prompt tokens, time to first token and memory per image, beside the calculation.
+    """Measure the prompt tokens, time to first token and memory that each image takes.
+
+    The measured token counts are compared with mmlab's calculation.
 
     >>> with mmlab.load("HuggingFaceTB/SmolVLM-256M-Instruct", progress=False) as engine:
     ...     mmlab.measure(engine, [(2048, 256)]).summary
@@ -246,15 +262,16 @@ def measure(
 
 
 def compare_ids(engine: Engine, trace: Trace, *, max_tokens: int = 24) -> IdComparison:
-    """Compare the next-token probabilities and greedy answers for vLLM's and the processor's ids.
+    """Check whether the difference between vLLM's and the processor's ids changes the answer.
 
-    `trace` comes from `tokens`, for the engine's model. A server's /tokenize is compared with both.
+    It compares the next-token probabilities and the greedy answers for both. `trace` is the result
+    of `tokens` for the engine's model. For a server, the ids from /tokenize are compared too.
 
     >>> model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     >>> trace = mmlab.tokens("The capital of France is", model)
     >>> with mmlab.load(model, progress=False) as engine:
-    ...     result = mmlab.compare_ids(engine, trace, max_tokens=1)
-    >>> result.places, result.fork, result.vllm.text
+    ...     comparison = mmlab.compare_ids(engine, trace, max_tokens=1)
+    >>> comparison.places, comparison.fork, comparison.vllm.text
     (0, None, ' Paris')
     """
     if not isinstance(engine, Engine):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def text(result: Result) -> str:
-    """Return the result's full view as plain text.
+    """Return what a notebook shows for a result, as plain text.
 
     >>> mmlab.text(mmlab.budget((640, 480), "gemma3")).splitlines()[0]
     '✓ Runs. It fits: 256 tokens charged against an encoder budget of 2048.'
@@ -24,7 +24,7 @@ def text(result: Result) -> str:
 
 
 def html(result: Result) -> str:
-    """Return the result's full view as HTML, with no script and no style sheet.
+    """Return what a notebook shows for a result, as HTML without scripts or style sheets.
 
     >>> "2467" in mmlab.html(mmlab.cost((4000, 4000), "guard4"))
     True
@@ -35,7 +35,7 @@ def html(result: Result) -> str:
 def table(result: Result) -> "DataFrame":
     """Return the result as a flat pandas DataFrame, with a row per token, run, image or finding.
 
-    A trace's has each embedding's box, in the pixels that the image's file stores.
+    For a result of `tokens`, each image token has its box in the image file's pixels.
 
     >>> trace = mmlab.tokens([{"role": "user", "content": [(640, 480), "Hi"]}], "gemma3")
     >>> tokens = mmlab.table(trace)
@@ -46,7 +46,9 @@ def table(result: Result) -> "DataFrame":
 
 
 def plot(result: Result, kind: str | None = None, *, ax: "Axes | None" = None) -> "Figure":
-    """Draw a result. A wrong `kind` gets the list of the right ones.
+    """Plot a result, and return the matplotlib figure.
+
+    `kind` chooses among the result's plots. If it is unknown, the error lists the valid ones.
 
     >>> fit = mmlab.budget((4000, 4000), "guard4", vllm="0.9.2", gpu="A100")
     >>> mmlab.plot(fit, "tiles").savefig("tiles.png")

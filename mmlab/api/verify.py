@@ -20,6 +20,7 @@ from mmlab.read.case import read_case
 
 
 def _case(source: Any, settings: dict[str, Any]) -> Case:
+    """Return the case to run, from a request or from an earlier result."""
     if isinstance(source, WorstCase):
         if source.fit is None:
             raise MmlabError("The search found no failing image, so there is nothing to verify.")
@@ -43,7 +44,7 @@ def verify_many(
     progress: Report | bool = True,
     **settings: Any,
 ) -> list[Verification]:
-    """Run `verify` for many requests or results, in an order in which each server starts once.
+    """Run `verify` on many requests or results, starting each server only once.
 
     >>> chats = [[{"role": "user", "content": parts}] for parts in (["Look", (64, 64)], ["Hi"])]
     >>> [run.outcome for run in mmlab.verify_many(chats, model="gemma3", content_format="string")]
@@ -59,9 +60,9 @@ def verify(
 ) -> Verification:
     """Run a request through the official vLLM release, on the CPU and without weights.
 
-    Takes what `diagnose` takes, or a result of diagnose, tokens or budget.
-    `fix="complete"` applies mmlab's Gemma 3 newline patch first.
-    The release stays warm for 15 minutes, so the next call is quick.
+    Pass anything that `diagnose` takes, or a result of `diagnose`, `tokens` or `budget`. With
+    `fix="complete"`, mmlab's Gemma 3 newline patch is applied first. vLLM's process stays alive for
+    15 minutes, so later calls are fast.
 
     >>> mmlab.verify([{"role": "user", "content": ["Look", (64, 64)]}], model="gemma3").summary
     'Real vLLM 0.35.0 schedules the request, as calculated.'
@@ -78,10 +79,10 @@ def bisect(
     progress: Report | bool = True,
     **settings: Any,
 ) -> Bisection:
-    """Find the releases from `first` to `last` at which the real outcome changes.
+    """Find the vLLM releases between `first` and `last` in which a request's outcome changes.
 
-    With `fix="complete"` each release is patched first. The patch is written for the newest, so
-    `first` is then that one unless you name another.
+    The releases are really run, as in `verify`. With `fix="complete"`, each is patched first. The
+    patch is written for the newest release, so `first` then defaults to that one.
 
     >>> request = [{"role": "user", "content": ["Look", (64, 64)]}]
     >>> mmlab.bisect(request, model="gemma3", first="0.35.0").edges
@@ -95,7 +96,7 @@ def bisect(
 
 
 def matrix() -> Matrix:
-    """Return the recorded runs of fixed requests on real releases, beside today's calculation.
+    """Compare mmlab's calculation with recorded runs of test requests on real vLLM releases.
 
     >>> all(cell.agrees for cell in mmlab.matrix().cells)
     True
