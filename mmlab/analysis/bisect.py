@@ -85,7 +85,7 @@ def _calculated_states(case: Case, first: str | None, last: str | None) -> dict[
     }
     if not by_release:
         raise MmlabError("There is no release between `first` and `last`. Put the older first.")
-    names = [name for name, there in by_release.items() if there.cause != "flag-refused"]
+    names = [name for name, varied in by_release.items() if varied.cause != "flag-refused"]
     overflows = simulation.server.family.float16_overflows
     states = {name: by_release[name].behaviour.state(overflows) for name in names or by_release}
     # What is not checked is expected to run. If it does not, the search finds out.
@@ -93,6 +93,7 @@ def _calculated_states(case: Case, first: str | None, last: str | None) -> dict[
 
 
 def bisect_releases(case: Case, first: str | None, last: str | None, report: Report) -> Bisection:
+    """Run the case on the releases that it takes to find where its outcome changes."""
     if case.request and case.request.videos:
         first = first or first_with("installs_video_decoder")
     states = _calculated_states(case, first, last)

@@ -19,7 +19,7 @@ from mmlab.core.patches import Patches
 from mmlab.core.request import Request, user_turn
 from mmlab.core.result import CaseResult, Result
 from mmlab.core.storage import Array, Bytes
-from mmlab.diagnosis.image_sizes import cropped_sizes, scaled_sizes
+from mmlab.diagnosis.image_fixes import cropped_sizes, scaled_sizes
 from mmlab.diagnosis.limit_fixes import smallest_flags
 from mmlab.diagnosis.verdict import judge
 from mmlab.diagnosis.video_fixes import video_fixes
@@ -33,9 +33,13 @@ _SHAPES = ((1, 1), (4, 3), (16, 9), (4, 1))
 _PLANES = ("widths", "heights", "tiles", "embeddings", "lengths", "faults")
 _MAP_POINTS = 200
 
+AnyResult = TypeVar("AnyResult", bound=Result)
+
 
 @dataclass(frozen=True, eq=False)
 class Charts:
+    """The data for a fit's figures."""
+
     unit: str
     by_tiles: Series  # the costliest image of each tile count
     by_shape: tuple[Series, ...]
@@ -49,35 +53,11 @@ class Charts:
             return {name: arrays[name] for name in _PLANES}
 
 
-def focus_of(costs: Sequence[Cost], at_fault: int | None) -> int:
+def _focus_of(costs: Sequence[Cost], at_fault: int | None) -> int:
     """Return the index of the medium at fault, or else of the costliest."""
     if at_fault is not None:
         return at_fault
     return max(range(len(costs)), key=lambda index: costs[index].length)
-
-
-def charts_of(simulation: Simulation) -> Charts:
-    family = simulation.server.family_for(simulation.request)
-    focus = focus_of(simulation.costs, simulation.stop.image if simulation.stop else None)
-    cost = simulation.costs[focus]
-    longest = max(8192 if family.has_formula else 4096, cost.width, cost.height)
-    sizes = map_sizes(simulation, simulation.total - cost.length, longest, _MAP_POINTS)
-    planes = io.BytesIO()
-    np.savez_compressed(planes, **{name: getattr(sizes, name).astype(np.int32) for name in _PLANES})
-    # A processor is only asked for the sizes that it has already processed for the map.
-    processed = CostGrid(sizes.tiles, sizes.tiles, sizes.embeddings, sizes.lengths)
-    return Charts(
-        unit=family.unit,
-        by_tiles=cost_by_tiles(family, None if family.has_formula else processed),
-        by_shape=tuple(cost_by_width(family, shape, longest) for shape in _SHAPES),
-        patches=patches_of(simulation, simulation.request.images[focus]),
-        common=sizes.common,
-        causes=sizes.causes,
-        planes=planes.getvalue(),
-    )
-
-
-AnyResult = TypeVar("AnyResult", bound=Result)
 
 
 @dataclass(frozen=True)
@@ -154,7 +134,7 @@ class Fit(CaseResult):
     @property
     def focus(self) -> int:
         """The index of the medium at fault, or else of the costliest."""
-        return focus_of(self.costs, self.verdict.image)
+        return _focus_of(self.costs, self.verdict.image)
 
     @property
     def cost(self) -> Cost:
@@ -200,16 +180,39 @@ def _verdict(simulation: Simulation) -> Verdict:
 def _across_releases(simulation: Simulation) -> Iterator[ReleaseFit]:
     """Yield the verdict on each release that takes the flags, with its own transformers."""
     for release in releases_for(simulation.server.model):
-        is_own = release is simulation.server.release
-        there = simulation if is_own else vary(simulation, vllm=release.name, transformers=None)
-        if is_own or there.cause != "flag-refused":
-            charge = max(map(there.limits.charge, there.costs))
-            yield ReleaseFit(release.name, there.outcome, there.cause, charge, there.limits.ceiling)
+        varied = simulation
+        if release is not simulation.server.release:
+            varied = vary(simulation, vllm=release.name, transformers=None)
+            if varied.cause == "flag-refused":
+                continue
+        charge = max(map(varied.limits.charge, varied.costs))
+        yield ReleaseFit(release.name, varied.outcome, varied.cause, charge, varied.limits.ceiling)
+
+
+def _charts(simulation: Simulation) -> Charts:
+    family = simulation.server.family_for(simulation.request)
+    focus = _focus_of(simulation.costs, simulation.stop.image if simulation.stop else None)
+    cost = simulation.costs[focus]
+    longest = max(8192 if family.has_formula else 4096, cost.width, cost.height)
+    sizes = map_sizes(simulation, simulation.total - cost.length, longest, _MAP_POINTS)
+    planes = io.BytesIO()
+    np.savez_compressed(planes, **{name: getattr(sizes, name).astype(np.int32) for name in _PLANES})
+    # A processor is only asked for the sizes that it has already processed for the map.
+    processed = CostGrid(sizes.tiles, sizes.tiles, sizes.embeddings, sizes.lengths)
+    return Charts(
+        unit=family.unit,
+        by_tiles=cost_by_tiles(family, None if family.has_formula else processed),
+        by_shape=tuple(cost_by_width(family, shape, longest) for shape in _SHAPES),
+        patches=patches_of(simulation, simulation.request.images[focus]),
+        common=sizes.common,
+        causes=sizes.causes,
+        planes=planes.getvalue(),
+    )
 
 
 def _with_figure_data(fit: Fit, simulation: Simulation) -> Fit:
     if not fit.clips:
-        return replace(fit, charts=charts_of(simulation))
+        return replace(fit, charts=_charts(simulation))
     video = fit.video_cost
     return replace(fit, video_map=map_video(simulation, video) if video else None)
 

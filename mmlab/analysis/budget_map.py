@@ -170,13 +170,13 @@ def map_video(simulation: Simulation, cost: VideoCost) -> VideoMap:
     short_sides, most, columns = _SHORT_SIDES, _MOST_FRAMES, _FRAME_COLUMNS
     if not simulation.server.family.video:  # each point takes a run of the processor
         short_sides, most, columns = (144, 360), 64, 6
-    own_side = min(cost.width, cost.height)
+    short_side = min(cost.width, cost.height)
     sizes = tuple(
-        (round(cost.width * side / own_side), round(cost.height * side / own_side))
-        for side in sorted({*short_sides, own_side})
+        (round(cost.width * side / short_side), round(cost.height * side / short_side))
+        for side in sorted({*short_sides, short_side})
     )
     pairs = np.geomspace(1, max(most, cost.frames) / 2, columns)
-    frames = tuple(sorted({2 * round(count) for count in pairs.tolist()}))
+    frames: tuple[int, ...] = tuple(sorted({2 * round(count) for count in pairs.tolist()}))
 
     def send(size: tuple[int, int], count: int) -> Simulation:
         return with_lone_medium(simulation, Video(*size, count), simulation.total - cost.length)
@@ -185,7 +185,7 @@ def map_video(simulation: Simulation, cost: VideoCost) -> VideoMap:
         if not faults.any():
             return frames[-1]
         column = int(np.flatnonzero(faults)[0])
-        passing: int = frames[column - 1] if column else 0
+        passing = frames[column - 1] if column else 0
         between = range(passing + 2, frames[column], 2)
         most = largest_that_works(between, lambda count: not send(size, count).cause)
         return most or passing

@@ -11,7 +11,7 @@ from mmlab.core.messages import Text, counted, join, say
 from mmlab.core.request import Request
 from mmlab.core.result import Basis, CaseResult
 from mmlab.core.trace import Trace
-from mmlab.diagnosis.logs import date_log
+from mmlab.diagnosis.log_dating import date_log
 from mmlab.diagnosis.verdict import input_findings, judge, rank_findings
 from mmlab.simulate.command.checks import check_command
 from mmlab.simulate.command.versions import unsupported_model
@@ -48,10 +48,12 @@ class Diagnosis(CaseResult):
             return ""
         covered = say("verdict.request-reaches-model") if self.request else say("verdict.starts")
         codes = join((finding.code for finding in self.findings if finding.hypothetical), ", ")
-        return join([covered, codes and say("verdict.may-differ", codes=codes), self.memory_note])
+        may_differ = say("verdict.may-differ", codes=codes) if codes else ""
+        return join([covered, may_differ, self.memory_note])
 
 
 def _missing_inputs(case: Case, server: Server | None) -> tuple[Text, ...]:
+    """Return the inputs that would make the answer more certain."""
     request, deployment = case.request, case.deployment
     transformers_matters = server and server.family.float16_overflows
     inputs = (
@@ -110,25 +112,22 @@ def _diagnose_one(case: Case, with_fit: bool) -> Diagnosis:
 
     findings = judge(simulation, thorough=True)
     unchecked = simulation.startup.memory.unchecked
-    memory_note = unchecked and say("verdict.memory-not-checked", reason=unchecked)
+    memory_note = say("verdict.memory-not-checked", reason=unchecked) if unchecked else ""
     basis = simulation.basis.with_notes(memory_note)
     diagnosis = _diagnosis(case, simulation.server, basis, findings)
 
     verdict = tuple(replace(finding, passing=None) for finding in findings)
-    trace, fit = simulation.trace if simulation.has_whole_trace else None, None
+    trace = fit = None
     is_followed = case.request and follows_prompt(case.request, simulation.server)
+    if is_followed and simulation.trace and simulation.has_whole_trace:
+        trace = replace(simulation.trace, findings=verdict)
     if with_fit and simulation.costs and all(medium.known for medium in simulation.request.media):
         fit = fit_of(simulation, verdict)
-    return replace(
-        diagnosis,
-        trace=replace(trace, findings=verdict) if trace and is_followed else None,
-        fit=fit,
-        memory_note=memory_note,
-    )
+    return replace(diagnosis, trace=trace, fit=fit, memory_note=memory_note)
 
 
 def _worst_first(diagnosis: Diagnosis) -> tuple[int, int]:
-    """Among equals, the case whose calculation explains the log is the one that it is about."""
+    """Return a sort key. Among equals, the case that explains the log comes first."""
     confirmed = sum(error.is_logged and error.how != "log" for error in diagnosis.errors)
     return _WORST_FIRST.index(diagnosis.status), -confirmed
 

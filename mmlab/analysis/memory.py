@@ -131,7 +131,8 @@ def _load(account: Account, requests: Iterable[Simulation]) -> Load | None:
         lengths[_length(account, request.total, request.answer_tokens)] += 1
         text_lengths[_length(account, sum(request.gaps), request.answer_tokens)] += 1
         media_tokens += request.total - sum(request.gaps)
-    if not (count := lengths.total()):
+    count = lengths.total()
+    if not count:
         return None
     return Load(
         requests=count,
@@ -148,11 +149,10 @@ def _curve(account: Account, simulation: Simulation, name: str, series: Series) 
     images, text = max(1, len(simulation.request.images)), sum(simulation.gaps)
     points = dict(zip(series.x.tolist(), series.lengths.tolist(), strict=True))
     accepted = {x: tokens for x, tokens in points.items() if tokens}
-    lengths = {
-        tokens: _length(account, text + images * tokens, simulation.answer_tokens)
-        for tokens in accepted.values()
-    }
-    at_once = {tokens: _at_once(account, Counter([length])) for tokens, length in lengths.items()}
+    at_once = {}
+    for tokens in set(accepted.values()):
+        length = _length(account, text + images * tokens, simulation.answer_tokens)
+        at_once[tokens] = _at_once(account, Counter([length]))
     return Curve(name, tuple(accepted), tuple(at_once[tokens] for tokens in accepted.values()))
 
 
@@ -182,7 +182,7 @@ def _notes(simulation: Simulation, account: Account, has_requests: bool) -> Iter
         yield say("analysis.default-answer", tokens=ANSWER_TOKENS)
 
 
-def account_of(simulation: Simulation) -> Account:
+def _account_of(simulation: Simulation) -> Account:
     """Return the account of the GPU's memory, or raise with the reason why there is none."""
     check = simulation.startup.memory
     if check.account:
@@ -194,7 +194,7 @@ def account_of(simulation: Simulation) -> Account:
 
 def memory_of(simulation: Simulation, requests: Iterable[Simulation]) -> Memory:
     """Lay out the memory, still without findings. `requests` are the user's, on the same server."""
-    server, check, account = simulation.server, simulation.startup.memory, account_of(simulation)
+    server, check, account = simulation.server, simulation.startup.memory, _account_of(simulation)
     available, cache, context = account.available, account.kv_cache, account.context
     load = _load(account, requests)
     by_size, by_tiles = _curves(account, simulation)

@@ -58,15 +58,18 @@ def layout_request(marker: str, place: str, newlines: int) -> Request:
 
 
 def survey_newlines(simulation: Simulation, most: int) -> NewlineGrid:
-    server, layouts = simulation.server, []
+    server = simulation.server
     if not server.family.has_formula:
         raise MmlabError(
             "Only real vLLM knows how it treats newlines beside this model's images. "
             "Give your own layouts to mmlab.verify_many."
         )
+    layouts = []
+    notes: tuple[str, ...] = ()
     for fix, place, run in product(FIXES, PLACES, range(most + 1)):
-        fixed = replace(simulation, case=replace(simulation.case, fix=fix))
-        trace = vary(fixed, layout_request(server.family.placeholder(), place, run)).trace
+        patched = replace(simulation, case=replace(simulation.case, fix=fix))
+        trace = vary(patched, layout_request(server.family.placeholder(), place, run)).trace
         assert trace
         layouts.append(Layout(fix, place, run, trace.verdict))
-    return NewlineGrid(server.basis(*trace.basis.assumptions if trace else ()), tuple(layouts))
+        notes = trace.basis.assumptions
+    return NewlineGrid(server.basis(*notes), tuple(layouts))

@@ -118,7 +118,7 @@ class _Scanner:
             self.failing[row.image_tokens] += 1
         if is_beyond_flags:
             self.beyond_flags += 1
-        return Scanned(**vars(row) | {"name": name})  # `replace` takes twice as long
+        return replace(row, name=name)
 
     def _raise_limits(self, simulation: Simulation, problem: Finding) -> bool:
         """Add the flags that admit this item, and return False if no flag does."""

@@ -83,6 +83,7 @@ def _real_findings(run: RealRun, calculated: Sequence[Finding]) -> Iterator[Find
 
 
 def _not_passed_on(simulation: Simulation) -> list[Finding]:
+    """Return a finding for the flags that could matter, but that the real run did not get."""
     withheld = withheld_flags(simulation.server.deployment)
     flags = [long_flag(name) for name, value in withheld.items() if not cannot_matter(name, value)]
     if not flags:
@@ -92,6 +93,7 @@ def _not_passed_on(simulation: Simulation) -> list[Finding]:
 
 
 def versions_run(run_on: Text, case: Case, *more: Text) -> tuple[Text, ...]:
+    """Return a basis's versions, which also say if vLLM was patched."""
     return (run_on, *more, say("real.patched")) if case.fix == "complete" else (run_on, *more)
 
 

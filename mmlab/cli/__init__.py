@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = build_parser().parse_args(argv)
         answer = args.run(args)
-        output = json.dumps(answer.data) if getattr(args, "json", False) else answer.text()
+        output = json.dumps(answer.data) if args.json else answer.text()
         print(output, flush=True)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

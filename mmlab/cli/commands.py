@@ -1,11 +1,12 @@
-"""One function a command. Its docstring is the command's help."""
+"""One function for each command. Its docstring is the command's help."""
 
+import contextlib
 import os
 import re
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ import mmlab
 from mmlab.analysis.diagnose import diagnose_case
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError, clip, require
-from mmlab.core.facts import copy_notebooks
+from mmlab.core.facts import shipped
 from mmlab.core.finding import NOT_CHECKED, Finding
+from mmlab.core.media import Cost
 from mmlab.core.messages import counted
 from mmlab.core.result import CaseResult, Result
 from mmlab.core.storage import check_writable, remember_input, to_plain, write_atomically
@@ -27,12 +29,12 @@ _DEPLOYMENT_ARGUMENTS = ("serve", "vllm", "transformers", "gpu", "trust_remote_c
 
 
 class Answer(NamedTuple):
-    data: Any
-    text: Callable[[], str]
-    fault: bool
+    data: Any  # what --json prints
+    text: Callable[[], str]  # what is printed otherwise
+    fault: bool  # whether the exit status is 1
 
 
-def _chosen(owner: object, *names: str) -> dict[str, Any]:
+def _attributes(owner: object, *names: str) -> dict[str, Any]:
     return {name: getattr(owner, name) for name in names}
 
 
@@ -41,7 +43,7 @@ def _answer(result: Result, data: dict[str, Any], fault: bool) -> Answer:
 
 
 def _finding_row(finding: Finding) -> dict[str, Any]:
-    row = _chosen(finding, "code", "severity", "message", "fix", "evidence", "how", "source")
+    row = _attributes(finding, "code", "severity", "message", "fix", "evidence", "how", "source")
     row["fix_checked"] = bool(finding.passing)
     if finding.passing:
         row["fixed_command"] = finding.passing.deployment.command()
@@ -56,13 +58,16 @@ def _verdict(result: CaseResult, data: dict[str, Any], has_failed: bool = False)
 
 def _rejoin_sizes(words: list[str]) -> list[str]:
     """Join the three words that an unquoted `4000 x 3000` arrives as."""
+    # The words are joined by NUL, which no argument can hold.
     size = r"(?<![^\0])\d+(?:\0?[xX×]\0?\d+){1,2}(?![^\0])"
     return re.sub(size, lambda match: match[0].replace("\0", ""), "\0".join(words)).split("\0")
 
 
-def _cost_rows(costs: Sequence[Any], *sizes: str) -> list[dict[str, Any]]:
-    counts = ("embeddings", "length") if "seconds" in sizes else ("grid", "embeddings", "length")
-    return [_chosen(cost, *sizes, *(("error",) if cost.error else counts)) for cost in costs]
+def _cost_row(cost: Cost, *size_names: str) -> dict[str, Any]:
+    if cost.error:
+        return _attributes(cost, *size_names, "error")
+    grid = () if cost.modality == "audio" else ("grid",)
+    return _attributes(cost, *size_names, *grid, "embeddings", "length")
 
 
 def cost(args: Namespace) -> Answer:
@@ -72,13 +77,13 @@ def cost(args: Namespace) -> Answer:
         args.model,
         mm_processor_kwargs=parse_value(args.mm_processor_kwargs or "{}", "--mm-processor-kwargs"),
         media_io_kwargs=parse_value(args.media_io_kwargs or "{}", "--media-io-kwargs"),
-        **_chosen(args, "vllm", "transformers", "trust_remote_code"),
+        **_attributes(args, "vllm", "transformers", "trust_remote_code"),
     )
-    data = {"images": _cost_rows(costs.images, "width", "height")}
+    data = {"images": [_cost_row(image, "width", "height") for image in costs.images]}
     if costs.videos:
-        data["videos"] = _cost_rows(costs.videos, "width", "height", "frames")
+        data["videos"] = [_cost_row(video, "width", "height", "frames") for video in costs.videos]
     if costs.audio:
-        data["audio"] = _cost_rows(costs.audio, "seconds")
+        data["audio"] = [_cost_row(audio, "seconds") for audio in costs.audio]
     return _answer(costs, data, any(cost.error for cost in costs.media))
 
 
@@ -90,7 +95,7 @@ def outputs(args: Namespace) -> Answer:
 
 
 def _check_output(args: Namespace, flag: str, *endings: str) -> None:
-    """Refuse an output's name before any slow work, such as one that another argument reads."""
+    """Refuse a bad output name before any slow work, such as the name of one of the inputs."""
     path = getattr(args, flag)
     if path is None:
         return
@@ -115,12 +120,12 @@ def _case_arguments(args: Namespace) -> dict[str, Any]:
     names = (*_DEPLOYMENT_ARGUMENTS, "model", "images", "fetch")
     request = [sys.stdin.read() if word == "-" else word for word in args.request] or None
     log = [sys.stdin.read() + "\n\n" if word == "-" else Path(word) for word in args.log or ()]
-    return _chosen(args, *names) | {"request": request, "log": log}
+    return _attributes(args, *names) | {"request": request, "log": log}
 
 
 def _save_report(args: Namespace, *results: Result) -> None:
     if args.report:
-        report = mmlab.report(*results, **_chosen(args, "keep_text", "keep_images", "shrink"))
+        report = mmlab.report(*results, **_attributes(args, "keep_text", "keep_images", "shrink"))
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
             report.save(args.report)
@@ -134,7 +139,7 @@ def _save_plot(args: Namespace, result: Result) -> None:
 
 
 def diagnose(args: Namespace) -> Answer:
-    """Find why a request fails, from whatever you have: a script, a command, a log, an issue."""
+    """Find out why a request fails, from a script, a serve command, a log or a whole issue."""
     case = read_case(**_case_arguments(args), forgiving=True)
     case = replace(case, symptom=args.symptom or case.symptom)
     diagnosis = diagnose_case(case, with_fit=bool(args.report))
@@ -148,7 +153,7 @@ def verify(args: Namespace) -> Answer:
     run = mmlab.verify(**arguments, fix="complete" if args.patched else "released")
     if args.report:
         _save_report(args, mmlab.diagnose(**arguments), run)  # with the log and collect_env
-    data = to_plain(_chosen(run, "outcome", "agrees", "state", "measured", "calculated"))
+    data = to_plain(_attributes(run, "outcome", "agrees", "state", "measured", "calculated"))
     return _verdict(run, data, has_failed=run.state != "ok")
 
 
@@ -168,26 +173,27 @@ def scan(args: Namespace) -> Answer:
     """Check a folder of images or a JSON Lines file of requests against a deployment."""
     _check_output(args, "csv", ".csv")
     _check_output(args, "plot", ".png")
-    options = _chosen(args, *_DEPLOYMENT_ARGUMENTS, "text_tokens", "csv")
+    options = _attributes(args, *_DEPLOYMENT_ARGUMENTS, "text_tokens", "csv")
     result = mmlab.scan(args.source, args.model, **options)
     _save_plot(args, result)
     keys = ("counts", "histogram", "problems", "flags", "beyond_flags", "tiles", "percentiles")
     has_failed = any(row.code != NOT_CHECKED for row in result.problems)
-    return _verdict(result, to_plain(_chosen(result, "total", *keys)), has_failed)
+    return _verdict(result, to_plain(_attributes(result, "total", *keys)), has_failed)
 
 
 def memory(args: Namespace) -> Answer:
-    """Lay out one GPU's memory: whether vLLM starts, and how many requests run at once."""
+    """Estimate GPU memory: whether vLLM starts, and how many requests run at once."""
     _check_output(args, "plot", ".png")
-    options = _chosen(args, *_DEPLOYMENT_ARGUMENTS, "request", "images", "text_tokens")
-    layout = mmlab.memory(args.model, log=args.log and Path(args.log), **options)
+    options = _attributes(args, *_DEPLOYMENT_ARGUMENTS, "request", "images", "text_tokens")
+    layout = mmlab.memory(args.model, log=Path(args.log) if args.log else None, **options)
     _save_plot(args, layout)
     data: dict[str, Any] = {
         name: value for name, value in vars(layout).items() if type(value) in (bool, int, float)
     }
     data["kv_cache_range"] = layout.kv_cache_range
-    data["load"] = layout.load and vars(layout.load)
-    data["finding"] = layout.finding and _chosen(layout.finding, "code", "severity", "message")
+    data["load"] = vars(layout.load) if layout.load else None
+    shortage = layout.finding
+    data["finding"] = _attributes(shortage, "code", "severity", "message") if shortage else None
     data["cures"] = [
         {"cost": cure.cost, "fix": cure.fix, "fixed_command": cure.deployment.command()}
         for cure in layout.cures
@@ -213,11 +219,22 @@ def envs(args: Namespace) -> Answer:
     return Answer({"environments": to_plain(environments)}, lambda: text, False)
 
 
+def _copy_notebooks(folder: Path) -> list[Path]:
+    """Copy the notebooks into a folder, and return the copies. Existing files are kept."""
+    folder.mkdir(parents=True, exist_ok=True)
+    copied = []
+    for notebook in sorted(shipped("notebooks").glob("*.ipynb")):
+        with contextlib.suppress(FileExistsError), (folder / notebook.name).open("xb") as copy:
+            copy.write(notebook.read_bytes())
+            copied.append(folder / notebook.name)
+    return copied
+
+
 def lab(args: Namespace) -> Answer:
     """Copy the notebooks to a folder, overwriting nothing, and open them in JupyterLab."""
     if not args.no_open:
         require("jupyterlab", "lab")
-    copied = copy_notebooks(args.folder)
+    copied = _copy_notebooks(args.folder)
     text = f"Copied {counted(len(copied), 'notebook')} to {args.folder}."
     if not copied:
         text = f"The notebooks are already in {args.folder}, and were left as they are."

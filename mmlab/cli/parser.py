@@ -28,7 +28,7 @@ def _version_flags(parser: argparse.ArgumentParser) -> None:
 
 def _deployment_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--serve", metavar="COMMAND", help="the vllm serve command, or a YAML file")
-    parser.add_argument("--model", help="where nothing else names it, or to use a local folder")
+    parser.add_argument("--model", help="if no other input names it, or to use a local folder")
     _version_flags(parser)
     parser.add_argument("--gpu", metavar="NAME", help="as nvidia-smi names it")
 
@@ -49,10 +49,10 @@ def _case_flags(parser: argparse.ArgumentParser, needs_request: bool = True) -> 
         help="for each image or video that is only a URL",
     )
     add("--fetch", action="store_true", help="download the images that are only URLs")
-    add("--report", metavar="FILE", help="write an attachment: .md .py .ipynb .html .json or .zip")
-    add("--keep-text", action="store_true", help="put the prompt's own words into the report")
-    add("--keep-images", action="store_true", help="put the real images into the report")
-    add("--shrink", action="store_true", help="report the smallest request that keeps the finding")
+    add("--report", metavar="FILE", help="write a bug report: .md .py .ipynb .html .json or .zip")
+    add("--keep-text", action="store_true", help="keep the prompt's text in the report")
+    add("--keep-images", action="store_true", help="keep the real images in the report")
+    add("--shrink", action="store_true", help="report the smallest request that still fails")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -106,7 +106,7 @@ def build_parser() -> argparse.ArgumentParser:
     what = "a request, JSON Lines of requests or a folder of images, to count how many run at once"
     memory.add_argument("request", nargs="?", metavar="REQUESTS", help=what)
     _deployment_flags(memory)
-    memory.add_argument("--log", metavar="FILE", help="a start-up log, for its own figures")
+    memory.add_argument("--log", metavar="FILE", help="a start-up log, for exact figures")
     memory.add_argument("--image", dest="images", action="append", metavar="SIZE_OR_FILE")
     memory.add_argument("--text-tokens", type=int, default=100, metavar="N", help="beside --image")
     memory.add_argument("--plot", metavar="PNG", help="draw the memory and the requests at once")

@@ -26,7 +26,7 @@ class Flag:
 
 @dataclass(frozen=True)
 class Understood:
-    """All its text is the user's own, without keys and tokens."""
+    """What was read from a paste. Its text is the user's, without keys and tokens."""
 
     parts: tuple[str, ...] = ()  # "a Python script (lines 3 to 20)"
     launcher: Launcher = "other"
@@ -120,5 +120,5 @@ class Case:
 
 
 def spread(text_tokens: int, images: int) -> tuple[int, ...]:
-    """Gaps for text whose place is not known: half before the images, half after."""
+    """Return gaps for text whose place is not known: half before the images, half after."""
     return (text_tokens - text_tokens // 2, *[0] * (images - 1), text_tokens // 2)

@@ -143,30 +143,30 @@ class Deployment:
 
     def over(self, other: "Deployment") -> "Deployment":
         """Return this deployment, with what it leaves at the default taken from the other."""
-        own = {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
+        chosen = {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
         for name in ("other_flags", *FOR_PRINTING):
-            own[name] = getattr(other, name) | getattr(self, name)
-        return replace(other, **own)
+            chosen[name] = getattr(other, name) | getattr(self, name)
+        return replace(other, **chosen)
 
     def changed(self, **settings: Any) -> "Deployment":
         """Return a copy with other fields, or other flags by vLLM's names. None removes a flag."""
         other_flags = dict(settings.pop("other_flags", self.other_flags))
-        own = {}
+        new_fields = {}
         for name, value in settings.items():
             name = _FIELD_NAMES.get(name, name)
             if name in _DEFAULTS:
-                own[name] = _DEFAULTS[name] if value is None else value
+                new_fields[name] = _DEFAULTS[name] if value is None else value
             elif value is None:
                 other_flags.pop(name, None)
             else:
                 other_flags[name] = value
-        return replace(self, other_flags=other_flags, **own)
+        return replace(self, other_flags=other_flags, **new_fields)
 
     def without(self, flag: str) -> "Deployment":
         """Return this deployment without a flag, which is then not printed either."""
-        typed = {name: words for name, words in self.typed_flags.items() if name != flag}
         if flag in _NOT_FLAGS:
             return self
+        typed = {name: words for name, words in self.typed_flags.items() if name != flag}
         other = {name: value for name, value in self.other_flags.items() if name != flag}
         return self.changed(other_flags=other, typed_flags=typed, **{flag: None})
 
@@ -215,7 +215,8 @@ def _expanding(template: str, is_one_word: bool = False) -> str:
     word = home[0] if home else ""
     pieces[0] = pieces[0].removeprefix(word)
     for index, piece in enumerate(pieces):
-        if index % 2 and piece != "$$":
+        is_variable = index % 2 == 1 and piece != "$$"
+        if is_variable:
             word += f'"{piece}"'
         elif piece:
             word += shlex.quote(piece.replace("$$", "$"))

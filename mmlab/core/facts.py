@@ -1,6 +1,5 @@
 """Finds what ships with mmlab: the tables in mmlab/facts/, the samples and the notebooks."""
 
-import contextlib
 import json
 import tomllib
 from functools import cache
@@ -10,6 +9,7 @@ from typing import Any
 from mmlab.core.errors import MmlabError, clip
 
 _PACKAGE = Path(__file__).parents[1]
+FOLDER = _PACKAGE / "facts"
 
 
 def shipped(folder: str) -> Path:
@@ -27,20 +27,6 @@ def sample(name: str) -> Path:
     if name not in files:
         raise MmlabError(f"There is no sample {clip(name)}. Choose from: {', '.join(files)}.")
     return files[name]
-
-
-def copy_notebooks(folder: Path) -> list[Path]:
-    """Copy the notebooks into a folder, and return the copies. Existing files are kept."""
-    folder.mkdir(parents=True, exist_ok=True)
-    copied = []
-    for notebook in sorted(shipped("notebooks").glob("*.ipynb")):
-        with contextlib.suppress(FileExistsError), (folder / notebook.name).open("xb") as copy:
-            copy.write(notebook.read_bytes())
-            copied.append(folder / notebook.name)
-    return copied
-
-
-FOLDER = Path(__file__).parents[1] / "facts"
 
 
 @cache

@@ -96,6 +96,7 @@ def not_checked(what: str, **details: Any) -> Finding:
 
 
 def status_of(findings: Sequence[Finding]) -> Status:
+    """Return the verdict in a word. Anything that was not checked withholds the tick."""
     severities = {finding.severity for finding in findings}
     if "error" in severities:
         return "fault"

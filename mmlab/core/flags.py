@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
-from mmlab.core import facts
 from mmlab.core.errors import MmlabError
-from mmlab.core.facts import read_facts
+from mmlab.core.facts import FOLDER, read_facts
 from mmlab.core.releases import vllm_version
 
-TABLE = facts.FOLDER / "flags.json"
+TABLE = FOLDER / "flags.json"
 # One sample for each form of value. The recording tries them all on every flag.
 FORMS = {
     "whole": "7",
@@ -79,7 +78,7 @@ class Parser:
 def parsers() -> tuple[Parser, ...]:
     """Return the parsers, oldest first. The file holds what changed from one to the next."""
     recorded, specs, keywords = [], dict[str, Spec](), frozenset[str]()
-    for row in facts.read_facts(TABLE.name)["releases"]:
+    for row in read_facts(TABLE.name)["releases"]:
         specs = {name: spec for name, spec in specs.items() if name not in row["gone"]}
         for name, entry in row["flags"].items():
             lists: Any = {key: tuple(words) for key, words in entry.items() if key != "values"}
@@ -102,7 +101,8 @@ def parsers_for(vllm: str | None) -> tuple[Parser, ...]:
     before = [parser for parser in parsers() if vllm_version(parser.release) <= version]
     if before and vllm_version(before[-1].release) == version:
         return (before[-1],)
-    return (*before[-1:], *parsers()[len(before) :][:1])
+    after = parsers()[len(before) :]
+    return (*before[-1:], *after[:1])
 
 
 @cache
@@ -114,10 +114,6 @@ def all_specs() -> dict[str, Spec]:
 def has_flag(name: str, vllm: str | None) -> bool:
     """Return whether a release has a flag or, if it was not recorded, may have it."""
     return any(name in parser.specs for parser in parsers_for(vllm))
-
-
-def flag_names() -> frozenset[str]:
-    return frozenset(all_specs())
 
 
 @lru_cache(maxsize=1024)
@@ -158,6 +154,7 @@ def read_value(value: Any) -> Any:
 
 
 def _switch(flag: str, is_on: bool, spec: Spec | None) -> list[str]:
+    """Return the words that turn a flag on or off."""
     if spec is None:
         return [flag if is_on else f"--no-{flag[2:]}"]
     if spec.values == "one" or (spec.values == "optional" and not is_on):
@@ -166,6 +163,7 @@ def _switch(flag: str, is_on: bool, spec: Spec | None) -> list[str]:
 
 
 def _word(value: Any, spec: Spec | None) -> str:
+    """Return a value in a form that the flag takes."""
     if isinstance(value, dict) and spec and "pairs" in spec.forms and "json" not in spec.forms:
         return ",".join(f"{key}={count}" for key, count in value.items())
     if value == "auto" and spec and spec.forms and "auto" not in spec.forms:
@@ -202,11 +200,13 @@ class Listing(NamedTuple):
 def listings() -> dict[str, Listing]:
     """Return each listed name, which may be a key such as "flag.key" or a prefix such as "A_*"."""
     table = read_facts("flag_effects.toml")
-    return {
-        name: Listing(group is not table["modelled"], values)
-        for group in (table["modelled"], *table["harmless"])
-        for name, values in (dict.fromkeys(group.get("any", ())) | group.get("only", {})).items()
-    }
+    listed: dict[str, Listing] = {}
+    for group in (table["modelled"], *table["harmless"]):
+        is_harmless = group is not table["modelled"]
+        listed |= {name: Listing(is_harmless) for name in group.get("any", ())}
+        for name, values in group.get("only", {}).items():
+            listed[name] = Listing(is_harmless, values)
+    return listed
 
 
 @cache

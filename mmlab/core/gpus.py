@@ -36,6 +36,7 @@ DEFAULT_GPU = next(gpu for gpu in GPUS if gpu.name == "L4")
 
 
 def _has_words(name: str, words: str) -> bool:
+    """Return whether a name has these words, with or without separators between them."""
     if words.upper().replace(" ", "") not in re.sub(r"[\s_-]", "", name.upper()):
         return False  # without compiling the pattern
     pattern = r"[\s_-]*".join(words.split())
@@ -72,9 +73,10 @@ def _named_sizes(name: str, card: Gpu | None) -> Sizes | None:
     variants = _TABLE[card.name].get("variants", {}) if card else {}
     variant = next((_sizes(row) for words, row in variants.items() if _has_words(name, words)), {})
     if stated := _SIZE.search(name):
-        if cpu_variant := variants.get(f"{stated[1]}gb"):
-            return _sizes(cpu_variant)
-        return _stated_size(int(stated[1]), _usual_sizes(card) | variant if card else {})
+        if named_by_size := variants.get(f"{stated[1]}gb"):  # a GH200's 480GB is its CPU's
+            return _sizes(named_by_size)
+        known = _usual_sizes(card) | variant if card else {}
+        return _stated_size(int(stated[1]), known)
     if _has_words(name, "laptop") or _has_words(name, "mobile"):
         return _sizes(variants.get("laptop", {}))
     return variant or None

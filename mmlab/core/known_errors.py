@@ -53,11 +53,17 @@ class Match(NamedTuple):
 
     def _filled(self, words: str) -> Text:
         """Return the catalogue's words with the log's values. Other braces are only text."""
-        template = _BRACE_OR_SLOT.sub(lambda at: f"{{{at[1]}}}" if at[1] else at[0] * 2, words)
-        names = filter(None, _BRACE_OR_SLOT.findall(words))
-        return Text(
-            template, **{name: redact(self.values[name])[:_LONGEST_VALUE] for name in names}
-        )
+        values = {}
+
+        def as_template(match: re.Match[str]) -> str:
+            name = match[1]
+            if not name:
+                return match[0] * 2
+            values[name] = redact(self.values[name])[:_LONGEST_VALUE]
+            return "{" + name + "}"
+
+        template = _BRACE_OR_SLOT.sub(as_template, words)
+        return Text(template, **values)
 
     @property
     def rebuilt(self) -> Text:
@@ -77,10 +83,8 @@ class Match(NamedTuple):
 
 @cache
 def entries() -> tuple[Entry, ...]:
-    files = (
-        facts.read_facts(f"known_errors/{path.name}") for path in sorted(FOLDER.glob("*.toml"))
-    )
-    return tuple(Entry(**entry) for file in files for entry in file["error"])
+    names = [f"known_errors/{path.name}" for path in sorted(FOLDER.glob("*.toml"))]
+    return tuple(Entry(**entry) for name in names for entry in facts.read_facts(name)["error"])
 
 
 @cache
@@ -141,9 +145,13 @@ def search(wording: str, text: str) -> re.Match[str] | None:
 def recognise(text: str, context: str = "", is_about_vllm: bool = True) -> Iterator[Match]:
     """Yield the known errors in a text. If two claim the same words, the more telling wins."""
     text = plain(text)
+    if not text:
+        return  # without reading the catalogue
     taken: list[tuple[int, int]] = []
-    for entry, wording in _wordings() if text else ():
-        match = search(wording, text) if is_about_vllm or not entry.generic else None
+    for entry, wording in _wordings():
+        if entry.generic and not is_about_vllm:
+            continue
+        match = search(wording, text)
         if not match or not re.search(entry.context, context):
             continue
         if all(match.end() <= start or end <= match.start() for start, end in taken):

@@ -37,7 +37,7 @@ class Failure:
 
 
 def format_traceback(chain: Sequence[Raised]) -> str:
-    """As Python prints it."""
+    """Return a chain of exceptions as Python prints it."""
     blocks = []
     for raised in chain:
         lines = ["Traceback (most recent call last):"] if raised.frames else []

@@ -29,12 +29,12 @@ def reporting(progress: Report | bool) -> Iterator[Report]:
     if callable(progress):
         yield progress
         return
-    in_notebook = _has_kernel()
     if not progress or quiet():
         yield silent
         return
     from tqdm import tqdm
 
+    in_notebook = _has_kernel()
     # A log file gets a line now and then; notebooks show stderr in red.
     live = in_notebook or sys.stderr.isatty()
     with tqdm(

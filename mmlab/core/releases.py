@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from mmlab.core.errors import MmlabError, NotCovered, clip
 from mmlab.core.facts import read_facts
@@ -190,6 +190,7 @@ def _changed(rules: Rules, changes: dict[str, Any]) -> Rules:
 
 
 def _pinned_rules(row: dict[str, Any]) -> dict[str, Any]:
+    """Return the rules of a row that real runs check. Those under `read` were only read."""
     return {name: value for name, value in row.items() if name not in ("date", "read", "memory")}
 
 
@@ -197,8 +198,8 @@ def _all_releases() -> tuple[Release, ...]:
     releases, release = [], Release("", "")
     for name, row in _TABLE["vllm"].items():
         memory = _changed(release.memory, row.get("memory", {}))
-        own = {"name": name, "date": row["date"], "memory": memory}
-        release = _changed(release, own | _pinned_rules(row) | row.get("read", {}))
+        heading = {"name": name, "date": row["date"], "memory": memory}
+        release = _changed(release, heading | _pinned_rules(row) | row.get("read", {}))
         releases.append(release)
     return tuple(releases)
 
@@ -232,7 +233,7 @@ def parse_version(text: str, package: str) -> Version:
     bare = re.sub(rf"(?i)^{package}[\s:=-]*(?:version[\s:]*)?", "", text.strip())
     try:
         return Version(bare.split("+")[0].split(" ")[0])
-    except (InvalidVersion, ValueError) as error:
+    except ValueError as error:
         raise MmlabError(
             f"{clip(text)} is not a {package} version. Write it as `pip show {package}` prints it."
         ) from error

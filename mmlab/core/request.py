@@ -124,6 +124,9 @@ class Request:
                 f"{', '.join(self.unjudged)}. Remove those to check the rest."
             )
 
+    def with_options(self, **options: Any) -> "Request":
+        return replace(self, options=self.options | options)
+
     def without_options(self, *names: str) -> "Request":
         kept = {name: value for name, value in self.options.items() if name not in names}
         return replace(self, options=kept)
@@ -146,6 +149,15 @@ class Request:
     def map_media(self, change: Callable[[Medium], Medium]) -> "Request":
         return self.map_parts(lambda part: Part.of(change(part.medium)) if part.medium else part)
 
+    def with_unknown_as(self, stand_in: Image | Video) -> "Request":
+        """Return the request with the stand-in for each medium of its kind and of unknown size."""
+
+        def sized(medium: Medium) -> Medium:
+            is_unknown = medium.modality == stand_in.modality and not medium.known
+            return replace(stand_in, url=medium.url) if is_unknown else medium
+
+        return self.map_media(sized)
+
     def body(
         self, image: Callable[[Image], Any], clip: Callable[[Video | Audio], Any] = _size_or_url
     ) -> dict[str, Any]:
@@ -156,22 +168,21 @@ class Request:
 
         body: dict[str, Any] = {"model": self.model} if self.model else {}
         if self.messages:
-            body["messages"] = [
-                {
-                    "role": message.role,
-                    "content": [_part_body(part, write) for part in message.parts],
-                }
-                | message.extra
-                for message in self.messages
-            ]
+            body["messages"] = [_message_body(message, write) for message in self.messages]
         elif self.prompt_token_ids is not None:
             body["prompt_token_ids"] = list(self.prompt_token_ids)
         else:
             body["prompt"] = self.prompt
-        for medium in filter(None, (part.medium for part in self.attached)):
-            attached = body.setdefault("multi_modal_data", {})
-            attached.setdefault(medium.modality, []).append(write(medium))
+        for part in self.attached:
+            if part.medium:
+                attached = body.setdefault("multi_modal_data", {})
+                attached.setdefault(part.medium.modality, []).append(write(part.medium))
         return body | self.options
+
+
+def _message_body(message: Message, write: Callable[[Medium], Any]) -> dict[str, Any]:
+    content = [_part_body(part, write) for part in message.parts]
+    return {"role": message.role, "content": content} | message.extra
 
 
 def _part_body(part: Part, write: Callable[[Medium], Any]) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from mmlab.simulate.simulate import vary
 from mmlab.simulate.simulation import Simulation
 
 _LONGEST_CHAIN = 4
-_DTYPE_CODES = {"dtype-refused", "float16-overflow"}
+DTYPE_CODES = frozenset({"dtype-refused", "float16-overflow"})
 
 
-def apply(change: Change, simulation: Simulation) -> Simulation:
+def _apply(change: Change, simulation: Simulation) -> Simulation:
     return vary(simulation, change.request, **change.flags)
 
 
@@ -35,10 +35,11 @@ def _transformers_changes(simulation: Simulation) -> Iterator[Change]:
 
 
 def _memory_changes(simulation: Simulation) -> Iterator[Change]:
-    # The dtype decides the size of the weights, so a wrong one is fixed first.
-    for dtype in _dtype_changes(simulation) if simulation.codes & _DTYPE_CODES else ():
-        changed = apply(dtype, simulation)
-        if not changed.codes & _DTYPE_CODES:
+    if simulation.codes & DTYPE_CODES:  # the dtype decides the size of the weights
+        for dtype in _dtype_changes(simulation):
+            changed = _apply(dtype, simulation)
+            if changed.codes & DTYPE_CODES:
+                continue
             for _, change in memory_fixes(changed):
                 text = say("fix.and-also", first=dtype.text, second=change.text)
                 yield Change(text, dtype.flags | change.flags)
@@ -46,6 +47,7 @@ def _memory_changes(simulation: Simulation) -> Iterator[Change]:
 
 
 def _upgrades(simulation: Simulation) -> Iterator[Change]:
+    """Yield an upgrade to the next release, and then to the newest."""
     server = simulation.server
     later = [
         release.name
@@ -59,7 +61,7 @@ def _upgrades(simulation: Simulation) -> Iterator[Change]:
 _CHANGES: dict[str, Callable[[Simulation], Iterable[Change]]] = {
     **dict.fromkeys(LIMIT_CODES, limit_fixes.limit_changes),
     **dict.fromkeys(MEMORY_CODES, _memory_changes),
-    **dict.fromkeys(_DTYPE_CODES, _dtype_changes),
+    **dict.fromkeys(DTYPE_CODES, _dtype_changes),
     "attention-config": _transformers_changes,
     "template-refused": request_fixes.turn_changes,
     "template-missing": request_fixes.template_changes,
@@ -94,14 +96,14 @@ def _search(
     partial = []
     for change in candidates:
         with contextlib.suppress(MmlabError):
-            changed = apply(change, simulation)
+            changed = _apply(change, simulation)
             if not _is_gone(finding, changed):
                 continue
-            left = changed.errors + outgrows_memory(simulation, changed)
-            if not left:
+            errors = changed.errors + outgrows_memory(simulation, changed)
+            if not errors:
                 return [change.text], changed
             if depth < _LONGEST_CHAIN:
-                partial.append((change, changed, left[0]))
+                partial.append((change, changed, errors[0]))
     # A change that brings a new error is the last resort.
     partial.sort(key=lambda attempt: attempt[2].code not in simulation.codes)
     for change, changed, error in partial:
@@ -139,11 +141,12 @@ def with_fix(finding: Finding, simulation: Simulation) -> Finding:
 
 def workaround(simulation: Simulation) -> str | None:
     """Return the first change that makes a trace's ids right, or else one that ends its error."""
-    trace, second_best = simulation.trace, None
+    trace = simulation.trace
     if trace is None or trace.cause not in _CHANGES or trace.cause in LIMIT_CODES:
         return None
+    second_best = None
     for change in _CHANGES[trace.cause](simulation):
-        changed = apply(change, simulation).trace
+        changed = _apply(change, simulation).trace
         if changed and changed.verdict == "same":
             return say("fix.first", step=change.text)
         if changed and changed.verdict == "differs" and trace.verdict == "error":

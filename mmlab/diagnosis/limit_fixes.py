@@ -10,10 +10,10 @@ from typing import Any
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Change
 from mmlab.core.media import Image
-from mmlab.core.messages import Text, fixed, join, say
+from mmlab.core.messages import Text, fixed, say
 from mmlab.core.request import Request
 from mmlab.core.search import smallest_that_works
-from mmlab.diagnosis import image_sizes
+from mmlab.diagnosis.image_fixes import image_fixes
 from mmlab.diagnosis.image_sizes import costliest
 from mmlab.diagnosis.memory_fixes import memory_fixes
 from mmlab.diagnosis.request_fixes import without_images
@@ -36,11 +36,11 @@ LIMIT_CODES = (
     "media-too-large",
 )
 _MOST_RAISED = 6
-_MOST_SIZES_NAMED = 8
 _HALVINGS = 10
 
 
 def serve_with(simulation: Simulation, **flags: Any) -> Change:
+    """Return the change that sets these flags."""
     return Change(say("fix.serve-with", flags=simulation.server.deployment.spell(flags)), flags)
 
 
@@ -51,6 +51,7 @@ def _limit_hit(simulation: Simulation) -> str | None:
 
 
 def _raised_batch(simulation: Simulation) -> dict[str, Any] | None:
+    """Return the smallest batch, or else encoder cache, that admits the request."""
     limits, deployment = simulation.limits, simulation.server.deployment
 
     def is_enough(batch: int) -> bool:
@@ -84,8 +85,11 @@ def _raised_limit(simulation: Simulation) -> dict[str, Any] | None:
 
 
 def _memory_flags(simulation: Simulation) -> dict[str, Any] | None:
-    fixes = memory_fixes(simulation) if simulation.cause in MEMORY_CODES else ()
-    return next((change.flags for _, change in fixes if "gpu" not in change.flags), None)
+    """Return the cheapest flags that end a shortage of memory on the same GPU."""
+    if simulation.cause not in MEMORY_CODES:
+        return None
+    options = (change.flags for _, change in memory_fixes(simulation))
+    return next((flags for flags in options if "gpu" not in flags), None)
 
 
 def smallest_flags(simulation: Simulation) -> dict[str, Any] | None:
@@ -135,8 +139,12 @@ def _higher_limits(counted: Simulation) -> Iterator[Change]:
         return
     if _limit_hit(counted) in SIZE_CODES and (largest := _with_largest_image(counted)):
         for_largest = smallest_flags(vary(counted, largest)) or {}
-        sized = flags.keys() & for_largest.keys() & {"max_model_len", "max_num_batched_tokens"}
-        if higher := {name: for_largest[name] for name in sized if for_largest[name] > flags[name]}:
+        higher = {
+            name: for_largest[name]
+            for name in ("max_model_len", "max_num_batched_tokens")
+            if name in flags and for_largest.get(name, 0) > flags[name]
+        }
+        if higher:
             change = serve_with(counted, **flags | higher)
             yield replace(change, text=say("fix.holds-largest", step=change.text))
     yield serve_with(counted, **flags)
@@ -157,17 +165,6 @@ def _shorter_video(counted: Simulation) -> Iterator[Change]:
     yield replace(fixes[0], text=text)
 
 
-def _smaller_images(request: Request, counted: Simulation) -> Iterator[Change]:
-    for search in (image_sizes.scaled_sizes, image_sizes.cropped_sizes, image_sizes.padded_sizes):
-        if sizes := search(counted):
-            distinct = [f"{width}×{height}" for width, height in dict.fromkeys(sizes)]
-            if len(distinct) <= _MOST_SIZES_NAMED:
-                text = say("fix.send-sizes", sizes=join(distinct, ", "))
-            else:
-                text = say("fix.scale-images", pixels=max(map(math.prod, sizes)))
-            yield Change(text, request=image_sizes.resized(request, sizes))
-
-
 def limit_changes(simulation: Simulation) -> Iterator[Change]:
     """Yield the changes to try against a limit, those that lose least first."""
     request, limit = simulation.request, simulation.limits.max_model_len
@@ -178,8 +175,9 @@ def limit_changes(simulation: Simulation) -> Iterator[Change]:
     yield from _shorter_video(counted)
     yield from _higher_limits(_with_more_text(simulation, margin))
     if simulation.costs and request.images and not simulation.startup.fails:
-        yield from _smaller_images(request, counted)
-    if is_tight and (room := limit - simulation.total - margin) > 0:
+        yield from image_fixes(request, counted)
+    room = limit - simulation.total - margin
+    if is_tight and room > 0:
         options = counted.request.options | {"max_tokens": room}
         text = say("fix.send-max-tokens", room=room)
         yield Change(text, request=replace(request, options=options))
@@ -208,7 +206,9 @@ def cheaper_images(simulation: Simulation) -> Text | None:
         simulation = vary(simulation, None, **_raised_limit(simulation) or {})
     counted = _with_room(simulation)
     largest = _with_largest_image(counted)
-    for setting in _cheaper_settings(counted) if largest else ():
+    if largest is None:
+        return None
+    for setting in _cheaper_settings(counted):
         flags = {"mm_processor_kwargs": server.deployment.mm_processor_kwargs | setting}
         with contextlib.suppress(MmlabError):  # a value that the processor does not take
             requests = (counted.request, largest)

@@ -4,14 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from packaging.version import Version
-
-from mmlab.core import known_errors, limits
+from mmlab.core import limits
 from mmlab.core.case import Case, Log
 from mmlab.core.facts import read_facts
-from mmlab.core.finding import Finding, Severity, finding, not_checked
+from mmlab.core.finding import Finding, Severity, not_checked
+from mmlab.core.finding import finding as new_finding
 from mmlab.core.known_errors import Match, recognise
 from mmlab.core.log import Failure, Frame, Raised
 from mmlab.core.messages import Text, fixed, say
@@ -19,7 +18,6 @@ from mmlab.diagnosis.narrowing import Context, narrow
 from mmlab.simulate.server import Server
 
 _MOST_FAILURES = 300  # distinct ones that are looked up: the first half and the last
-_MOST_DATED = 20
 _LONGEST_QUOTE = 400
 _LIBRARY = re.compile(r".*(?:(?:site|dist)-packages/|/lib/python[\d.]+/|/(?=vllm/\w))(.+)")
 _VLLM_SIGN = re.compile(r"(?i)vllm|openai|/v1/|EngineCore")
@@ -32,51 +30,22 @@ _ENGINE_RUNS = ("LLM engine (", "Application startup complete", "generation thro
 _LAST_TO_FAIL = ("engine-died", "server-unreachable")  # any other failure leads to these
 
 
+# How much a failure tells. One that tells little is left out beside one that tells more.
+_Group = Literal[
+    "known",  # the catalogue names its cause
+    "unknown",  # an exception or a crash that the catalogue lacks
+    "remark",  # a known message in a loose line, after which the program went on
+    "consequence",  # it only follows from another failure
+    "reply",  # a server's error reply that the catalogue lacks
+    "faint",  # a bare HTTP status, or a line at level ERROR
+]
+_GROUP_IF_UNKNOWN: dict[str, _Group] = {"status": "faint", "line": "faint", "reply": "reply"}
+
+
 class Logged(NamedTuple):
     findings: list[Finding]  # in the log's order
     consequences: list[Finding]  # of a cause that the log does not hold
     symptom: str | None  # what the user or the log reports, apart from errors
-
-
-class Dating(NamedTuple):
-    """The vLLM releases that a log can come from, going by the wording of its errors."""
-
-    having: tuple[str, ...]  # the surveyed releases with that wording
-    after: str | None  # the nearest surveyed releases without it
-    before: str | None
-
-    def allows(self, version: Version) -> bool:
-        is_late_enough = self.after is None or version > Version(self.after)
-        return is_late_enough and (self.before is None or version < Version(self.before))
-
-    @property
-    def note(self) -> Text:
-        if self.after and self.before:
-            span = say("log.between", after=self.after, before=self.before)
-        elif self.after:
-            span = say("log.after", after=self.after)
-        else:
-            span = say("log.before", before=self.before)
-        return say("log.dated", span=span, example=self.having[-1])
-
-
-def date_log(log: Log) -> Dating | None:
-    """Return the releases whose wording the log has, or None if that rules none out."""
-    texts = [str(raised) for failure in log.failures[:_MOST_DATED] for raised in failure.chain]
-    wordings = [match.wording for text in (*texts, log.remarks) for match in recognise(text)]
-    if not wordings:
-        return None
-    surveyed, table = known_errors.releases()["surveyed"], known_errors.releases()["wordings"]
-    having = [
-        release
-        for release in surveyed
-        if all(release in table.get(wording, surveyed) for wording in wordings)
-    ]
-    if not having or (having[0], having[-1]) == (surveyed[0], surveyed[-1]):
-        return None
-    earlier = surveyed[: surveyed.index(having[0])]
-    later = surveyed[surveyed.index(having[-1]) + 1 :]
-    return Dating(tuple(having), earlier[-1] if earlier else None, later[0] if later else None)
 
 
 def _from_log(
@@ -84,7 +53,9 @@ def _from_log(
 ) -> Finding:
     line = line[:_LONGEST_QUOTE]
     evidence = Text("{line}", line=line)
-    return finding(code, message, severity, evidence=evidence, log_line=line, how="log", **details)
+    return new_finding(
+        code, message, severity, evidence=evidence, log_line=line, how="log", **details
+    )
 
 
 def _public_frame(frame: Frame) -> Frame:
@@ -117,7 +88,8 @@ def _unknown_status(failure: Failure, line: str) -> Finding:
 def _unknown_error(failure: Failure) -> Finding:
     """Say where an unknown error happened and what would tell more. It is given no cause."""
     root = failure.chain[0]
-    line, severity = _text(root), "error" if failure.is_fault else "warning"
+    line = _text(root)
+    severity: Severity = "error" if failure.is_fault else "warning"
     if failure.kind == "argument":
         return _from_log("flag-refused", say("log.arguments-refused"), line)
     if failure.kind == "killed":
@@ -137,19 +109,19 @@ def _unknown_error(failure: Failure) -> Finding:
         message = say("log.unknown-in-stage", what=what, where=fixed(stage["where"]))
         if stage.get("verifiable"):
             fix = say("log.verify-next-step")
-    return replace(_from_log("unknown-error", message, line, fix=fix), severity=severity)  # type: ignore[arg-type]
+    return _from_log("unknown-error", message, line, severity, fix=fix)
 
 
 def _known_error(context: Context, line: str) -> Finding:
     line = line[:_LONGEST_QUOTE]
-    found = context.match.finding(how="log", evidence=Text("{line}", line=line), log_line=line)
-    return narrow(found, context)
+    finding = context.match.finding(how="log", evidence=Text("{line}", line=line), log_line=line)
+    return narrow(finding, context)
 
 
 def _read_failure(
     failure: Failure, case: Case, server: Server | None, is_about_vllm: bool
-) -> tuple[str, Finding]:
-    """Return the failure's finding and how much it tells: known, consequence, unknown and so on.
+) -> tuple[_Group, Finding]:
+    """Return the failure's group and its finding.
 
     The first exception of the chain that names a cause counts. A wrapper such as "the engine died"
     does not hide an unknown error under it.
@@ -160,71 +132,71 @@ def _read_failure(
         next(recognise(_text(raised), places, is_about_vllm), None) if is_matchable else None
         for raised in failure.chain
     ]
-    group = {"status": "faint", "line": "faint", "reply": "reply"}.get(failure.kind, "unknown")
-    found = _unknown_error(failure)
-    if found.code in ("api-key-refused", "flag-refused"):
+    group = _GROUP_IF_UNKNOWN.get(failure.kind, "unknown")
+    finding = _unknown_error(failure)
+    if finding.code in ("api-key-refused", "flag-refused"):
         group = "known"
     for raised, match in zip(failure.chain, matches, strict=True):
         if match is None:
             continue
         known = _known_error(Context(match, places, case, server), _text(raised))
         if not match.entry.follows or known.code != match.entry.code:
-            group, found = "known", known
+            group, finding = "known", known
             break
         if raised is failure.chain[0]:
-            group, found = "consequence", known
+            group, finding = "consequence", known
     if failure.kind == "exception" and not failure.is_fault:
-        found = replace(found, severity="warning")
+        finding = replace(finding, severity="warning")
     if failure.is_earlier:
-        found = replace(found, message=say("log.earlier", finding=found.message))
+        finding = replace(finding, message=say("log.earlier", finding=finding.message))
     traceback = tuple(
         Raised(
             raised.type, match.rebuilt if match else "", tuple(map(_public_frame, raised.frames))
         )
         for raised, match in zip(failure.chain, matches, strict=True)
     )
-    return group, replace(found, traceback=traceback)
+    return group, replace(finding, traceback=traceback)
 
 
-def _loose_matches(log: Log, is_about_vllm: bool) -> Iterator[tuple[str, Match]]:
+def _loose_matches(log: Log, is_about_vllm: bool) -> Iterator[tuple[_Group, Match]]:
     """Yield the known errors in lines that belong to no failure, each with its group."""
     for match in recognise(log.remarks, "", is_about_vllm):
-        group = "known" if match.entry.warns else "remark"
-        yield "consequence" if match.entry.follows else group, match
+        if match.entry.follows:
+            yield "consequence", match
+        else:
+            yield "known" if match.entry.warns else "remark", match
     for match in recognise(log.warnings, "", is_about_vllm):
         if match.entry.warns:
             yield "known", match
 
 
 def _first_of_each_code(findings: Iterable[Finding]) -> list[Finding]:
+    """Return one finding for each code, errors first, without the harmless ones."""
     first: dict[str, Finding] = {}
-    for found in sorted(findings, key=lambda found: found.severity != "error"):
-        if found.code != "none":  # the catalogue's code for a harmless message
-            first.setdefault(found.code, found)
+    for finding in sorted(findings, key=lambda finding: finding.severity != "error"):
+        if finding.code != "none":  # the catalogue's code for a harmless message
+            first.setdefault(finding.code, finding)
     return list(first.values())
 
 
 def _has_error(findings: Iterable[Finding]) -> bool:
-    return any(found.severity == "error" for found in findings)
+    return any(finding.severity == "error" for finding in findings)
 
 
-def _most_telling(groups: dict[str, list[Finding]]) -> tuple[list[Finding], list[Finding]]:
+def _most_telling(groups: dict[_Group, list[Finding]]) -> tuple[list[Finding], list[Finding]]:
     """Return the failures worth stating, and the consequence to state if none explains it."""
-    known, unknown = groups["known"], groups["unknown"]
-    consequences = sorted(groups["consequence"], key=lambda found: found.code in _LAST_TO_FAIL)
+    consequences = sorted(groups["consequence"], key=lambda finding: finding.code in _LAST_TO_FAIL)
     # The program went on after a loose line, but not after an exception.
-    stated = known + (unknown + groups["remark"] if unknown else groups["remark"])
-    if _has_error(known + groups["remark"]):
+    stated = groups["known"] + groups["unknown"] + groups["remark"]
+    if _has_error(groups["known"] + groups["remark"]):
         return _first_of_each_code(stated), []
     if not _has_error(consequences):
         stated += groups["reply"]
     if _has_error(stated):
-        consequences = [found for found in consequences if found.code not in _LAST_TO_FAIL]
+        consequences = [finding for finding in consequences if finding.code not in _LAST_TO_FAIL]
     elif not consequences:
         consequences = _first_of_each_code(groups["faint"])
-    return _first_of_each_code(stated), [
-        found for found in consequences[:1] if found.code != "none"
-    ]
+    return _first_of_each_code(stated), _first_of_each_code(consequences[:1])
 
 
 def _stall(log: Log) -> Finding | None:
@@ -240,6 +212,7 @@ def _stall(log: Log) -> Finding | None:
 
 
 def _idle_requests(log: Log) -> Finding | None:
+    """Return the finding for a log whose last statistics show requests but no progress."""
     statistics = next((line for line in reversed(log.lines) if "generation throughput" in line), "")
     if idle := _IDLE.search(statistics[:_LONGEST_QUOTE]):
         message, fix = say("log.idle", requests=int(idle[1])), say("verdict.hang-next-step")
@@ -255,12 +228,14 @@ def _silent_faults(case: Case) -> Iterator[Finding]:
     if no_platform and not any(sign in line for line in lines for sign in _ENGINE_RUNS):
         fix = say("log.no-platform-fix")
         yield _from_log("gpu-unavailable", say("log.no-platform"), no_platform, fix=fix)
+    if not case.request or not case.request.media:
+        return
     # Old releases print the default beside the model that was named, so only the engine counts.
     engine = "\n".join(line for line in lines if "LLM engine (" in line)
-    for model in _DEFAULT_MODELS if case.request and case.request.media else ():
+    for model in _DEFAULT_MODELS:
         if f"config: model='{model}'" in engine:
             message, fix = say("log.default-model", model=fixed(model)), say("log.name-the-model")
-            yield finding("model-not-served", message, fix=fix, how="log")
+            yield new_finding("model-not-served", message, fix=fix, how="log")
 
 
 def _unread(log: Log) -> Iterator[Finding]:
@@ -274,24 +249,28 @@ def _unread(log: Log) -> Iterator[Finding]:
         yield not_checked(what, fix=say("log.give-last-start"))
 
 
+def _is_about_vllm(case: Case) -> bool:
+    if case.request or case.deployment.model or case.deployment.vllm:
+        return True
+    return any(_VLLM_SIGN.search(text) for text in (case.prose, *case.log.lines))
+
+
 def read_log_findings(case: Case, server: Server | None) -> Logged:
     """Return what the case's log shows. A failure that a later success outweighs is left out."""
     log, half = case.log, _MOST_FAILURES // 2
     if not log.is_given:
         return Logged([], [], case.symptom)
-    is_about_vllm = bool(case.request or case.deployment.model or case.deployment.vllm) or any(
-        map(_VLLM_SIGN.search, (case.prose, *log.lines))
-    )
-    groups: dict[str, list[Finding]] = defaultdict(list)
+    is_about_vllm = _is_about_vllm(case)
+    groups: dict[_Group, list[Finding]] = defaultdict(list)
     for failure in log.failures[:half] + log.failures[half:][-half:]:
         if not failure.is_overcome:
-            group, found = _read_failure(failure, case, server, is_about_vllm)
-            groups[group].append(found)
+            group, finding = _read_failure(failure, case, server, is_about_vllm)
+            groups[group].append(finding)
     for group, match in _loose_matches(log, is_about_vllm):
         groups[group].append(_known_error(Context(match, "", case, server), match.quote))
 
     findings, consequences = _most_telling(groups)
     idle = _idle_requests(log)
-    timed_out = any(found.code == "request-timeout" for found in consequences)
+    timed_out = any(finding.code == "request-timeout" for finding in consequences)
     findings += [*_silent_faults(case), *filter(None, [_stall(log), idle]), *_unread(log)]
     return Logged(findings, consequences, case.symptom or ("hangs" if timed_out or idle else None))

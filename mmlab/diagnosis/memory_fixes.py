@@ -87,11 +87,14 @@ def _more_gpus(simulation: Simulation) -> Iterator[Flags]:
 
 
 def _levers(simulation: Simulation) -> Iterator[_Lever]:
+    """Yield the ways to save memory, the cheapest first."""
     account = _account(simulation)
     if account.utilization < (default := account.setting.rules.utilization):
-        yield _Lever(say("fix.more-of-the-gpu"), [{"gpu_memory_utilization": default}], True)
+        yield _Lever(
+            say("fix.more-of-the-gpu"), [{"gpu_memory_utilization": default}], stands_alone=True
+        )
     if smaller_media := _smaller_media(simulation):
-        yield _Lever(say("fix.fewer-tiles"), [smaller_media], True)
+        yield _Lever(say("fix.fewer-tiles"), [smaller_media], stands_alone=True)
     yield _Lever(say("fix.shorter-context"), [{}])
     yield _Lever(say("fix.quantization"), _quantized(simulation))
     if not is_slice(simulation.server.deployment.gpu or ""):
@@ -105,12 +108,14 @@ def _surely_fits(simulation: Simulation, flags: Flags) -> bool:
     """Return whether the server fits even by the pessimistic estimate, and the flags are valid."""
     startup = restart(simulation, **flags)
     account = startup.memory.account
-    if account is None or startup.memory.finding or (startup.fails > simulation.startup.fails):
+    newly_fails = startup.fails and not simulation.startup.fails
+    if account is None or startup.memory.finding or newly_fails:
         return False
     return account.available.low >= _MARGIN * account.needed
 
 
 def _with_longest_context(simulation: Simulation, flags: Flags) -> Flags | None:
+    """Return the flags with the longest context that fits, if that admits the request."""
     if _surely_fits(simulation, flags):
         return flags
 

@@ -4,7 +4,7 @@ Without a GPU, a release or an image's size, the calculation assumes one. A faul
 would remove is then only a warning, and a fault that another value would bring is hypothetical.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,11 +13,12 @@ from mmlab.core.flags import long_flag
 from mmlab.core.media import Image, Video
 from mmlab.core.messages import Text, say
 from mmlab.core.releases import RULE_CHANGES
-from mmlab.core.request import Request, user_turn
+from mmlab.core.request import user_turn
 from mmlab.core.search import smallest_that_works
+from mmlab.diagnosis.fixes import DTYPE_CODES
 from mmlab.diagnosis.image_sizes import largest_image
-from mmlab.diagnosis.logs import date_log
-from mmlab.diagnosis.video_fixes import LONG_VIDEO, with_unknown_videos_as
+from mmlab.diagnosis.log_dating import date_log
+from mmlab.diagnosis.video_fixes import LONG_VIDEO
 from mmlab.simulate.memory.verdict import MEMORY_CODES
 from mmlab.simulate.server import releases_for
 from mmlab.simulate.simulate import vary, with_request
@@ -25,7 +26,6 @@ from mmlab.simulate.simulation import Simulation
 from mmlab.simulate.startup import depends_on_transformers
 
 _SMALL_IMAGE, _ORDINARY_IMAGE, _SHORT_VIDEO = Image(64, 64), Image(640, 480), Video(160, 90, 4, 2.0)
-_DTYPE_CODES = ("dtype-refused", "float16-overflow")
 _PROMPT_CODES = ("newline-merge", "content-dropped", "marker-missing", "template-missing")
 # For each limit, the faults that too small a value causes.
 _LIMIT_FAULTS = {
@@ -41,13 +41,9 @@ Weighed = tuple[Finding, Simulation]  # a finding, and the simulation in which i
 class _Alternative(NamedTuple):
     where: Text  # as in "on a T4"
     simulation: Simulation
-    can_acquit: bool = False  # a fault that is absent here is no longer certain
+    weakens: bool = False  # an error that is absent here becomes a warning
     severity: Severity = "warning"  # of a fault that shows only here
-    codes: tuple[str, ...] | None = None  # if given, the only faults that it may add
-
-
-def _with_unknown_images_as(request: Request, size: Image) -> Request:
-    return request.map_images(lambda image: image if image.known else replace(size, url=image.url))
+    codes: Collection[str] | None = None  # if given, the only faults that it may add
 
 
 def _other_images(simulation: Simulation) -> Iterator[_Alternative]:
@@ -60,9 +56,9 @@ def _other_images(simulation: Simulation) -> Iterator[_Alternative]:
     largest = largest_image(simulation.server.family)
     if request:
         for size in (_SMALL_IMAGE, largest):
-            sized = vary(simulation, _with_unknown_images_as(request, size))
+            sized = vary(simulation, request.with_unknown_as(size))
             where = say("missing.if-image-is", size=str(size))
-            yield _Alternative(where, sized, can_acquit=size is _SMALL_IMAGE)
+            yield _Alternative(where, sized, weakens=size is _SMALL_IMAGE)
         return
     # Any server may reject too large an image. It should not hang, or fail on an ordinary one.
     for size in (_ORDINARY_IMAGE, largest):
@@ -76,11 +72,11 @@ def _alternatives(simulation: Simulation) -> Iterator[_Alternative]:
     """Yield the alternatives that can change the verdict."""
     server = simulation.server
     if not server.known_gpu and simulation.errors:
-        yield _Alternative(say("missing.on-h100"), vary(simulation, gpu="H100"), can_acquit=True)
+        yield _Alternative(say("missing.on-h100"), vary(simulation, gpu="H100"), weakens=True)
     yield from _other_images(simulation)
     if not all(video.known for video in simulation.request.videos):
-        short = vary(simulation, with_unknown_videos_as(simulation.request, _SHORT_VIDEO))
-        yield _Alternative(say("missing.with-short-video"), short, can_acquit=True)
+        short = vary(simulation, simulation.request.with_unknown_as(_SHORT_VIDEO))
+        yield _Alternative(say("missing.with-short-video"), short, weakens=True)
     fails_silently = server.release.without_window_pattern == "loses"
     if not server.transformers and fails_silently and depends_on_transformers(server):
         broken = vary(simulation, transformers="4.53.1")
@@ -90,7 +86,7 @@ def _alternatives(simulation: Simulation) -> Iterator[_Alternative]:
         release = dating.having[-1]
         if release in (known.name for known in releases_for(server.model)):
             where = say("missing.on-release-of-log", release=release)
-            yield _Alternative(where, vary(simulation, vllm=release), can_acquit=True, codes=())
+            yield _Alternative(where, vary(simulation, vllm=release), weakens=True, codes=())
 
 
 def _other_releases(simulation: Simulation) -> Iterator[_Alternative]:
@@ -122,26 +118,27 @@ def _other_releases(simulation: Simulation) -> Iterator[_Alternative]:
             yield _Alternative(where, other, severity="note")
 
 
-def _remote_alternatives(simulation: Simulation) -> Iterator[_Alternative]:
+def _note_alternatives(simulation: Simulation) -> Iterator[_Alternative]:
     """Yield the alternatives that are only worth a note."""
     if not simulation.server.known_gpu:
         on_t4 = vary(simulation, gpu="T4")
-        yield _Alternative(say("missing.on-t4"), on_t4, severity="note", codes=_DTYPE_CODES)
+        yield _Alternative(say("missing.on-t4"), on_t4, severity="note", codes=DTYPE_CODES)
     if not all(video.known for video in simulation.request.videos):
-        long = vary(simulation, with_unknown_videos_as(simulation.request, LONG_VIDEO))
+        long = vary(simulation, simulation.request.with_unknown_as(LONG_VIDEO))
         yield _Alternative(say("missing.with-long-video"), long, severity="note")
     if not simulation.server.deployment.vllm:
         yield from _other_releases(simulation)
 
 
 def prompt_faults_of_any_text(simulation: Simulation) -> list[Weighed]:
-    """For text that is only counted, find the faults that a plain question would meet."""
+    """Return the faults that a plain question would meet, for text that is only counted."""
     media = simulation.request.media[:1]
     question = with_request(simulation, user_turn("What is this?", *media))
     return [(error, question) for error in question.errors if error.code in _PROMPT_CODES]
 
 
-def _acquitted(finding: Finding, alternative: _Alternative) -> Finding:
+def _weakened(finding: Finding, alternative: _Alternative) -> Finding:
+    """Return the error as a warning if it does not happen in the alternative."""
     is_fault = finding.severity == "error" and finding.code not in MEMORY_CODES
     if not is_fault or finding.code in alternative.simulation.codes:
         return finding
@@ -192,12 +189,14 @@ def weigh_findings(simulation: Simulation, with_notes: bool) -> list[Weighed]:
 
     # Memory is judged once, for the GPU and the release that were given.
     base = simulation.without_memory
-    alternatives = [*_alternatives(base), *(_remote_alternatives(base) if with_notes else ())]
+    alternatives = list(_alternatives(base))
+    if with_notes:
+        alternatives += _note_alternatives(base)
     for alternative in alternatives:
-        if alternative.can_acquit:
+        if alternative.weakens:
             weighed = [
-                (_acquitted(finding, alternative) if where is simulation else finding, where)
-                for finding, where in weighed
+                (_weakened(finding, alternative) if shown_in is simulation else finding, shown_in)
+                for finding, shown_in in weighed
             ]
         known = {finding.code for finding, _ in weighed} | {NOT_CHECKED}
         for error in alternative.simulation.errors:

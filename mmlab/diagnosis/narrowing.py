@@ -41,23 +41,24 @@ class Context:
 
     @property
     def marker(self) -> str:
-        own = self.server.family.placeholder() if self.server else ""
-        return own or (self.hint.marker if self.hint else "")
+        if self.server and self.server.family.placeholder():
+            return self.server.family.placeholder()
+        return self.hint.marker if self.hint else ""
 
     @property
     def in_profiling(self) -> bool:
         return bool(re.search(r"profil|dummy", self.frames))
 
 
-def _recoded(found: Finding, code: str, message: str, fix: str = "") -> Finding:
+def _recoded(finding: Finding, code: str, message: str, fix: str = "") -> Finding:
     cause = CAUSES[code]
     return replace(
-        found, code=code, message=message, fix=fix or fixed(cause.fix), source=cause.source
+        finding, code=code, message=message, fix=fix or fixed(cause.fix), source=cause.source
     )
 
 
-def _explained(found: Finding, reason: Text, fix: Text) -> Finding:
-    return replace(found, message=join([found.message, reason]), fix=fix)
+def _explained(finding: Finding, reason: Text, fix: Text) -> Finding:
+    return replace(finding, message=join([finding.message, reason]), fix=fix)
 
 
 def _cheaper_images(context: Context) -> Text:
@@ -66,20 +67,20 @@ def _cheaper_images(context: Context) -> Text:
     return say("narrowing.fewer-images")
 
 
-def _with_cheaper_images(found: Finding, context: Context) -> Finding:
-    return replace(found, fix=join([found.fix, _cheaper_images(context)]))
+def _with_cheaper_images(finding: Finding, context: Context) -> Finding:
+    return replace(finding, fix=join([finding.fix, _cheaper_images(context)]))
 
 
-def _loaded_as_text_model(found: Finding, context: Context) -> Finding:
-    """A release that lacks a vision model falls back on the code of its language model."""
+def _loaded_as_text_model(finding: Finding, context: Context) -> Finding:
+    """Blame the release if it lacks the vision model, and so loaded only its language model."""
     takes_images = context.server is None or context.server.model.takes_images
     if "multimodal model" in context.match.wording and context.hint and takes_images:
-        return _recoded(found, "model-unsupported", say("narrowing.loaded-as-text"))
-    return found
+        return _recoded(finding, "model-unsupported", say("narrowing.loaded-as-text"))
+    return finding
 
 
-def _architecture(found: Finding, context: Context) -> Finding:
-    name, advice = context.match.values.get("architecture", ""), [found.fix]
+def _architecture(finding: Finding, context: Context) -> Finding:
+    name, advice = context.match.values.get("architecture", ""), [finding.fix]
     if "gguf" in context.case.deployment.model.lower():
         advice.insert(0, say("narrowing.avoid-gguf"))
     if name.isidentifier():
@@ -91,40 +92,40 @@ def _architecture(found: Finding, context: Context) -> Finding:
             advice.append(say("narrowing.added-in", release=having[0]))
         else:
             advice.append(say("narrowing.dropped-after", release=having[-1]))
-    return replace(found, fix=join(advice))
+    return replace(finding, fix=join(advice))
 
 
-def _part_type(found: Finding, context: Context) -> Finding:
+def _part_type(finding: Finding, context: Context) -> Finding:
     if context.match.values.get("kind", "").strip("'") in _LATER_PART_TYPES:
-        return replace(found, fix=say("narrowing.part-type-is-newer"))
-    return found
+        return replace(finding, fix=say("narrowing.part-type-is-newer"))
+    return finding
 
 
-def _dummy_input(found: Finding, context: Context) -> Finding:
-    """vLLM's own dummy prompt is empty, or nothing but markers."""
-    is_dummy = context.in_profiling or _DUMMY_PROMPT.search(found.log_line)
+def _dummy_input(finding: Finding, context: Context) -> Finding:
+    """Blame the versions if the processor fails on vLLM's dummy prompt, which has no text."""
+    is_dummy = context.in_profiling or _DUMMY_PROMPT.search(finding.log_line)
     if context.match.entry.follows and is_dummy:
-        return _recoded(found, "version-mismatch", say("narrowing.fails-on-dummy"))
-    return found
+        return _recoded(finding, "version-mismatch", say("narrowing.fails-on-dummy"))
+    return finding
 
 
-def _key_value_flag(found: Finding, context: Context) -> Finding:
+def _key_value_flag(finding: Finding, context: Context) -> Finding:
     values = context.match.values
     pairs = re.findall(r"(\w+)=(\d{1,12})", values.get("value", ""))
     if not pairs:
-        return _loaded_as_text_model(found, context)
+        return _loaded_as_text_model(finding, context)
     name = values.get("flag", "limit-mm-per-prompt").split("/")[0].replace("-", "_")
     # The error shows that the release takes JSON, whichever release was named.
     newest = replace(context.case.deployment, vllm=None)
     spelled = newest.spell({name: {key: int(count) for key, count in pairs}})
-    return replace(found, fix=say("narrowing.write-as", flags=spelled))
+    return replace(finding, fix=say("narrowing.write-as", flags=spelled))
 
 
-def _item_limit(found: Finding, context: Context) -> Finding:
+def _item_limit(finding: Finding, context: Context) -> Finding:
     match, request, deployment = context.match, context.case.request, context.case.deployment
     modality, most = match.values.get("modality", "image"), match.number("most")
     if most is None or match.entry.fix:
-        return _loaded_as_text_model(found, context)
+        return _loaded_as_text_model(finding, context)
     sent = sum(medium.modality == modality for medium in request.media) if request else 0
     count = match.number("count") or (sent if sent > most else None)
     limits = deployment.limit_mm_per_prompt | {modality: count or max(4, 2 * most)}
@@ -135,16 +136,18 @@ def _item_limit(found: Finding, context: Context) -> Finding:
         advice = [say("narrowing.serve-with-enough", flags=flags, modality=modality)]
     if not deployment.vllm:
         advice.append(say("narrowing.older-spelling", modality=modality, count=limits[modality]))
-    return replace(found, fix=join(advice))
+    return replace(finding, fix=join(advice))
 
 
-def _context_overflow(found: Finding, context: Context) -> Finding:
+def _context_overflow(finding: Finding, context: Context) -> Finding:
     match = context.match
     length, limit, answer = match.number("length"), match.number("limit"), match.number("answer")
     if match.entry.fix:
-        return found
+        return finding
     if length is None or limit is None:
-        return replace(found, fix=join([say("narrowing.raise-context"), _cheaper_images(context)]))
+        return replace(
+            finding, fix=join([say("narrowing.raise-context"), _cheaper_images(context)])
+        )
     longest = context.server.model.context_length if context.server else None
     needed, advice = length + (answer or ANSWER_TOKENS), []
     if answer and length < limit:
@@ -155,77 +158,80 @@ def _context_overflow(found: Finding, context: Context) -> Finding:
         advice.append(say("narrowing.raise-context-to", needed=needed, longest=longest))
     else:
         advice.append(say("narrowing.context-is-at-maximum", longest=longest))
-    return replace(found, fix=join([*advice, _cheaper_images(context)]))
+    return replace(finding, fix=join([*advice, _cheaper_images(context)]))
 
 
-def _out_of_memory(found: Finding, context: Context) -> Finding:
+def _out_of_memory(finding: Finding, context: Context) -> Finding:
     values = context.match.values
     if "free" in values and "total" in values:
         free, total = (float(values[name].replace(",", "")) for name in ("free", "total"))
         share = math.floor(100 * free / max(total, 1)) / 100
-        return replace(found, fix=say("narrowing.free-memory", share=share))
+        return replace(finding, fix=say("narrowing.free-memory", share=share))
     in_encoder = context.in_profiling or re.search("encode|multimodal", context.frames)
-    return _with_cheaper_images(found, context) if in_encoder else found
+    return _with_cheaper_images(finding, context) if in_encoder else finding
 
 
 def _typed_image_token(context: Context) -> str | None:
+    """Return an image token that the user typed, beyond the markers that a raw prompt needs."""
     request = context.case.request
     if request is None:
         return None
     typed = _IMAGE_TOKEN.findall(request.text)
-    return next(iter(typed if request.messages else typed[len(request.media) :]), None)
+    surplus = typed if request.messages else typed[len(request.media) :]
+    return surplus[0] if surplus else None
 
 
-def _placeholder_counts(found: Finding, context: Context) -> Finding:
+def _placeholder_counts(finding: Finding, context: Context) -> Finding:
     embeddings = context.match.number("embeddings")
     placeholders = context.match.number("placeholders")
     if embeddings is not None and placeholders is not None and placeholders < embeddings:
         if placeholders <= 1:
-            return _explained(found, say("narrowing.not-expanded"), say("narrowing.expand-fix"))
+            return _explained(finding, say("narrowing.not-expanded"), say("narrowing.expand-fix"))
         fix = say("narrowing.cut-short-fix", embeddings=embeddings)
-        return _explained(found, say("narrowing.cut-short"), fix)
+        return _explained(finding, say("narrowing.cut-short"), fix)
     if embeddings is not None and embeddings == placeholders:
-        return _recoded(found, "version-mismatch", say("narrowing.other-width"))
+        return _recoded(finding, "version-mismatch", say("narrowing.other-width"))
     if token := _typed_image_token(context):
         reason = say("narrowing.typed-token", token=token)
-        return _explained(found, reason, say("narrowing.remove-token", token=token))
+        return _explained(finding, reason, say("narrowing.remove-token", token=token))
     if embeddings is None or placeholders is None:
-        return found
-    return _explained(found, say("narrowing.too-many"), say("narrowing.too-many-next-step"))
+        return finding
+    return _explained(finding, say("narrowing.too-many"), say("narrowing.too-many-next-step"))
 
 
-def _merged_newline(found: Finding, context: Context) -> Finding:
+def _merged_newline(finding: Finding, context: Context) -> Finding:
     # The releases that say "placeholders" have another message for a missing marker.
     is_string_format = context.case.deployment.content_format == "string"
     if "placeholders" in context.match.wording or is_string_format:
-        return _recoded(found, "newline-merge", join([found.message, say("narrowing.merged")]))
-    message = join([found.message, say("narrowing.merged-or-missing")])
+        return _recoded(finding, "newline-merge", join([finding.message, say("narrowing.merged")]))
+    message = join([finding.message, say("narrowing.merged-or-missing")])
     fix = join([fixed(CAUSES["newline-merge"].fix), say("narrowing.gemma-raw-prompt")])
-    return _recoded(found, "newline-merge", message, fix)
+    return _recoded(finding, "newline-merge", message, fix)
 
 
-def _lost_marker(found: Finding, context: Context) -> Finding:
+def _lost_marker(finding: Finding, context: Context) -> Finding:
     match, request, marker = context.match, context.case.request, context.marker
-    if (match.number("markers") or 0) > (match.number("images") or math.inf):
-        return _recoded(found, "marker-extra", found.message)
+    markers, images = match.number("markers"), match.number("images")
+    if markers and images and markers > images:
+        return _recoded(finding, "marker-extra", finding.message)
     if context.in_profiling:
-        return _explained(found, say("narrowing.dummy-lost"), say("narrowing.copy-tokenizer"))
+        return _explained(finding, say("narrowing.dummy-lost"), say("narrowing.copy-tokenizer"))
     raw_fix = say("narrowing.write-marker", marker=fixed(marker) or say("narrowing.its-marker"))
     template_fix = say("narrowing.use-base-template")
     if request and request.prompt is not None and not (marker and marker in request.prompt):
         if foreign := FOREIGN_MARKER.search(request.prompt):
-            return _explained(found, say("narrowing.foreign-marker", marker=foreign[0]), raw_fix)
-        return replace(found, fix=raw_fix)
+            return _explained(finding, say("narrowing.foreign-marker", marker=foreign[0]), raw_fix)
+        return replace(finding, fix=raw_fix)
     messages = request.messages if request else ()
-    roles = [message.role for message in messages if any(part.medium for part in message.parts)]
-    if role := next((role for role in roles if role != "user"), None):
-        message = join([found.message, say("narrowing.media-in-role", role=role)])
-        return _recoded(found, "content-dropped", message, template_fix)
+    for turn in messages:
+        if turn.role != "user" and any(part.medium for part in turn.parts):
+            message = join([finding.message, say("narrowing.media-in-role", role=turn.role)])
+            return _recoded(finding, "content-dropped", message, template_fix)
     if marker == "<start_of_image>" and match.wording.startswith("Expected"):
-        return _merged_newline(found, context)
+        return _merged_newline(finding, context)
     if messages:
-        return _explained(found, say("narrowing.template-writes-none"), template_fix)
-    return replace(found, fix=join([raw_fix, say("narrowing.if-chat"), template_fix]))
+        return _explained(finding, say("narrowing.template-writes-none"), template_fix)
+    return replace(finding, fix=join([raw_fix, say("narrowing.if-chat"), template_fix]))
 
 
 _NARROWERS: dict[str, Callable[[Finding, Context], Finding]] = {
@@ -242,6 +248,6 @@ _NARROWERS: dict[str, Callable[[Finding, Context], Finding]] = {
 }
 
 
-def narrow(found: Finding, context: Context) -> Finding:
+def narrow(finding: Finding, context: Context) -> Finding:
     """Return a known error's finding, made as specific as its case allows."""
-    return _NARROWERS[found.code](found, context) if found.code in _NARROWERS else found
+    return _NARROWERS[finding.code](finding, context) if finding.code in _NARROWERS else finding

@@ -112,6 +112,7 @@ def delivery_changes(simulation: Simulation) -> Iterator[Change]:
 
 
 def _with_one_marker_each(request: Request, family: Family) -> Request:
+    """Return a chat without typed markers, or a raw prompt with one for each image."""
     if request.prompt is None:
         return _edit_text(request, lambda text: _without_markers(text, family))
     marker, images = family.placeholder(), len(request.images)
@@ -174,14 +175,16 @@ def boundary_changes(simulation: Simulation) -> Iterator[Change]:
 
 
 def bos_changes(simulation: Simulation) -> Iterator[Change]:
+    """Yield fixes that leave exactly one BOS token at the start."""
     request, bos = simulation.request, simulation.server.family.bos or ""
-    if (ids := request.prompt_token_ids) is not None:
+    ids, bare = request.prompt_token_ids, request.prompt
+    if ids is not None:
         (bos_id,) = choose_tools(simulation.server).tokenizer.encode(bos)
         start = next((index for index, token in enumerate(ids) if token != bos_id), len(ids))
         with_one = replace(request, prompt_token_ids=(bos_id, *ids[start:]))
         yield Change(say("fix.begin-ids", token=bos_id), request=with_one)
         return
-    if (bare := request.prompt) is not None:
+    if bare is not None:
         while bare.startswith(bos):
             bare = bare.removeprefix(bos)
         yield Change(say("fix.remove-bos", bos=bos), request=replace(request, prompt=bare))
@@ -190,11 +193,11 @@ def bos_changes(simulation: Simulation) -> Iterator[Change]:
         (say("fix.special-tokens-off"), False),
         (say("fix.special-tokens-on"), True),
     ):
-        options = request.options | {"add_special_tokens": value}
-        yield Change(step, request=replace(request, options=options))
+        yield Change(step, request=request.with_options(add_special_tokens=value))
 
 
 def template_changes(simulation: Simulation) -> Iterator[Change]:
+    """Yield the fix for a chat without a template, or for a raw prompt that skips it."""
     request, family = simulation.request, simulation.server.family
     if request.messages:
         yield Change(say("fix.pass-template"), {"chat_template": "template.jinja"})

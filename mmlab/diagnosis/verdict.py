@@ -42,7 +42,7 @@ def _raises(finding: Finding) -> bool:
     return finding.outcome in ("error", "rejected")
 
 
-def _fits(finding: Finding, symptom: str | None) -> bool:
+def _fits_symptom(finding: Finding, symptom: str | None) -> bool:
     return symptom in CAUSES[finding.code].shows_as and not _raises(finding)
 
 
@@ -67,16 +67,15 @@ def _confirmed(calculated: Finding, logged: Finding) -> Finding:
     if logged.severity != "error":
         return calculated
     is_same_code = calculated.code == logged.code
-    log_says_more = calculated.code in MEMORY_CODES or (
-        is_same_code and calculated.severity != "error"
-    )
-    own_evidence = "" if calculated.evidence is calculated.error else calculated.evidence
+    was_in_doubt = is_same_code and calculated.severity != "error"
+    log_says_more = was_in_doubt or calculated.code in MEMORY_CODES
+    evidence = "" if calculated.evidence is calculated.error else calculated.evidence
     return replace(
         calculated,
         severity="error",
         message=logged.message if log_says_more else calculated.message,
         fix=logged.fix if is_same_code and not calculated.passing else calculated.fix,
-        evidence=join([own_evidence, say("log.quoted", line=logged.evidence)]),
+        evidence=join([evidence, say("log.quoted", line=logged.evidence)]),
         how=f"{calculated.how} and log",
         error=calculated.error or logged.error,
         traceback=logged.traceback,
@@ -86,7 +85,8 @@ def _confirmed(calculated: Finding, logged: Finding) -> Finding:
 
 def _unless_started(finding: Finding, server_findings: Sequence[Finding]) -> Finding:
     """Weaken a calculated failure to start, given a log in which the server has started."""
-    if finding.outcome != "error" or finding.message not in (f.message for f in server_findings):
+    is_about_server = any(other.message == finding.message for other in server_findings)
+    if finding.outcome != "error" or not is_about_server:
         return finding
     message = say("verdict.started-anyway", finding=finding.message)
     return replace(finding, severity="warning", message=message)
@@ -97,7 +97,7 @@ def _rank(finding: Finding, logged: Logged) -> _Rank:
         return _Rank.CONSEQUENCE
     if finding.is_logged:
         return _Rank.UNKNOWN_ERROR if finding.code == "unknown-error" else _Rank.HAPPENED
-    if _fits(finding, logged.symptom):
+    if _fits_symptom(finding, logged.symptom):
         return _Rank.FITS_SYMPTOM
     if finding.hypothetical:
         return _Rank.HYPOTHETICAL
@@ -107,30 +107,29 @@ def _rank(finding: Finding, logged: Logged) -> _Rank:
     return _Rank.MUST_RAISE if has_unknown_error and _raises(finding) else _Rank.CALCULATED
 
 
-def _sort_key(finding: Finding, logged: Logged) -> tuple[int, int, int]:
-    rank = _rank(finding, logged)
-    if finding.code == NOT_CHECKED:
-        rank = _Rank.HAPPENED  # before the notes on what might happen elsewhere
-    if rank == _Rank.FITS_SYMPTOM:
+def _sort_key(finding: Finding, logged: Logged) -> tuple[int, ...]:
+    severity = SEVERITIES.index(finding.severity)
+    # What was not checked comes before the notes on what might happen elsewhere.
+    rank = _Rank.HAPPENED if finding.code == NOT_CHECKED else _rank(finding, logged)
+    if rank == _Rank.FITS_SYMPTOM:  # a cause lists its most usual symptom first
         usual = CAUSES[finding.code].shows_as.index(logged.symptom)
-        within = usual + len(CAUSES) * finding.hypothetical
-    else:  # a log's findings keep the log's order
-        within = 0 if finding.is_logged else _ORDER_IN_VLLM[finding.code]
-    return SEVERITIES.index(finding.severity), rank, within
+        return severity, rank, finding.hypothetical, usual
+    # A log's findings keep the log's order.
+    return severity, rank, 0 if finding.is_logged else _ORDER_IN_VLLM[finding.code]
 
 
 def _with_symptom(findings: list[Finding], symptom: str | None) -> list[Finding]:
-    """Make a suspect of what fits the symptom, and say so if nothing is known to explain it."""
+    """Warn of hypothetical faults that fit the symptom, and say so if nothing explains it."""
     if symptom is None:
         return findings
     is_explained = any(
-        (_fits(finding, symptom) and not finding.hypothetical)
+        (_fits_symptom(finding, symptom) and not finding.hypothetical)
         or (finding.is_logged and finding.severity == "error")
         for finding in findings
     )
     findings = [
         replace(finding, severity="warning")
-        if finding.hypothetical and _fits(finding, symptom)
+        if finding.hypothetical and _fits_symptom(finding, symptom)
         else finding
         for finding in findings
     ]
@@ -170,7 +169,9 @@ def judge(simulation: Simulation, *, thorough: bool = False) -> tuple[Finding, .
     case = simulation.case
     weighed = [(finding, simulation) for finding in input_findings(case)]
     weighed += weigh_findings(simulation, with_notes=thorough)
-    findings = [with_fix(finding, where) if thorough else finding for finding, where in weighed]
+    findings = [
+        with_fix(finding, shown_in) if thorough else finding for finding, shown_in in weighed
+    ]
     if case.log.has_started:
         findings = [_unless_started(finding, simulation.startup.findings) for finding in findings]
     return rank_findings(case, findings, simulation.server)

@@ -33,14 +33,6 @@ def _map_videos(request: Request, change: Callable[[Video], Video]) -> Request:
     return request.map_media(changed)
 
 
-def with_unknown_videos_as(request: Request, video: Video) -> Request:
-    def sized(medium: Medium) -> Medium:
-        is_unknown = isinstance(medium, Video) and not medium.known
-        return replace(video, url=medium.url) if is_unknown else medium
-
-    return request.map_media(sized)
-
-
 def _mildest(
     simulation: Simulation, steps: range, change_at: Callable[[int], Change]
 ) -> Change | None:
@@ -50,7 +42,7 @@ def _mildest(
 
     def works(step: int) -> bool:
         change = change_at(step)
-        request = with_unknown_videos_as(change.request or simulation.request, LONG_VIDEO)
+        request = (change.request or simulation.request).with_unknown_as(LONG_VIDEO)
         return vary(simulation, request, **change.flags).outcome in ("ok", "not checked")
 
     step = largest_that_works(steps, works)
@@ -62,17 +54,17 @@ def _with_video_setting(kwargs: dict[str, Any], setting: dict[str, Any]) -> dict
 
 
 def _frame_limit(simulation: Simulation, frames: int) -> Change:
-    """Limit the frames by the loader's setting if one applies, and else by what is sent."""
+    """Return a limit on frames: the loader's setting if one applies, or else a shorter video."""
     request, server = simulation.request, simulation.server
     is_sampled = all(video.fps or video.stills or not video.known for video in request.videos)
     if request.attached or not is_sampled or not has_flag("media_io_kwargs", server.release.name):
         cut = _map_videos(request, lambda video: replace(video, frames=min(video.frames, frames)))
         return Change(say("fix.fewer-frames", frames=frames), request=cut)
     setting = {frames_setting(request, server): frames}
-    own_kwargs = request.option("media_io_kwargs")
-    if server.release.reads_request_media_kwargs and own_kwargs.get("video"):
-        kwargs = _with_video_setting(own_kwargs, setting)
-        changed = replace(request, options=request.options | {"media_io_kwargs": kwargs})
+    request_kwargs = request.option("media_io_kwargs")
+    if server.release.reads_request_media_kwargs and request_kwargs.get("video"):
+        kwargs = _with_video_setting(request_kwargs, setting)
+        changed = request.with_options(media_io_kwargs=kwargs)
         return Change(say("fix.send-media-kwargs", kwargs=json.dumps(kwargs)), request=changed)
     flags = {"media_io_kwargs": _with_video_setting(server.deployment.media_io_kwargs, setting)}
     return Change(say("fix.serve-with", flags=server.deployment.spell(flags)), flags)
@@ -99,7 +91,7 @@ def video_fixes(simulation: Simulation) -> list[Change]:
     costs, request = _video_costs(simulation), simulation.request
     if not any(cost.length for cost in costs) or simulation.startup.fails:
         return []
-    longest = vary(simulation, with_unknown_videos_as(request, LONG_VIDEO))
+    longest = vary(simulation, request.with_unknown_as(LONG_VIDEO))
     most_frames = max(cost.loaded_frames for cost in _video_costs(longest))
     pairs = range(2, most_frames, 2)  # most models encode frames in pairs
     fixes = [_mildest(simulation, pairs, lambda frames: _frame_limit(simulation, frames))]
