@@ -6,7 +6,7 @@ from mmlab.analysis.budget import Fit, fit_of
 from mmlab.core.case import Case, Understood
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, NotCovered
-from mmlab.core.finding import Finding, Status, not_checked
+from mmlab.core.finding import NOT_CHECKED, Finding, Status, not_checked
 from mmlab.core.messages import Text, counted, join, say
 from mmlab.core.request import Request
 from mmlab.core.result import Basis, CaseResult
@@ -135,8 +135,8 @@ def _worst_first(diagnosis: Diagnosis) -> tuple[int, int]:
 def diagnose_case(case: Case, with_fit: bool = True) -> Diagnosis:
     """Return the case's findings, ranked, each with its fix.
 
-    Of a paste's several requests and commands, the worst is returned. Only figures and reports
-    need the fit, which takes half of the time.
+    Of a paste's several requests and commands, the worst is returned, with all that was not checked
+    in any of them. Only figures and reports need the fit, which takes half of the time.
     """
     has_input = case.request or case.deployment.model or case.log.is_given or case.knows_flags
     if not (has_input or case.symptom or case.reading.unread):
@@ -147,4 +147,13 @@ def diagnose_case(case: Case, with_fit: bool = True) -> Diagnosis:
         return diagnoses[0]
     index = min(range(len(diagnoses)), key=lambda index: _worst_first(diagnoses[index]))
     note = say("verdict.worst-of-several", count=len(diagnoses), number=index + 1)
-    return replace(diagnoses[index], basis=diagnoses[index].basis.with_notes(note))
+    worst = diagnoses[index]
+    messages = {finding.message for finding in worst.findings}
+    unchecked_elsewhere = {
+        finding.message: finding
+        for diagnosis in diagnoses
+        for finding in diagnosis.findings
+        if finding.code == NOT_CHECKED and finding.message not in messages
+    }
+    findings = (*worst.findings, *unchecked_elsewhere.values())
+    return replace(worst, basis=worst.basis.with_notes(note), findings=findings)

@@ -150,3 +150,10 @@ def test_a_hundred_photos_are_counted_without_spelling_out_their_tokens():
     assert (hundred.errors[0].code, hundred.trace) == ("context-overflow", None)
     per_photo = one.fit.cost.length + 2  # with the tokens that open and close it
     assert hundred.fit.total == one.trace.total + 99 * per_photo
+
+
+def test_a_warning_for_one_command_does_not_hide_what_was_not_checked_in_another():
+    paste = "vllm serve gemma3\n\nvllm serve gemma3 --worker-cls my.Worker"
+    diagnosis = mmlab.diagnose(paste, vllm="0.9.2", gpu="A100")
+    assert (diagnosis.status, diagnosis.codes[0]) == ("not checked", "attention-config")
+    assert "--worker-cls" in diagnosis.summary
