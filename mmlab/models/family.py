@@ -87,7 +87,7 @@ class Family:
         """The built-in chat template, for when the model's own is not available."""
         return template_source("plain", marker=self.marker)
 
-    def outline_caveat(self) -> str | None:
+    def template_caveat(self) -> str | None:
         """Return what the built-in chat template may get wrong."""
         return None
 
@@ -197,10 +197,6 @@ class Family:
 
     # Files and settings
 
-    def public_name(self) -> str:
-        """Return the hub id of a well-known model of this family."""
-        raise NotImplementedError
-
     def built_in_files(self, name: str) -> dict[str, Any]:
         """Return the named model's config, tokenizer config and processor settings."""
         return {}
@@ -272,6 +268,7 @@ class Formula(Family):
         return list(dict.fromkeys(self.short_names.values()))[:2]
 
     def public_name(self) -> str:
+        """Return the hub id of a well-known model of this family."""
         return self.examples()[0]
 
     def regions(self, width: int, height: int) -> list[Region]:

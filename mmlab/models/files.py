@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,8 @@ SETTINGS_FILES = (
 )
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 _RETRY_SECONDS = 10
-Download = Callable[[str, bool], Path | str]
+# By model, code and token: the folder or why there is none, and the time until which that holds.
+_downloads: dict[tuple[str, bool, int], tuple[Path | str, float]] = {}
 
 
 def small_files(folder: Path, with_code: bool = False) -> list[Path]:
@@ -61,28 +61,7 @@ def no_progress_bars() -> Iterator[None]:
             utils.enable_progress_bars()  # type: ignore[attr-defined]
 
 
-def _remembered(download: Download) -> Download:
-    """Cache downloads. A failure is kept only briefly, and only until the token changes."""
-    answers: dict[tuple[str, bool, int], tuple[Path | str, float]] = {}
-
-    @wraps(download)
-    def remembering(name: str, with_code: bool) -> Path | str:
-        from huggingface_hub import get_token
-
-        key, start = (name, with_code, hash(get_token())), time.monotonic()
-        if key not in answers or answers[key][1] <= start:
-            answer = download(name, with_code)
-            # The slower the failure, the longer it is kept, so that retries never stall a slider.
-            retry_at = start + _RETRY_SECONDS + 30 * min(time.monotonic() - start, 5)
-            answers[key] = answer, math.inf if isinstance(answer, Path) else retry_at
-        return answers[key][0]
-
-    return remembering
-
-
-@_remembered
-def download_folder(name: str, with_code: bool) -> Path | str:
-    """Download a model's small files. Return their folder, or why they are not available."""
+def _download(name: str, with_code: bool) -> Path | str:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
@@ -101,6 +80,19 @@ def download_folder(name: str, with_code: bool) -> Path | str:
         return say("models.hub-refuses", status=status)
     except Exception:  # each version of the client has its own exceptions for network errors
         return say("models.hub-unreachable")
+
+
+def download_folder(name: str, with_code: bool) -> Path | str:
+    """Download a model's small files once. Return their folder, or why they are not available."""
+    from huggingface_hub import get_token
+
+    key, start = (name, with_code, hash(get_token())), time.monotonic()
+    if key not in _downloads or _downloads[key][1] <= start:
+        answer = _download(name, with_code)
+        # The slower the failure, the longer it is kept, so that retries never stall a slider.
+        retry_at = start + _RETRY_SECONDS + 30 * min(time.monotonic() - start, 5)
+        _downloads[key] = answer, math.inf if isinstance(answer, Path) else retry_at
+    return _downloads[key][0]
 
 
 def read_json(folder: Path | None, name: str) -> dict[str, Any]:

@@ -79,5 +79,5 @@ class Gemma4(Formula):
         video = Item("video", _VIDEO_TOKENS, _VIDEO_TOKENS, declared=True)
         return Item("image", image, image, declared=True), video
 
-    def outline_caveat(self) -> str:
+    def template_caveat(self) -> str:
         return say("models.gemma4-template")

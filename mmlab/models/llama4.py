@@ -129,7 +129,7 @@ class Llama4(Formula):
     def profiled(self, release: Release, max_model_len: int) -> tuple[Item, ...]:
         return (self.item(_TILE, _TILE * self.max_patches),)
 
-    def outline_caveat(self) -> str | None:
+    def template_caveat(self) -> str | None:
         return say("models.guard-template") if self.is_guard else None
 
     @property

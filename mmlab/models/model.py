@@ -20,6 +20,12 @@ def text_config_of(config: dict[str, Any]) -> dict[str, Any]:
     return nested if isinstance(nested, dict) else config
 
 
+def stored_dtype(config: dict[str, Any]) -> str | None:
+    """Return the dtype that a config, or its language model's part, names."""
+    stored = config.get("torch_dtype") or config.get("dtype")
+    return stored if isinstance(stored, str) else None
+
+
 @dataclass(frozen=True)
 class Model:
     name: str
@@ -35,6 +41,15 @@ class Model:
     def text_config(self) -> dict[str, Any]:
         return text_config_of(self.config)
 
+    @property
+    def full_text_config(self) -> dict[str, Any]:
+        return self.text_defaults | self.text_config
+
+    @property
+    def architecture(self) -> str:
+        names = self.config.get("architectures")
+        return str(names[0]) if isinstance(names, list) and names else ""
+
     def takes(self, modality: str) -> bool | None:
         """Return whether vLLM accepts this modality for the model, or None if unknown."""
         if modality == "image":
@@ -46,7 +61,7 @@ class Model:
     @cached_property
     def context_length(self) -> int | None:
         """The longest context that vLLM derives from the config."""
-        text = self.text_defaults | self.text_config
+        text = self.full_text_config
         lengths = [text[key] for key in _LENGTH_KEYS if type(text.get(key)) is int]
         if not lengths:
             return None

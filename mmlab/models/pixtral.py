@@ -59,5 +59,5 @@ class Pixtral(Formula):
     def profiled(self, release: Release, max_model_len: int) -> tuple[Item, ...]:
         return (self.item(self.longest_edge, self.longest_edge),)
 
-    def outline_caveat(self) -> str:
+    def template_caveat(self) -> str:
         return say("models.mistral-template")

@@ -21,11 +21,12 @@ from mmlab.models.family import CostGrid, Family, Ints
 from mmlab.models.tokenizers import ProcessorTokenizer, Tokenizer
 
 _PROBES: dict[str, Received] = {"video": Frames(448, 448, range(4)), "audio": Audio(4.0)}
+_PROBE_SIZE = (448, 448)
 _PARTS = {"video": ("video_processor",), "audio": ("feature_extractor", "audio_processor")}
 Expansion = tuple[int, ...] | str  # the ids that replace a marker, or the processor's error
 
 
-def expand(processor: Any, marker: str, kwargs: str, **media: Any) -> Expansion:
+def _expand(processor: Any, marker: str, kwargs: str, **media: Any) -> Expansion:
     """Run a processor on one marker and its media. `kwargs` is JSON."""
     options = {"add_special_tokens": False, **json.loads(kwargs), **media}
     try:
@@ -38,7 +39,7 @@ def expand(processor: Any, marker: str, kwargs: str, **media: Any) -> Expansion:
     return tuple(map(int, output["input_ids"][0]))
 
 
-def embedding_id(probe: Expansion, modality: str) -> int:
+def _most_common_id(probe: Expansion, modality: str) -> int:
     """Return the most common id in an ordinary input's expansion. It may not be the marker's."""
     if isinstance(probe, str):
         raise NotCovered(say("models.processor-rejects-probe", modality=modality, reason=probe))
@@ -75,15 +76,8 @@ def _metadata(clip: Frames) -> Any:
 def _video_inputs(clip: Frames) -> dict[str, Any]:
     frames, limit = len(clip.indices), limits.PROCESSED_PIXELS
     if frames * clip.height * clip.width > limit:
-        raise NotCovered(
-            say(
-                "models.too-many-pixels",
-                frames=frames,
-                width=clip.width,
-                height=clip.height,
-                limit=limit,
-            )
-        )
+        size = {"frames": frames, "width": clip.width, "height": clip.height}
+        raise NotCovered(say("models.too-many-pixels", limit=limit, **size))
     return {
         "videos": [np.zeros((frames, clip.height, clip.width, 3), np.uint8)],
         "video_metadata": [_metadata(clip)],
@@ -94,10 +88,10 @@ def _video_inputs(clip: Frames) -> dict[str, Any]:
 @lru_cache(maxsize=1024)
 def _expand_clip(rule: "ProcessorClips", clip: Received) -> Expansion:
     if isinstance(clip, Frames):
-        return expand(rule.processor, rule.marker, rule.kwargs, **_video_inputs(clip))
+        return _expand(rule.processor, rule.marker, rule.kwargs, **_video_inputs(clip))
     rate = part_for(rule.processor, "audio").sampling_rate
     samples = np.zeros(max(1, round(clip.seconds * rate)), np.float32)
-    return expand(rule.processor, rule.marker, rule.kwargs, audio=[samples], sampling_rate=rate)
+    return _expand(rule.processor, rule.marker, rule.kwargs, audio=[samples], sampling_rate=rate)
 
 
 @dataclass(frozen=True)
@@ -118,7 +112,7 @@ class ProcessorClips(ClipRule):
     @cached_property
     def _embedding_id(self) -> int:
         probe = _expand_clip(replace(self, kwargs="{}"), _PROBES[self.modality])
-        token = embedding_id(probe, self.modality)
+        token = _most_common_id(probe, self.modality)
         if len(probe) == 1:
             raise NotCovered(say("models.marker-not-expanded", modality=self.modality))
         return token
@@ -153,16 +147,13 @@ class ProcessorClips(ClipRule):
         return list(map(int, _expand_clip(self, self._sampled(clip))))
 
 
-_PROBE_SIZE = (448, 448)
-
-
 @lru_cache(maxsize=8192)
 def _expand_image(family: "ProcessorFamily", width: int, height: int) -> Expansion:
     try:
         image = blank(width, height)
     except MmlabError as too_large:
         return str(too_large)
-    return expand(family.processor, family.marker, family.kwargs, images=[image])
+    return _expand(family.processor, family.marker, family.kwargs, images=[image])
 
 
 @dataclass(frozen=True)
@@ -182,7 +173,7 @@ class ProcessorFamily(Family):
         if not self.marker:
             return ""
         probe = _expand_image(replace(self, kwargs="{}"), *_PROBE_SIZE)
-        return str(self.processor.tokenizer.convert_ids_to_tokens(embedding_id(probe, "image")))
+        return str(self.processor.tokenizer.convert_ids_to_tokens(_most_common_id(probe, "image")))
 
     def takes(self, modality: str, config: Mapping[str, Any]) -> bool | None:
         if part_for(self.processor, modality) and marker_for(self.processor, modality):
@@ -222,7 +213,8 @@ class ProcessorFamily(Family):
         return error
 
     def expansion(self, width: int, height: int) -> str:
-        return self.own_tokenizer().decode(self.expansion_ids(width, height, self.own_tokenizer()))
+        tokenizer = self.own_tokenizer()
+        return tokenizer.decode(self.expansion_ids(width, height, tokenizer))
 
     def expansion_ids(self, width: int, height: int, tokenizer: Tokenizer) -> list[int]:
         return list(map(int, _expand_image(self, width, height)))

@@ -71,9 +71,8 @@ def _family_by_config(config: dict[str, Any]) -> Formula | None:
     vision = config.get("vision_config")
     vision_type = vision.get("model_type") if isinstance(vision, dict) else None
     for data in _family_files():
-        if config["model_type"] in data["model_types"] or vision_type in data.get(
-            "vision_types", ()
-        ):
+        has_its_encoder = vision_type in data.get("vision_types", ())
+        if config["model_type"] in data["model_types"] or has_its_encoder:
             return _load_family(data)
     return None
 
@@ -93,9 +92,9 @@ def _find_folder(name: str, download: bool, with_code: bool) -> Path | str:
 
 
 def _with_formula(
-    name: str, known_as: str, family: Formula, folder: Path | None, own: Files
+    name: str, known_as: str, family: Formula, folder: Path | None, settings: Files
 ) -> Model:
-    config, built_in = own["config.json"], family.built_in_files(known_as)["config.json"]
+    config, built_in = settings["config.json"], family.built_in_files(known_as)["config.json"]
     if not config.get("architectures") or not config.get("model_type"):
         config = built_in | config
     count_tokens = None
@@ -106,7 +105,7 @@ def _with_formula(
 
     return Model(
         name,
-        family.for_model(known_as, {**own, "config.json": config}, count_tokens),
+        family.for_model(known_as, {**settings, "config.json": config}, count_tokens),
         folder,
         config,
         known_as,
@@ -115,11 +114,11 @@ def _with_formula(
     )
 
 
-def _with_processor(name: str, folder: Path, own: Files, trust_remote_code: bool) -> Model:
+def _with_processor(name: str, folder: Path, settings: Files, trust_remote_code: bool) -> Model:
     from mmlab.models.processor import load_processor
 
-    model = Model(name, Family(), folder, own["config.json"], name)
-    if not own["preprocessor_config.json"] and not own["processor_config.json"]:
+    model = Model(name, Family(), folder, settings["config.json"], name)
+    if not settings["preprocessor_config.json"] and not settings["processor_config.json"]:
         if not any(map(_VISION_KEY.search, model.config)):
             return replace(model, takes_images=False)
         return replace(model, uncounted=say("models.no-processor-config"))
@@ -128,7 +127,7 @@ def _with_processor(name: str, folder: Path, own: Files, trust_remote_code: bool
         if family.marker:
             family.cost(64, 64)  # so that a broken processor fails here, not during a diagnosis
     except NotCovered as reason:
-        if trust_remote_code or not any("auto_map" in settings for settings in own.values()):
+        if trust_remote_code or not any("auto_map" in file for file in settings.values()):
             return replace(model, uncounted=reason.args[0])
         return replace(model, uncounted=say("models.needs-remote-code"))
     return replace(model, family=family, text_defaults=defaults, takes_images=bool(family.marker))
@@ -148,19 +147,17 @@ def find_model(
     family = _family_by_name(name)
     folder_or_reason = _find_folder(name, download or family is None, trust_remote_code)
     folder = folder_or_reason if isinstance(folder_or_reason, Path) else None
-    own = {file: files.read_json(folder, file) for file in files.SETTINGS_FILES}
-    config = own["config.json"]
+    settings = {file: files.read_json(folder, file) for file in files.SETTINGS_FILES}
+    config = settings["config.json"]
     if config.get("model_type"):
         family = _family_by_config(config)
     elif family is None and served_as:  # a path on the server, such as /mnt/model
         known_as = full_name(served_as)
         family = _family_by_name(known_as)
     if family:
-        return _with_formula(name, known_as, family, folder, own)
+        return _with_formula(name, known_as, family, folder, settings)
     if folder and config:
-        return _with_processor(name, folder, own, trust_remote_code)
+        return _with_processor(name, folder, settings, trust_remote_code)
     reason = say("models.no-config") if folder else folder_or_reason
-    missing = say("models.no-files", model=name[:80], reason=reason)
-    return Model(
-        name, Family(), None, {}, name, uncounted=missing if name else say("models.no-model")
-    )
+    why = say("models.no-files", model=name[:80], reason=reason) if name else say("models.no-model")
+    return Model(name, Family(), None, {}, name, uncounted=why)

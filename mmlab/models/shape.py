@@ -137,6 +137,16 @@ class Shape:
     def vision(self) -> dict[str, Any]:
         return self.config.get("vision_config") or {}
 
+    @property
+    def encoder_heads(self) -> int:
+        """The vision encoder's attention heads, or 0 if the config does not say."""
+        return size(self.vision, "num_attention_heads", size(self.vision, "num_heads", 0))
+
+    @property
+    def has_experts(self) -> bool:
+        keys = ("num_experts", "num_local_experts", "n_routed_experts")
+        return "experts" in self.weights.floats or any(size(self.text, key, 0) > 1 for key in keys)
+
 
 def built_in() -> dict[str, Any]:
     """Return the well-known models' configs and weights, by hub id."""
@@ -144,9 +154,9 @@ def built_in() -> dict[str, Any]:
     return table
 
 
-def _sizes_agree(own: dict[str, Any], known: dict[str, Any]) -> bool:
-    keys = (key for key, value in known.items() if type(value) is int and key in own)
-    return all(own[key] == known[key] for key in keys)
+def _sizes_agree(config: dict[str, Any], known: dict[str, Any]) -> bool:
+    keys = (key for key, value in known.items() if type(value) is int and key in config)
+    return all(config[key] == known[key] for key in keys)
 
 
 def _built_in_model_like(config: dict[str, Any]) -> str | None:
@@ -183,7 +193,9 @@ def bits_in(name: str) -> tuple[int, ...]:
         return ()
     # "GPTQ-Int8" matches both, and means 8.
     named = [bits for bits, words in _QUANTISED_NAMES.items() if re.search(words, name)]
-    return tuple(named[-1:]) or ((4, 8) if re.search(r"quant|gguf|qat", name) else ())
+    if named:
+        return (named[-1],)
+    return (4, 8) if re.search(r"quant|gguf|qat", name) else ()
 
 
 def _stored_bits(config: dict[str, Any]) -> tuple[int, ...]:
@@ -194,7 +206,8 @@ def _stored_bits(config: dict[str, Any]) -> tuple[int, ...]:
     text = json.dumps(settings)
     # compressed-tensors also lists the bits of the activations, before those of the weights.
     if isinstance(groups := settings.get("config_groups"), dict):
-        text = json.dumps([group.get("weights") for group in groups.values()])
+        schemes = [group for group in groups.values() if isinstance(group, dict)]
+        text = json.dumps([scheme.get("weights") for scheme in schemes])
     if match := re.search(r'"(?:(?:num_)?bits": |load_in_)([48])(?:\b|bit": true)', text):
         return (int(match[1]),)
     return bits_in(f"{settings.get('quant_algo')} {settings.get('quant_method')}") or (4, 8)
@@ -218,7 +231,7 @@ def _from_files(model: Model, folder: Path) -> Shape:
     if name:
         config = _merge_configs(built_in()[name]["config"], config)
     elif model.text_defaults:
-        config = config | {"text_config": model.text_defaults | model.text_config}
+        config = config | {"text_config": model.full_text_config}
     bits, tensors = _stored_bits(config), weights.folder_tensors(folder)
     if not tensors and (bits or not name) and not os.path.isdir(model.name):
         tensors = weights.hub_tensors(model.name)
@@ -234,7 +247,7 @@ def _from_files(model: Model, folder: Path) -> Shape:
 
 def shape_of(model: Model) -> Shape:
     """Return the model's sizes and weights, or raise NotCovered with the reason."""
-    if not model.folder or not size(model.text_defaults | model.text_config, "hidden_size", 0):
+    if not model.folder or not size(model.full_text_config, "hidden_size", 0):
         return _from_name(model)
     key = (model.name, model.signature)
     if key not in _counted_from_files:

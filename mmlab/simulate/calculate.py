@@ -1,9 +1,9 @@
 """A case's way through vLLM, from start-up to the scheduler. One fault does not hide the next."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mmlab.core.case import Case
 from mmlab.core.finding import Finding, finding, not_checked
@@ -14,7 +14,7 @@ from mmlab.core.request import Part, Request, user_turn
 from mmlab.core.trace import Trace
 from mmlab.models.family import price
 from mmlab.models.tokenizers import estimate_tokens
-from mmlab.simulate.clips import Counted, byte_findings, count_clips, unchecked_clips
+from mmlab.simulate.clips import CountedClip, byte_findings, count_clips, unchecked_clips
 from mmlab.simulate.command.features import check_prompt_format
 from mmlab.simulate.prompt import choose_tools
 from mmlab.simulate.prompt_checks import check_prompt
@@ -25,6 +25,7 @@ from mmlab.simulate.simulation import Simulation, Startup
 from mmlab.simulate.startup import float16_findings
 from mmlab.simulate.trace import follow
 
+T = TypeVar("T")
 _ESTIMATE_ERROR = 0.35  # how far an estimated count of text tokens may be off
 _THUMBNAIL = Image(64, 64)
 # After one of these, it does not matter what the scheduler would do.
@@ -45,26 +46,28 @@ class _Prompt(NamedTuple):
 
 
 def _followed_parts(request: Request) -> Request:
+    """Return the request without the parts that mmlab cannot follow, such as image_embeds."""
     if not request.unjudged:
         return request
     return request.map_parts(lambda part: Part("text") if part.kind == "other" else part)
 
 
-def _costs(request: Request, clips: Sequence[Counted], server: Server) -> tuple[Cost, ...]:
+def _in_prompt_order(request: Request, images: Iterable[T], clips: Iterable[T]) -> tuple[T, ...]:
+    """Merge a value for each image with one for each clip. Either may run out early."""
+    images, clips = iter(images), iter(clips)
+    merged = (next(images if item.modality == "image" else clips, None) for item in request.media)
+    return tuple(value for value in merged if value is not None)
+
+
+def _costs(request: Request, clips: Sequence[CountedClip], server: Server) -> tuple[Cost, ...]:
     """Return the cost of each medium, in the request's order."""
-    received = tuple(map(server.as_received, request.images))
-    image_costs = iter(price(server.family_for(request), received))
-    clip_costs = (clip.cost for clip in clips)
-    return tuple(
-        next(image_costs if medium.modality == "image" else clip_costs) for medium in request.media
-    )
+    images = price(server.family_for(request), tuple(map(server.as_received, request.images)))
+    return _in_prompt_order(request, images, [clip.cost for clip in clips])
 
 
 def _gaps(trace: Trace, lengths: list[int], trim: int) -> tuple[int, ...]:
     """Return the text tokens around the media, from the ranges or else from the total."""
-    images, clips = iter(trace.ranges), iter(trace.clip_ranges)
-    sources = (images if medium.modality == "image" else clips for medium in trace.request.media)
-    ranges = tuple(filter(None, (next(source, None) for source in sources)))
+    ranges = _in_prompt_order(trace.request, trace.ranges, trace.clip_ranges)
     if len(ranges) != len(lengths) or ranges != trace.media_ranges or trace.fix == "complete":
         text = trace.total - sum(lengths) if trace.search_ids else trace.prompt_total - len(lengths)
         return (max(0, text), *[0] * len(lengths))
@@ -80,7 +83,7 @@ def _traced_prompt(
     case: Case,
     request: Request,
     server: Server,
-    clips: Sequence[Counted],
+    clips: Sequence[CountedClip],
     costs: Sequence[Cost],
     image_tokens: float,
 ) -> _Prompt:
@@ -96,11 +99,11 @@ def _traced_prompt(
         costs = _costs(request, clips, server)
 
     clips_are_short = sum(clip.cost.length for clip in clips) <= TRACED_TOKENS
-    clip_is_traced = (
+    clip_is_traced = [
         clips_are_short and bool(clip.rule) and server.model.takes(clip.cost.modality) is not False
         for clip in clips
-    )
-    is_traced = [medium.modality == "image" or next(clip_is_traced) for medium in request.media]
+    ]
+    is_traced = _in_prompt_order(request, [True] * len(image_costs), clip_is_traced)
     if not all(is_traced):
         keeps = iter(is_traced)
         request = request.map_parts(
@@ -109,9 +112,11 @@ def _traced_prompt(
 
     trace = follow(request, server, choose_tools(server, case.tokenizer), case.fix)
     lengths = [cost.length for cost, traced in zip(costs, is_traced, strict=True) if traced]
-    known = iter(_gaps(trace, lengths, family.range_trim(release)))
-    gaps = (*(next(known) if traced else 0 for traced in is_traced), next(known))
-    return _Prompt(gaps, trace.prompt_total, trace.estimated_tokens, trace)
+    gaps = list(_gaps(trace, lengths, family.range_trim(release)))
+    for index, traced in enumerate(is_traced):
+        if not traced:
+            gaps.insert(index, 0)
+    return _Prompt(tuple(gaps), trace.prompt_total, trace.estimated_tokens, trace)
 
 
 def _processor_findings(
@@ -181,17 +186,13 @@ def _context_findings(
     elif server.release.clamps_max_tokens:
         message = say("simulate.answer-too-long", answer=request.max_tokens, limit=limit)
     else:
-        message = say(
-            "simulate.text-and-answer-too-long",
-            answer=request.max_tokens,
-            text=prompt.tokens,
-            limit=limit,
-        )
+        lengths = {"answer": request.max_tokens, "text": prompt.tokens, "limit": limit}
+        message = say("simulate.text-and-answer-too-long", **lengths)
     if is_unsure:
         message = say("simulate.may-just-fit", overflow=message)
-    yield finding(
-        "context-overflow", message, "warning" if is_unsure else "error", outcome="rejected"
-    )
+        yield finding("context-overflow", message, "warning", outcome="rejected")
+    else:
+        yield finding("context-overflow", message, outcome="rejected")
 
 
 def calculate(
@@ -228,8 +229,10 @@ def calculate(
     is_scheduled = not limits.runs_v0 and min(needed, total + 1) <= limits.max_model_len
     if is_scheduled and _BEFORE_THE_SCHEDULER.isdisjoint(finding.code for finding in findings):
         stopped, progress = run_scheduler(costs, prompt.gaps, server, limits)
-        findings += filter(None, [stopped])
-    findings += filter(None, [startup.memory.finding])  # last, so that it hides no other stop
+        if stopped:
+            findings.append(stopped)
+    if startup.memory.finding:  # last, so that it hides no other stop
+        findings.append(startup.memory.finding)
     findings += [*startup.memory.unchecked_findings, *unchecked_clips(request, clips, server)]
     if model.uncounted:
         what = say("simulate.prompt-not-counted", reason=model.uncounted)

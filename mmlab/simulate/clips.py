@@ -11,15 +11,20 @@ from mmlab.core.media import Audio, AudioCost, Cost, ImageCost, Video, VideoCost
 from mmlab.core.messages import join, say
 from mmlab.core.request import Request
 from mmlab.models.clip_rule import ClipRule, Received
-from mmlab.simulate import video_sampling as sampling
 from mmlab.simulate.server import Server
+from mmlab.simulate.video_sampling import frames_setting, loader_for, whole
 
 ASSUMED_VIDEO = Video(640, 360, 120, 24.0)
 ASSUMED_AUDIO = Audio(10.0)
+# For each byte limit, by its field in Release and Deployment: mmlab's message and vLLM's.
+_BYTE_MESSAGES = {
+    "max_decode_bytes": ("media.over-decode-bytes", "vllm.over-decode-bytes"),
+    "max_preprocessing_bytes": ("media.over-preprocessing-bytes", "vllm.over-preprocessing-bytes"),
+}
 
 
 @dataclass(frozen=True)
-class Counted:
+class CountedClip:
     """One clip. Without a rule its cost is 0, and `uncounted` says why."""
 
     cost: VideoCost | AudioCost
@@ -65,25 +70,26 @@ def needs_files(request: Request, server: Server) -> bool:
     return any(_is_countable(clip.modality, server) for clip in request.clips)
 
 
-def _count(clip: Video | Audio, request: Request, server: Server) -> Counted:
+def _count(clip: Video | Audio, request: Request, server: Server) -> CountedClip:
     is_refused, sized = server.model.takes(clip.modality) is False, assumed(clip)
     received: Received
     if isinstance(sized, Audio):
         received = sized.size_only()
-        uncounted = Counted(AudioCost(sized.seconds, name=clip.name), received)
+        uncounted = CountedClip(AudioCost(sized.seconds, name=clip.name), received)
     else:
-        received = sampling.whole(sized) if is_refused else sampling.load(sized, request, server)
-        uncounted = Counted(received.cost(len(received.indices), name=clip.name), received)
+        is_loaded = not is_refused and (sized.fps or sized.stills)  # else it is only a size
+        received = loader_for(request, server).load(sized) if is_loaded else whole(sized)
+        uncounted = CountedClip(received.cost(len(received.indices), name=clip.name), received)
     if not _is_countable(clip.modality, server):
         return replace(uncounted, uncounted=say("media.not-taken", modality=clip.modality))
     try:
         rule = _rule(clip.modality, request, server)
-        return Counted(replace(rule.cost(received), name=clip.name), received, rule)
+        return CountedClip(replace(rule.cost(received), name=clip.name), received, rule)
     except NotCovered as reason:
         return replace(uncounted, uncounted=reason.args[0])
 
 
-def count_clips(request: Request, server: Server) -> list[Counted]:
+def count_clips(request: Request, server: Server) -> list[CountedClip]:
     """Return the cost of each video and audio clip, in the request's order."""
     return [_count(clip, request, server) for clip in request.clips]
 
@@ -106,8 +112,9 @@ def clip_notes(request: Request, server: Server) -> list[str]:
             if _is_countable(clip.modality, server):
                 notes.append(say("media.counted-by-processor"))
         elif isinstance(sized, Video) and sized.fps:
-            notes.append(sampling.sampling_note(request, server))
-            if ignored := sampling.ignored_setting(request, server):
+            loader = loader_for(request, server)
+            notes.append(loader.note())
+            if ignored := loader.ignored_setting():
                 notes.append(say("media.ignores", name=ignored))
             if not server.family.video and server.release.video_loader == "by model":
                 notes.append(say("media.other-loaders"))
@@ -121,7 +128,7 @@ def clip_notes(request: Request, server: Server) -> list[str]:
 
 
 def unchecked_clips(
-    request: Request, clips: Sequence[Counted], server: Server
+    request: Request, clips: Sequence[CountedClip], server: Server
 ) -> Iterator[Finding]:
     """Yield what could not be checked about the request's clips, and settings that do nothing."""
     taken = [clip for clip in clips if server.model.takes(clip.cost.modality) is not False]
@@ -135,12 +142,13 @@ def unchecked_clips(
             what = say("media.size-unknown", modality=modality)
             yield not_checked(what, fix=say("media.give-size"))
     if "video" in counted:
-        if names := sampling.unfollowed_settings(request, server):
+        loader = loader_for(request, server)
+        if names := loader.unfollowed_settings():
             yield not_checked(say("request.loader-settings", names=join(names, ", ")))
         has_file = any(video.fps or not video.known for video in request.videos)
-        if has_file and (ignored := sampling.ignored_setting(request, server)):
+        if has_file and (ignored := loader.ignored_setting()):
             message = say("media.limit-ignored", release=server.release.name, name=ignored)
-            fix = say("media.limit-frames-with", name=sampling.frames_setting(request, server))
+            fix = say("media.limit-frames-with", name=frames_setting(request, server))
             yield finding("field-ignored", message, "warning", fix=fix)
         if server.deployment.other_flags.get("video_pruning_rate"):
             yield not_checked(say("media.pruning"))
@@ -152,42 +160,23 @@ def _decoded_bytes(cost: Cost) -> int:
     return 3 * cost.width * cost.height if isinstance(cost, ImageCost) else 0
 
 
-def byte_needs(
-    request: Request, costs: Sequence[Cost], server: Server
-) -> Iterator[tuple[str, int, int]]:
-    """Yield each byte limit that applies: its field in Deployment, the need and the limit."""
+def byte_findings(request: Request, costs: Sequence[Cost], server: Server) -> Iterator[Finding]:
+    """Yield a finding for the first byte limit that the request's media exceed."""
     videos = [cost for cost in costs if isinstance(cost, VideoCost)]
     if not videos or not server.model.takes("video"):
         return
-    formula = server.family_for(request).video
+    formula, largest = server.family_for(request).video, max(videos, key=_decoded_bytes)
     needs = {
         "max_decode_bytes": 0 if request.attached else sum(map(_decoded_bytes, costs)),
         "max_preprocessing_bytes": sum(map(formula.tensor_bytes, videos)) if formula else 0,
     }
     for name, need in needs.items():
         default, given = getattr(server.release, name), getattr(server.deployment, name)
-        if default and (limit := default if given is None else given) > 0:
-            yield name, need, limit
-
-
-def byte_findings(request: Request, costs: Sequence[Cost], server: Server) -> Iterator[Finding]:
-    """Yield a finding for the first byte limit that the request's media exceed."""
-    for name, need, limit in byte_needs(request, costs, server):
-        if need <= limit:
-            continue
-        videos = (index for index, cost in enumerate(costs) if isinstance(cost, VideoCost))
-        largest = max(videos, key=lambda index: _decoded_bytes(costs[index]))
-        values = {
-            "medium": costs[largest].label,
-            "need": need / 1e6,
-            "variable": VARIABLES[name],
-            "limit": limit / 1e6,
-        }
-        if name == "max_decode_bytes":
-            message = say("media.over-decode-bytes", **values)
-            error = say("vllm.over-decode-bytes", limit=limit)
-        else:
-            message = say("media.over-preprocessing-bytes", **values)
-            error = say("vllm.over-preprocessing-bytes", limit=limit)
-        yield finding("media-too-large", message, outcome="rejected", error=error, image=largest)
-        return
+        limit = default if given is None else given
+        if default and 0 < limit < need:
+            ours, vllms = _BYTE_MESSAGES[name]
+            megabytes = {"need": need / 1e6, "limit": limit / 1e6}
+            message = say(ours, medium=largest.label, variable=VARIABLES[name], **megabytes)
+            error, index = say(vllms, limit=limit), costs.index(largest)
+            yield finding("media-too-large", message, outcome="rejected", error=error, image=index)
+            return

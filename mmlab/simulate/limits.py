@@ -99,16 +99,16 @@ def _profiled(family: Family, release: Release, max_model_len: int) -> tuple[Ite
 def limits_of(server: Server) -> tuple[Limits, tuple[Item, ...]]:
     """Return the limits and the profiler's items, by the formula or as a real run recorded."""
     deployment, release, model = server.deployment, server.release, server.model
-    real = recorded.recall(server, recorded.profile_question(server)) or {}
-    length = deployment.max_model_len or real.get("max_model_len") or model.context_length
+    recording = recorded.recall(server, recorded.profile_question(server)) or {}
+    length = deployment.max_model_len or recording.get("max_model_len") or model.context_length
     length = length or UNKNOWN_LENGTH
     items = _profiled(server.family, release, length) if model.takes_images else ()
     whole_items = model.takes_images and server.family.bidirectional(release)
     declared = max((item.embeddings for item in items if item.declared and whole_items), default=0)
     items = tuple(item for item in items if item_limit(server, item.modality))
-    if real:
-        items = (Item("item", real["largest_item"], real["largest_item"]),)
-        whole_items = real["whole_items"]
+    if recording:
+        items = (Item("item", recording["largest_item"], recording["largest_item"]),)
+        whole_items = recording["whole_items"]
     counts = [(getattr(item, release.profiler_counts), item.modality) for item in items]
     largest, modality = max(counts, default=(0, Image.modality))
     has_encoder = model.takes_images or model.takes("audio")
@@ -125,7 +125,7 @@ def limits_of(server: Server) -> tuple[Limits, tuple[Item, ...]]:
         profiler_counts=release.profiler_counts,
         scheduler_charges=release.scheduler_charges,
         runs_v0=runs_v0(server),
-        profiled=server.family.has_formula or not has_encoder or bool(real),
+        profiled=server.family.has_formula or not has_encoder or bool(recording),
     )
     return limits, items
 

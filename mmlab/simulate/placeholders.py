@@ -1,15 +1,14 @@
-"""vLLM's image expansion and its search for the placeholders, carried out on token ids."""
+"""vLLM's expansion of media and its search for the placeholders, carried out on token ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mmlab.core.trace import Difference, Miss, Range
 
 Ids = Sequence[int]
 
 
-@dataclass(frozen=True)
-class Search:
+class Search(NamedTuple):
     ids: list[int]
     ranges: list[Range]
     miss: Miss | None
@@ -120,3 +119,35 @@ def align(ids: Ids, reference: Ids, pieces: Mapping[int, str]) -> list[Differenc
                 break
         differences.append(Difference(start, ours, reference_start, theirs))
     return differences
+
+
+class Splice(NamedTuple):
+    """A clip's tokens, and the stretch of ids that they replace."""
+
+    start: int
+    end: int
+    block: list[int]
+
+
+def places_of(ids: Ids, marker: int, target: list[int]) -> list[tuple[int, int]]:
+    """Return the span of each marker, or of the whole `target` where that surrounds it."""
+    lead, places = target.index(marker), []
+    for index, token in enumerate(ids):
+        if token == marker:
+            start, end = index - lead, index - lead + len(target)
+            places.append((start, end) if list(ids[start:end]) == target else (index, index + 1))
+    return places
+
+
+def spliced(ids: Ids, splices: Sequence[Splice]) -> tuple[int, ...]:
+    whole, end = [], 0
+    for splice in sorted(splices):
+        whole += [*ids[end : splice.start], *splice.block]
+        end = splice.end
+    return (*whole, *ids[end:])
+
+
+def moved(position: int, splices: Sequence[Splice]) -> int:
+    """Return where a position ends up once the splices are made."""
+    earlier = (splice for splice in splices if splice.start < position)
+    return position + sum(len(splice.block) - (splice.end - splice.start) for splice in earlier)

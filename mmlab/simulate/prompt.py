@@ -38,7 +38,7 @@ def choose_tools(server: Server, choice: str = "auto") -> Renderer:
     model, family = server.model, server.family
     folder = None if choice == "outline" and family.has_formula else model.folder
     template = load_template(folder, model.signature) if folder else None
-    notes = [] if template else [family.outline_caveat()]
+    notes = [] if template else [family.template_caveat()]
     tokenizer = family.own_tokenizer()
     if not tokenizer and folder and (folder / "tokenizer.json").is_file():
         tokenizer = load_tokenizer(folder / "tokenizer.json")
@@ -52,9 +52,8 @@ def choose_tools(server: Server, choice: str = "auto") -> Renderer:
         notes.append(say("media.outline-tokenizer"))
     if folder and not template:
         notes.append(say("media.built-in-template"))
-    return Renderer(
-        tokenizer, template or built_in_template(family.template), tuple(filter(None, notes))
-    )
+    template = template or built_in_template(family.template)
+    return Renderer(tokenizer, template, tuple(filter(None, notes)))
 
 
 def content_format(server: Server, renderer: Renderer) -> str:
@@ -66,11 +65,12 @@ def content_format(server: Server, renderer: Renderer) -> str:
 def _as_string(message: Message, placeholders: dict[str, str], server: Server) -> str:
     """Return a message as one string, with a placeholder first for each medium that lacks one."""
     interleave = server.deployment.interleave_mm_strings
-    texts = [
-        placeholders[part.kind] if part.medium else part.text
-        for part in message.parts
-        if (interleave if part.medium else part.text)
-    ]
+    texts = []
+    for part in message.parts:
+        if part.medium and interleave:
+            texts.append(placeholders[part.kind])
+        elif not part.medium and part.text:
+            texts.append(part.text)
     text, lines = "\n".join(texts), []
     counts = Counter(placeholders[part.kind] for part in message.parts if part.medium)
     del counts[""]  # a model for which vLLM writes nothing

@@ -103,10 +103,10 @@ def _dropped_content(trace: Trace, server: Server, tokenizer: str) -> Iterator[F
     if not trace.flattened or trace.prompt is None:
         return
     request, tags = _with_tagged_texts(trace.request)
-    tools = prompt.choose_tools(server, tokenizer)
+    renderer = prompt.choose_tools(server, tokenizer)
     try:
-        flattened = prompt.flatten(request, server, tools)
-        rendered = prompt.render(request, flattened, trace.content_format, tools)
+        flattened = prompt.flatten(request, server, renderer)
+        rendered = prompt.render(request, flattened, trace.content_format, renderer)
     except TemplateRefusal:  # this template reads the texts themselves
         return
     evidence = say("prompt.content-format", format=trace.content_format)

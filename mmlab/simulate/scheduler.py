@@ -15,6 +15,7 @@ _SCHEDULER_SOURCE = (
     "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/core/sched/scheduler.py"
 )
 _VIDEO_HANG = "https://github.com/vllm-project/vllm/issues/26223"
+_TEXT_PROMPT, _ANSWER = 20, 2  # the tokens of the example in `beside_text`
 
 
 class Slot(NamedTuple):
@@ -40,7 +41,7 @@ class Schedule(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def schedule(total: int, slots: tuple[Slot, ...], rules: Rules) -> Schedule:
+def _schedule(total: int, slots: tuple[Slot, ...], rules: Rules) -> Schedule:
     """Step until the prompt is computed, or until a step changes nothing."""
     progress: list[int] = []
     computed = done = encoded = 0  # slots[:done] are freed; slots[done:encoded] are in the cache
@@ -129,7 +130,7 @@ def run_scheduler(
         limits.batch, limits.budget, limits.cache, limits.whole_items, release.waits_for_whole_item
     )
     total = sum(gaps) + sum(cost.length for cost in costs)
-    progress, blocked = schedule(total, tuple(slots), rules)
+    progress, blocked = _schedule(total, tuple(slots), rules)
     if blocked is None:
         return None, progress
     return _hang_finding(blocked, slots[blocked], costs[blocked], limits), progress
@@ -150,35 +151,32 @@ class Step(NamedTuple):
     text: Work
 
 
-def _advance(last: Work, allowed: int, answered: int, answer: int) -> Work:
+def _advance(last: Work, allowed: int, answered: int) -> Work:
     if last.state in ("done", ""):
         return last._replace(state="", tokens=0)
     if last.computed == last.prompt:
-        return last._replace(state="done" if answered + 1 == answer else "answering", tokens=1)
+        return last._replace(state="done" if answered + 1 == _ANSWER else "answering", tokens=1)
     tokens = min(allowed, last.prompt - last.computed)
     return Work("reading" if tokens else "waiting", tokens, last.computed + tokens, last.prompt)
 
 
-def beside_text(
-    progress: tuple[int, ...], total: int, batch: int, text: int = 20, answer: int = 2
-) -> list[Step]:
+def beside_text(progress: tuple[int, ...], total: int, batch: int) -> list[Step]:
     """Return the image request's steps, beside a text request that gets the rest of each batch."""
-    steps = [Step(0, Work("waiting", 0, 0, total), Work("waiting", 0, 0, text))]
+    steps = [Step(0, Work("waiting", 0, 0, total), Work("waiting", 0, 0, _TEXT_PROMPT))]
     image_answered = text_answered = 0
     while True:
-        _, image, other = steps[-1]
-        at = len(steps) - 1
-        allowed = progress[at] - image.computed if at < len(progress) else 0
-        image = _advance(image, allowed, image_answered, answer)
+        number, image, text = steps[-1]
+        allowed = progress[number] - image.computed if number < len(progress) else 0
+        image = _advance(image, allowed, image_answered)
         if image.state == "waiting":
             image = image._replace(state="stalled")
-        other = _advance(other, batch - image.tokens, text_answered, answer)
+        text = _advance(text, batch - image.tokens, text_answered)
         if image.state == "answering":
             image_answered += 1
-        if other.state == "answering":
+        if text.state == "answering":
             text_answered += 1
-        if image.state == other.state == "":
+        if image.state == text.state == "":
             return steps[1:]
-        steps.append(Step(at + 1, image, other))
+        steps.append(Step(number + 1, image, text))
         if image.state == steps[-2].image.state == "stalled" and steps[-2].text.state == "":
             return steps[1:]

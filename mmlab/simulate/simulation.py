@@ -71,7 +71,8 @@ class Simulation:
     def stop(self) -> Finding | None:
         """The first finding that keeps the request from running, or else from being judged."""
         stops = [finding for finding in self.findings if finding.outcome != "ok"]
-        return min(stops, key=lambda finding: finding.outcome == "not checked", default=None)
+        failures = [finding for finding in stops if finding.outcome != "not checked"]
+        return next(iter(failures or stops), None)
 
     @property
     def outcome(self) -> Outcome:

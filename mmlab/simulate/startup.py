@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from mmlab.core.behaviour import Limits
 from mmlab.core.finding import Finding, finding
 from mmlab.core.messages import Text, say
 from mmlab.core.releases import transformers_rules
 from mmlab.core.request import Request
+from mmlab.models.model import stored_dtype
 from mmlab.simulate import recorded
 from mmlab.simulate.command.checks import check_deployment
+from mmlab.simulate.command.refusal import refusal
 from mmlab.simulate.limits import (
     UNKNOWN_LENGTH,
     gpu_notes,
@@ -27,15 +28,6 @@ _FLOAT16_NAME = re.compile(r"(?i)llava|awq|gptq|fp16")
 _GEMMA4_OVERFLOW = "https://github.com/vllm-project/vllm/issues/40290"
 
 
-def _does_not_start(code: str, reason: Text, error: Text) -> Finding:
-    return finding(code, say("startup.fails", reason=reason), outcome="error", error=error)
-
-
-def _stored_dtype(config: dict[str, Any]) -> str | None:
-    stored = config.get("torch_dtype") or config.get("dtype")
-    return stored if isinstance(stored, str) else None
-
-
 def _refuses_float16(server: Server) -> bool:
     return server.model.config.get("model_type") in server.release.refuses_float16
 
@@ -46,7 +38,7 @@ def _dtype(server: Server) -> str | None:
         return server.deployment.asked_dtype
     if not model.config:
         return None
-    top, text = _stored_dtype(model.config), _stored_dtype(model.text_config)
+    top, text = stored_dtype(model.config), stored_dtype(model.text_config)
     stored = (text if rule == "text config" else top or text) or "float32"
     if rule == "first valid":
         usable = {"bfloat16": server.gpu.has_bfloat16, "float16": not _refuses_float16(server)}
@@ -66,12 +58,12 @@ def _why_float16(server: Server) -> Text:
 
 def _dtype_findings(server: Server, dtype: str | None) -> Iterator[Finding]:
     if dtype == "float16" and _refuses_float16(server):
-        reason = say("startup.float16-refused", release=server.release.name)
+        why = say("startup.float16-refused", release=server.release.name)
         error = say("vllm.float16-refused", model_type=server.model.config["model_type"])
-        yield _does_not_start("dtype-refused", reason, error)
+        yield refusal("dtype-refused", why, error=error)
     elif dtype == "bfloat16" and not server.gpu.has_bfloat16:
-        reason = say("startup.no-bfloat16", gpu=server.gpu.name)
-        yield _does_not_start("dtype-refused", reason, say("vllm.no-bfloat16"))
+        why = say("startup.no-bfloat16", gpu=server.gpu.name)
+        yield refusal("dtype-refused", why, error=say("vllm.no-bfloat16"))
     elif dtype == "float16" and server.family.float16_overflows:
         message = say("startup.overflows", why=_why_float16(server), family=server.family.title)
         yield finding("float16-overflow", message, evidence=say("startup.overflow-evidence"))
@@ -81,7 +73,7 @@ def _is_trained_in_bfloat16(server: Server) -> bool:
     model = server.model
     if not model.folder and _FLOAT16_NAME.search(model.known_as):
         return False
-    return "bfloat16" in (_stored_dtype(model.config), _stored_dtype(model.text_config))
+    return "bfloat16" in (stored_dtype(model.config), stored_dtype(model.text_config))
 
 
 def float16_findings(
@@ -128,8 +120,8 @@ def _attention_findings(server: Server) -> Iterator[Finding]:
             message = say("startup.config-lost-attention")
             yield finding("attention-config", message, evidence=problem, how="model files")
     elif server.release.without_window_pattern == "crashes":
-        reason = say("startup.no-window-pattern", transformers=transformers)
-        yield _does_not_start("attention-config", reason, say("vllm.no-pattern"))
+        why = say("startup.no-window-pattern", transformers=transformers)
+        yield refusal("attention-config", why, error=say("vllm.no-pattern"))
     else:
         release = server.release.name
         message = say("startup.attention-broken", transformers=transformers, release=release)
@@ -143,9 +135,9 @@ def _length_findings(server: Server) -> Iterator[Finding]:
         name in deployment.other_flags for name in _CONFIG_OVERRIDES
     )
     if asked and context and asked > context and not is_overridden:
-        reason = say("startup.longer-than-model", asked=asked, context=context)
+        why = say("startup.longer-than-model", asked=asked, context=context)
         error = say("vllm.longer-than-model", length=asked)
-        yield _does_not_start("max-model-len-too-large", reason, error)
+        yield refusal("max-model-len-too-large", why, error=error)
 
 
 def _batch_findings(server: Server, limits: Limits) -> Iterator[Finding]:
@@ -154,20 +146,20 @@ def _batch_findings(server: Server, limits: Limits) -> Iterator[Finding]:
         server.release.default_seqs == "within batch" and not server.deployment.max_num_seqs
     )
     if needs_whole_prompts(server) and batch < length < UNKNOWN_LENGTH:
-        reason = say("startup.batch-under-length", batch=batch, length=length)
+        why = say("startup.batch-under-length", batch=batch, length=length)
         error = say("vllm.batch-under-length", batch=batch, length=length)
-        yield _does_not_start("batch-too-small", reason, error)
+        yield refusal("batch-too-small", why, error=error)
     elif limits.runs_v0:
         return
     elif batch < seqs and not seqs_shrink_to_batch:
-        reason = say("startup.batch-under-seqs", batch=batch, seqs=seqs)
+        why = say("startup.batch-under-seqs", batch=batch, seqs=seqs)
         error = say("vllm.batch-under-seqs", batch=batch, seqs=seqs)
-        yield _does_not_start("batch-too-small", reason, error)
+        yield refusal("batch-too-small", why, error=error)
     elif limits.whole_items and limits.largest_item > batch:
         item, modality = limits.largest_item, limits.largest_modality
-        reason = say("startup.item-over-batch", batch=batch, modality=modality, item=item)
+        why = say("startup.item-over-batch", batch=batch, modality=modality, item=item)
         error = say("vllm.item-over-batch", item=item, batch=batch)
-        yield _does_not_start("item-over-batch", reason, error)
+        yield refusal("item-over-batch", why, error=error)
 
 
 def start(server: Server) -> Startup:
@@ -180,9 +172,9 @@ def start(server: Server) -> Startup:
         *_length_findings(server),
         *_batch_findings(server, limits),
     ]
-    real = recorded.recall(server, recorded.start_question(server)) or {}
-    if real.get("error") and all(finding.outcome == "ok" for finding in findings):
-        findings.append(recorded.real_finding(server, "error", real["error"]))
+    recording = recorded.recall(server, recorded.start_question(server)) or {}
+    if recording.get("error") and all(finding.outcome == "ok" for finding in findings):
+        findings.append(recorded.real_finding(server, "error", recording["error"]))
     notes = gpu_notes(server)
     if not server.family.has_formula and limits.profiled and limits.largest_item:
         notes += (say("startup.profiled-by-real-run", release=server.release.name),)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from mmlab.core.media import Image
 from mmlab.core.messages import say
@@ -14,14 +13,17 @@ from mmlab.models.family import Family, price
 from mmlab.models.template import TemplateRefusal
 from mmlab.models.tokenizers import Tokenizer
 from mmlab.simulate import placeholders, prompt
-from mmlab.simulate.clips import Counted, clip_notes, count_clips
+from mmlab.simulate.clips import CountedClip, clip_notes, count_clips
+from mmlab.simulate.placeholders import Splice, moved, places_of, spliced
 from mmlab.simulate.prompt import Renderer
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulation import Simulation
 
+_SEAM = 8  # up to this many tokens before a clip may merge with its first token
+
 
 def patches_of(simulation: Simulation, image: Image) -> Patches:
-    """Reorientation the regions into which the processor cuts an image."""
+    """Return the regions into which the processor cuts an image."""
     server = simulation.server
     family = server.family_for(simulation.request)
     (cost,) = price(family, [server.as_received(image)])
@@ -47,7 +49,7 @@ def _expansions(simulation: Simulation, trace: Trace) -> tuple[tuple[int, int], 
 
 def _attention(simulation: Simulation) -> Attention:
     model, family = simulation.server.model, simulation.server.family
-    config = model.text_defaults | model.text_config
+    config = model.full_text_config
     kinds = config.get("layer_types")
     return Attention(
         layers=family.layer_kinds(config),
@@ -68,9 +70,6 @@ def with_inside(simulation: Simulation) -> Simulation:
     if trace.search_ids:
         trace = replace(trace, expansions=_expansions(simulation, trace))
     return replace(simulation, trace=trace)
-
-
-_SEAM = 8  # up to this many tokens before a clip may merge with its first token
 
 
 def follow(request: Request, server: Server, renderer: Renderer, fix: str) -> Trace:
@@ -232,39 +231,7 @@ def _find_ranges(
     )
 
 
-class _Splice(NamedTuple):
-    """A clip's tokens, and the stretch of ids that they replace."""
-
-    start: int
-    end: int
-    block: list[int]
-
-
-def _places(ids: Sequence[int], marker: int, target: list[int]) -> list[tuple[int, int]]:
-    """Return the span of each marker, or of the whole `target` where that surrounds it."""
-    lead, places = target.index(marker), []
-    for index, token in enumerate(ids):
-        if token == marker:
-            start, end = index - lead, index - lead + len(target)
-            places.append((start, end) if list(ids[start:end]) == target else (index, index + 1))
-    return places
-
-
-def _spliced(ids: Sequence[int], splices: Sequence[_Splice]) -> tuple[int, ...]:
-    whole, end = [], 0
-    for splice in sorted(splices):
-        whole += [*ids[end : splice.start], *splice.block]
-        end = splice.end
-    return (*whole, *ids[end:])
-
-
-def _moved(position: int, splices: Sequence[_Splice]) -> int:
-    """Return where a position ends up once the splices are made."""
-    earlier = (splice for splice in splices if splice.start < position)
-    return position + sum(len(splice.block) - (splice.end - splice.start) for splice in earlier)
-
-
-def _with_seam(splice: _Splice, ids: Sequence[int], tokenizer: Tokenizer) -> _Splice:
+def _with_seam(splice: Splice, ids: Sequence[int], tokenizer: Tokenizer) -> Splice:
     """Return the splice with its first token and the text before it tokenized together."""
     start = max(0, splice.start - _SEAM)
     before, first = list(ids[start : splice.start]), splice.block[:1]
@@ -273,11 +240,11 @@ def _with_seam(splice: _Splice, ids: Sequence[int], tokenizer: Tokenizer) -> _Sp
     joined = tokenizer.encode(tokenizer.decode(before + first))
     while before and joined[:1] == before[:1]:
         start, before, joined = start + 1, before[1:], joined[1:]
-    return _Splice(start, splice.end, joined + splice.block[1:])
+    return Splice(start, splice.end, joined + splice.block[1:])
 
 
 def _with_clips(
-    trace: Trace, clips: Sequence[Counted], tokenizer: Tokenizer, release: Release
+    trace: Trace, clips: Sequence[CountedClip], tokenizer: Tokenizer, release: Release
 ) -> Trace:
     """Put the tokens of videos and audio into a trace whose images are already expanded."""
     if not clips or trace.verdict == "error":
@@ -285,37 +252,36 @@ def _with_clips(
     if error := next((clip.cost.error for clip in clips if clip.cost.error), None):
         return replace(trace, verdict="error", cause="image-size-rejected", error=error)
     reference, has_extra = trace.reference_ids or trace.ids, False
-    in_vllm: dict[int, _Splice] = {}
-    in_processor: list[_Splice] = []
+    in_vllm: dict[int, Splice] = {}
+    in_processor: list[Splice] = []
     embeddings: set[int] = set()
     for modality, rule in {clip.cost.modality: clip.rule for clip in clips}.items():
         assert rule
         numbers = [number for number, clip in enumerate(clips) if clip.cost.modality == modality]
         marker = tokenizer.encode(rule.marker)[-1]
         embeddings.update(tokenizer.encode(rule.embedding_token))
-        places = _places(trace.ids, marker, tokenizer.encode(rule.vllm_replaces))
+        places = places_of(trace.ids, marker, tokenizer.encode(rule.vllm_replaces))
         if len(places) < len(numbers):
             return _lacking_markers(trace, release, modality, len(numbers), len(places))
         has_extra |= len(places) > len(numbers)
-        reference_places = _places(reference, marker, tokenizer.encode(rule.processor_replaces))
+        reference_places = places_of(reference, marker, tokenizer.encode(rule.processor_replaces))
         for number, place, reference_place in zip(numbers, places, reference_places, strict=False):
             block = rule.ids(clips[number].received, tokenizer)
-            in_vllm[number] = _Splice(*place, block)
-            in_processor.append(_with_seam(_Splice(*reference_place, block), reference, tokenizer))
+            in_vllm[number] = Splice(*place, block)
+            in_processor.append(_with_seam(Splice(*reference_place, block), reference, tokenizer))
     splices = [in_vllm[number] for number in range(len(clips))]
-    ids = _spliced(trace.ids, splices)
+    ids = spliced(trace.ids, splices)
     bookkeeping = {token for splice in splices for token in splice.block} - embeddings
+    has_reference = trace.reference_ids and not has_extra
     trace = replace(
         trace,
         ids=ids,
         search_ids=ids,
-        reference_ids=None
-        if has_extra or not trace.reference_ids
-        else _spliced(reference, in_processor),
-        ranges=tuple(replace(span, offset=_moved(span.offset, splices)) for span in trace.ranges),
-        merged=tuple(_moved(position, splices) for position in trace.merged),
+        reference_ids=spliced(reference, in_processor) if has_reference else None,
+        ranges=tuple(replace(span, offset=moved(span.offset, splices)) for span in trace.ranges),
+        merged=tuple(moved(position, splices) for position in trace.merged),
         clip_ranges=tuple(
-            Range(_moved(splice.start, splices), len(splice.block)) for splice in splices
+            Range(moved(splice.start, splices), len(splice.block)) for splice in splices
         ),
         clip_embedding_ids=tuple(sorted(embeddings)),
         bookkeeping_ids=tuple(sorted({*trace.bookkeeping_ids, *bookkeeping})),
@@ -326,8 +292,8 @@ def _with_clips(
 def _with_pieces(trace: Trace, renderer: Renderer) -> Trace:
     """Add the text of each id, and the places where the ids differ from the processor's."""
     tokenizer, reference = renderer.tokenizer, trace.reference_ids
-    used = {*trace.prompt_ids, *trace.ids, *trace.search_ids, *(reference or ())}
-    used |= {*trace.bookkeeping_ids}
+    used = {*trace.prompt_ids, *trace.ids, *trace.search_ids, *trace.bookkeeping_ids}
+    used.update(reference or ())
     pieces = {token: tokenizer.decode([token]) for token in used}
     differs = reference is not None and reference != trace.ids and bool(trace.search_ids)
     differences = placeholders.align(trace.ids, reference or (), pieces) if differs else []

@@ -160,3 +160,9 @@ def test_a_fine_tuned_gemma_takes_the_sizes_that_its_config_leaves_out(tmp_path)
         published.parts,
         published.kv_bytes_per_request,
     )
+
+
+def test_a_compressed_tensors_group_may_be_a_list_of_layers(tmp_path):
+    quantised = {"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}}
+    write_checkpoint(tmp_path, {}, quantization_config=quantised)
+    assert mmlab.diagnose(f"vllm serve {tmp_path}", vllm="0.35.0", gpu="L4").summary

@@ -111,7 +111,7 @@ def test_sentences_keep_their_templates():
     shape = shape_of(find_model("acme/gemma-3-12b-contracts"))
     sentences = [
         *(gemma.title, gemma.config_problem({"sliding_window": None}), qwen.refusal(9000, 1)),
-        *(*pixtral.notes(), pixtral.outline_caveat(), pixtral.refusal(9000, 1)),
+        *(*pixtral.notes(), pixtral.template_caveat(), pixtral.refusal(9000, 1)),
         *(find_model("contracts").uncounted, shape.source, shape.doubt),
         *(unknown_size.value.args[0], no_user.value.args[0]),
     ]

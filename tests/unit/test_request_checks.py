@@ -215,6 +215,7 @@ def test_the_llm_classes_keywords(vllm, client, expected):
         ("0.35.0", {"response_format": schema_format({"type": "str"})}, [INVALID]),
         ("0.35.0", {"response_format": schema_format({"$ref": "#/$defs/gone"})}, [UNCHECKED]),
         ("0.35.0", {"response_format": {"type": "json_object", "schema": {}}}, [UNCHECKED]),
+        ("0.28.0", {"cache_salt": 3}, [INVALID]),  # its schema has no greatest length
         ("0.35.0", {"max_new_tokens": 100}, [IGNORED]),
         ("0.35.0", {"temprature": 0}, [IGNORED]),
         ("0.35.0", {"use_beam_search": True}, [UNCHECKED]),

@@ -11,7 +11,7 @@ from mmlab.core.case import Case, Flag
 from mmlab.core.deployment import VARIABLES, Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Change, Finding, not_checked
-from mmlab.core.flags import all_specs, cannot_matter, long_flag, parsers_for, read_value
+from mmlab.core.flags import all_specs, cannot_matter, long_flag, parsers, parsers_for, read_value
 from mmlab.core.messages import Text, say
 from mmlab.core.releases import NEWEST, RELEASES, Release, find_release, is_recorded, vllm_version
 from mmlab.read.flags import flag_name, launch_of, settings_of
@@ -20,7 +20,7 @@ from mmlab.simulate.command.flags import check_flags, missing_flag, refused_valu
 from mmlab.simulate.command.parallelism import check_parallelism
 from mmlab.simulate.command.quantization import check_quantization
 from mmlab.simulate.command.refusal import refusal, short
-from mmlab.simulate.command.syntax import Mistake, has_value, mistakes, possible_parsers
+from mmlab.simulate.command.syntax import Mistake, has_value, mistakes
 from mmlab.simulate.command.variables import check_variables, refused_variable
 from mmlab.simulate.command.versions import check_versions
 from mmlab.simulate.server import Server
@@ -41,11 +41,10 @@ def _as_meant(deployment: Deployment, mistake: Mistake) -> Deployment:
 def _correction(mistake: Mistake, deployment: Deployment) -> Text | None:
     """Return the step that corrects a mistake, where it is clear what was meant."""
     flag, meant = mistake.flag, mistake.meant
+    is_keyword = not flag.spelling.startswith("-")
     if meant is None:
-        return (
-            None if flag.spelling.startswith("-") else say("command.leave-out", flag=flag.spelling)
-        )
-    if not flag.spelling.startswith("-"):
+        return say("command.leave-out", flag=flag.spelling) if is_keyword else None
+    if is_keyword:
         return say("command.write", meant=meant.spelling, typed=flag.spelling)
     name, _ = flag_name(meant.spelling)
     if name == "model":
@@ -53,14 +52,12 @@ def _correction(mistake: Mistake, deployment: Deployment) -> Text | None:
     value = read_value(deployment.flags().get(name))
     if value is None and meant != flag:  # its value is the default, or is not in the paste
         return say("command.write", meant=short(meant), typed=short(flag))
-    if value is None or str(value).startswith("{") != isinstance(value, dict):  # unreadable
+    is_broken_json = isinstance(value, str) and value.startswith("{")
+    if value is None or is_broken_json:
         return None
-    words = deployment.spell({name: value})
-    return (
-        say("command.write", meant=words, typed=short(flag))
-        if words
-        else say("command.leave-out", flag=short(flag))
-    )
+    if words := deployment.spell({name: value}):
+        return say("command.write", meant=words, typed=short(flag))
+    return say("command.leave-out", flag=short(flag))
 
 
 def _mistake_finding(mistake: Mistake, deployment: Deployment, is_certain: bool) -> Finding:
@@ -85,11 +82,11 @@ def _check_syntax(case: Case) -> tuple[Deployment, dict[str, Finding]]:
     """Return the deployment as it was meant, and the findings of the parser by flag."""
     deployment, reading, findings = case.deployment, case.reading, {}
     is_in_table = RELEASES[0].version <= vllm_version(deployment.vllm) <= NEWEST.version
+    possible = parsers_for(deployment.vllm) if deployment.vllm else parsers()
     for mistake in mistakes(reading.flags, reading.launcher, parsers_for(deployment.vllm)):
         if mistake.is_unknown and not (is_in_table and _cannot_exist(mistake, case)):
             continue  # check_deployment names it, for whichever release a fix tries
-        everywhere = mistakes([mistake.flag], reading.launcher, possible_parsers(deployment.vllm))
-        is_certain = is_in_table and any(everywhere)
+        is_certain = is_in_table and any(mistakes([mistake.flag], reading.launcher, possible))
         deployment = _as_meant(deployment, mistake)
         name, _ = flag_name(mistake.flag.spelling)
         findings[name] = _mistake_finding(mistake, deployment, is_certain)
@@ -155,10 +152,11 @@ def check_command(case: Case) -> Case:
 def check_deployment(server: Server) -> list[Finding]:
     """Return what stops a server from starting, and what of its settings was not checked."""
     deployment, release = server.deployment, server.release
-    wants_tools = "enable_auto_tool_choice" in deployment.other_flags
-    tool_parsers = usual_parsers(server, "tool_call_parser") if wants_tools else []
+    tool_parser = None
+    if "enable_auto_tool_choice" in deployment.other_flags:
+        tool_parser = next(iter(usual_parsers(server, "tool_call_parser")), None)
     return [
-        *check_flags(deployment, release, next(iter(tool_parsers), None)),
+        *check_flags(deployment, release, tool_parser),
         *check_variables(deployment, release),
         *check_versions(server),
         *check_parallelism(server),

@@ -7,24 +7,24 @@ from typing import Any
 from mmlab.core.errors import NotCovered
 from mmlab.core.facts import read_facts
 from mmlab.core.finding import Change, Finding, not_checked
-from mmlab.core.flags import long_flag, read_value
+from mmlab.core.flags import long_flag
 from mmlab.core.messages import say
 from mmlab.core.release_facts import fact, has_check, releases_with
 from mmlab.models.registry import full_name
 from mmlab.models.shape import shape_of
 from mmlab.simulate.command.flags import setting
-from mmlab.simulate.command.parallelism import has_experts
 from mmlab.simulate.command.refusal import (
     leave_out,
     listed,
     refusal,
     serve_with,
     short,
+    unchecked_effect,
+    unchecked_start,
     use_release,
 )
 from mmlab.simulate.command.values import bad_value
 from mmlab.simulate.command.variables import BACKEND, unset, variable
-from mmlab.simulate.command.versions import architecture_of
 from mmlab.simulate.limits import runs_v0
 from mmlab.simulate.server import Server
 
@@ -42,24 +42,23 @@ def usual_parsers(server: Server, flag: str) -> list[str]:
 def _parser_findings(server: Server) -> Iterator[Finding]:
     flags = server.deployment.other_flags
     for flag in ("tool_call_parser", "reasoning_parser"):
-        name = str(flags.get(flag) or "")
-        is_refused = not fact(f"names {flag}", name, server.release) and (
-            flag == "reasoning_parser" or flags.get("enable_auto_tool_choice")
-        )
-        if name and not is_refused and name not in (usual := usual_parsers(server, flag)):
-            what = say("command.parser-fit", flag=long_flag(flag), name=short(name))
-            fix = (
-                say("command.usual-parser", names=listed(usual))
-                if usual
-                else say("command.try-without")
-            )
-            yield not_checked(what, fix=fix)
+        name, usual = str(flags.get(flag) or ""), usual_parsers(server, flag)
+        if not name or name in usual:
+            continue
+        is_read = flag == "reasoning_parser" or flags.get("enable_auto_tool_choice")
+        if is_read and not fact(f"names {flag}", name, server.release):
+            continue  # check_flags reports it
+        what = say("command.parser-fit", flag=long_flag(flag), name=short(name))
+        if usual:
+            yield not_checked(what, fix=say("command.usual-parser", names=listed(usual)))
+        else:
+            yield unchecked_effect(what)
 
 
 def _lora_findings(server: Server) -> Iterator[Finding]:
-    if read_value(server.deployment.other_flags.get("enable_lora")) is not True:
+    if setting(server.deployment.other_flags, "enable_lora") is not True:
         return
-    architecture = architecture_of(server.model)
+    architecture = server.model.architecture
     features = fact("architectures", architecture, server.release)
     if features is not None and "lora" not in features:
         having = releases_with("architectures", architecture)
@@ -68,11 +67,11 @@ def _lora_findings(server: Server) -> Iterator[Finding]:
         yield refusal("lora-unsupported", why, *map(use_release, later[:1]))
         return
     try:
-        is_counted = features is not None and not has_experts(shape_of(server.model))
+        is_counted = features is not None and not shape_of(server.model).has_experts
     except NotCovered:
         is_counted = False
     if not is_counted:
-        yield not_checked(say("command.lora-unknown"), fix=say("command.try-it"))
+        yield unchecked_start(say("command.lora-unknown"))
 
 
 def _draft_findings(server: Server) -> Iterator[Finding]:
@@ -88,7 +87,7 @@ def _draft_findings(server: Server) -> Iterator[Finding]:
         if server.family.has_formula and server.family.key != "gemma4":
             yield refusal("flag-refused", say("command.no-mtp", model=server.family.title), change)
         else:
-            yield not_checked(say("command.mtp-unknown"), fix=say("command.try-without"))
+            yield unchecked_effect(say("command.mtp-unknown"))
 
 
 def _chosen_backend(server: Server) -> tuple[str, Change]:
@@ -97,8 +96,8 @@ def _chosen_backend(server: Server) -> tuple[str, Change]:
     for path in ("attention_backend", "attention_config.backend"):
         if name := setting(flags, path):
             return str(name).upper(), leave_out(path.partition(".")[0])
-    is_read = fact("variables", BACKEND, server.release)
-    return (is_read and variable(deployment, BACKEND)) or "", unset(deployment, BACKEND)
+    name = variable(deployment, BACKEND) if fact("variables", BACKEND, server.release) else None
+    return name or "", unset(deployment, BACKEND)
 
 
 def _usual_backends(server: Server, reaches_encoder: bool) -> list[str]:
@@ -138,7 +137,7 @@ def _backend_findings(server: Server) -> Iterator[Finding]:
 
 
 def _block_findings(server: Server) -> Iterator[Finding]:
-    block = read_value(server.deployment.other_flags.get("block_size"))
+    block = setting(server.deployment.other_flags, "block_size")
     if not isinstance(block, int) or block % _KERNEL_BLOCK == 0:
         return
     if bad_value("block_size", block, server.release):  # check_flags reports it
@@ -146,7 +145,7 @@ def _block_findings(server: Server) -> Iterator[Finding]:
     # The old engine falls back to xFormers, and from 0.11.1 FlexAttention takes a power of two.
     has_fallback = runs_v0(server) or server.release.v0 == "ignored" or not server.gpu.has_bfloat16
     if has_fallback and block.bit_count() == 1:
-        yield not_checked(say("command.block-fallback", size=block), fix=say("command.try-without"))
+        yield unchecked_effect(say("command.block-fallback", size=block))
     else:
         why = say("command.block-size", size=block, multiple=_KERNEL_BLOCK)
         yield refusal("flag-refused", why, leave_out("block_size"))
@@ -155,24 +154,18 @@ def _block_findings(server: Server) -> Iterator[Finding]:
 def _state_findings(server: Server) -> Iterator[Finding]:
     """Yield what prefix caching forbids in a model with linear attention."""
     deployment, release = server.deployment, server.release
-    caches = read_value(deployment.other_flags.get("enable_prefix_caching"))
-    if server.family.key != "qwen35" or not (
-        release.memory.caches_states if caches is None else caches
-    ):
+    asked = setting(deployment.other_flags, "enable_prefix_caching")
+    caches_prefixes = release.memory.caches_states if asked is None else asked
+    if server.family.key != "qwen35" or not caches_prefixes:
         return
-    change = serve_with(deployment, enable_prefix_caching=False)
+    is_unchunked = deployment.enable_chunked_prefill is False
     if deployment.disable_chunked_mm_input and has_check("whole items with states", release):
-        yield refusal(
-            "flag-refused", say("command.states", flag="--disable-chunked-mm-input"), change
-        )
-    elif (
-        deployment.enable_chunked_prefill is False
-        and caches
-        and has_check("whole prompts with states", release)
-    ):
-        yield refusal(
-            "flag-refused", say("command.states", flag="--no-enable-chunked-prefill"), change
-        )
+        why = say("command.states", flag="--disable-chunked-mm-input")
+    elif asked and is_unchunked and has_check("whole prompts with states", release):
+        why = say("command.states", flag="--no-enable-chunked-prefill")
+    else:
+        return
+    yield refusal("flag-refused", why, serve_with(deployment, enable_prefix_caching=False))
 
 
 def _overrides(server: Server) -> dict[str, Any]:
@@ -207,18 +200,17 @@ def _rope_findings(server: Server) -> Iterator[Finding]:
     if not rope and not positions:
         return
     longest = _longest_context(server, rope, positions)
-    asked, own = deployment.max_model_len or 0, server.model.context_length or 0
+    asked, original = deployment.max_model_len or 0, server.model.context_length or 0
     # Whether an override lengthens the context depends on the release and on the config's layout.
     # Before 0.11.1, one for text_config replaces all of that config.
     replaces_config = server.release.v0 != "ignored" and setting(flags, "hf_overrides.text_config")
     if longest and asked > longest and not deployment.allow_long_max_model_len:
         why = say("command.longer-than-rope", length=asked, longest=longest)
-        yield refusal(
-            "max-model-len-too-large", why, serve_with(deployment, max_model_len=own or longest)
-        )
+        change = serve_with(deployment, max_model_len=original or longest)
+        yield refusal("max-model-len-too-large", why, change)
     elif not longest or not asked or replaces_config:
-        yield not_checked(say("command.rope"), fix=say("command.try-without"))
-    elif asked > own and not deployment.allow_long_max_model_len:
+        yield unchecked_effect(say("command.rope"))
+    elif asked > original and not deployment.allow_long_max_model_len:
         yield not_checked(say("command.rope"), fix=say("command.allow-long"))
 
 
@@ -238,10 +230,9 @@ def _format_findings(server: Server) -> Iterator[Finding]:
         change = Change(say("command.leave-out", flag=names), dict.fromkeys(asked))
         yield refusal("tokenizer-mode", why, change)
     elif asked and not _has_mistral_weights(server):
-        yield not_checked(say("command.mistral-files"), fix=say("command.try-it"))
+        yield unchecked_start(say("command.mistral-files"))
     if flags.get("tokenizer") and full_name(str(flags["tokenizer"])) != server.model.name:
-        what = say("command.unlisted", pieces="--tokenizer")
-        yield not_checked(what, fix=say("command.try-without"))
+        yield unchecked_effect(say("command.unlisted", pieces="--tokenizer"))
 
 
 def check_prompt_format(server: Server) -> Iterator[Finding]:
@@ -258,17 +249,13 @@ def check_features(server: Server) -> Iterator[Finding]:
     """Yield the features that the model or the GPU does not have, or is not known to have."""
     yield from _format_findings(server)
     for name in server.family.unknown_settings(server.deployment.mm_processor_kwargs):
-        yield not_checked(
-            say("command.processor-setting", name=name), fix=say("command.check-setting")
-        )
+        what = say("command.processor-setting", name=name)
+        yield not_checked(what, fix=say("command.check-setting"))
     yield from _state_findings(server)
     if server.deployment.other_flags or server.deployment.environment:
-        for check in (
-            _parser_findings,
-            _lora_findings,
-            _draft_findings,
-            _backend_findings,
-            _block_findings,
-            _rope_findings,
-        ):
-            yield from check(server)
+        yield from _parser_findings(server)
+        yield from _lora_findings(server)
+        yield from _draft_findings(server)
+        yield from _backend_findings(server)
+        yield from _block_findings(server)
+        yield from _rope_findings(server)

@@ -27,11 +27,11 @@ from mmlab.simulate.command.refusal import (
     serve_with,
     short,
     spelled,
+    unchecked_effect,
     use_release,
 )
 from mmlab.simulate.command.values import bad_value, releases_in_words
 
-_VALUE_CODES = {"quantization": "quantization-unsupported"}
 _PLUGINS = {"tool_call_parser": "tool_parser_plugin", "reasoning_parser": "reasoning_parser_plugin"}
 
 
@@ -50,9 +50,9 @@ def _is_on(flags: Mapping[str, Any], term: str) -> bool:
     value = setting(flags, path)
     if wanted:
         return bool(value == wanted)
-    return value not in (None, False, "", [], {}) and not (
-        path.endswith("_parallel_size") and value == 1
-    )
+    if path.endswith("_parallel_size") and value == 1:
+        return False
+    return value not in (None, False, "", [], {})
 
 
 def _is_read(flags: Mapping[str, Any], name: str) -> bool:
@@ -101,13 +101,9 @@ def refused_value(
     if bad.other_release:
         changes.append(use_release(bad.other_release))
     details = {} if changes else {"fix": say("command.correct-it", flag=long_flag(name))}
-    return refusal(
-        _VALUE_CODES.get(name, "flag-refused"),
-        bad.why,
-        *changes,
-        is_certain=is_recorded(deployment.vllm) or not bad.other_release,
-        **details,
-    )
+    code = "quantization-unsupported" if name == "quantization" else "flag-refused"
+    is_certain = is_recorded(deployment.vllm) or not bad.other_release
+    return refusal(code, bad.why, *changes, is_certain=is_certain, **details)
 
 
 def _term(term: str) -> str:
@@ -133,8 +129,10 @@ def _needed(rule: dict[str, str], deployment: Deployment, tool_parser: str | Non
     """Return the finding for a missing flag, with a change if its value is clear."""
     why = say("command.needs", flag=_term(rule["flag"]), other=_term(rule["other"]))
     name, _, wanted = rule["other"].partition("=")
-    is_switch = name in all_specs() and all_specs()[name].values == "none"
-    if value := wanted or is_switch or (name == "tool_call_parser" and tool_parser):
+    value: Any = tool_parser if name == "tool_call_parser" else wanted
+    if name in all_specs() and all_specs()[name].values == "none":
+        value = True
+    if value:
         return refusal("flag-missing", why, serve_with(deployment, **{name: value}))
     return refusal("flag-missing", why, fix=say("command.add-it", other=_term(rule["other"])))
 
@@ -153,7 +151,8 @@ def _pair_findings(
             yield refusal("flag-refused", why, leave_out(_flag_of(rule["flag"])))
     for rule in _rules("at_most", flags, release):
         value, most = setting(flags, rule["flag"]), setting(flags, rule["other"])
-        most = rule.get("default") if most is None and rule["other"] not in unknown else most
+        if most is None and rule["other"] not in unknown:
+            most = rule.get("default")
         if isinstance(value, int) and isinstance(most, int) and value > most:
             terms = {"flag": _term(rule["flag"]), "other": _term(rule["other"])}
             why = say("command.above-other", value=value, most=most, **terms)
@@ -191,6 +190,5 @@ def check_flags(deployment: Deployment, release: Release, tool_parser: str | Non
     if deployment.other_flags:
         findings += _pair_findings(present, deployment, release, tool_parser)
     if pieces:
-        what = say("command.unlisted", pieces=listed(pieces))
-        findings.append(not_checked(what, fix=say("command.try-without")))
+        findings.append(unchecked_effect(say("command.unlisted", pieces=listed(pieces))))
     return findings

@@ -13,55 +13,49 @@ from mmlab.core.messages import Text, say
 from mmlab.core.release_facts import fact, has_check
 from mmlab.models.shape import Shape, shape_of, size
 from mmlab.simulate.command.quantization import checkpoint_method
-from mmlab.simulate.command.refusal import leave_out, refusal, serve_with, short
+from mmlab.simulate.command.refusal import leave_out, refusal, serve_with, short, unchecked_start
 from mmlab.simulate.command.variables import variable
-from mmlab.simulate.command.versions import architecture_of
 from mmlab.simulate.server import Server
 
 _FP8_BLOCK = 128
+# The sizes that split one copy of the model, and those that multiply into the number of GPUs.
+_MODEL_SPLITS = ("tensor_parallel_size", "pipeline_parallel_size", "decode_context_parallel_size")
+_GPU_FACTORS = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
 
-def parallel_size(flags: Mapping[str, Any], name: str) -> int:
+def _parallel_size(flags: Mapping[str, Any], name: str) -> int:
     """Return a parallel size, which is 1 where it is not given or vLLM refuses it."""
     value = read_value(flags.get(name))
     is_whole = isinstance(value, (int, float)) and value % 1 == 0
     return int(value) if is_whole and value > 1 else 1
 
 
-def has_experts(shape: Shape) -> bool:
-    return "experts" in shape.weights.floats or any(
-        size(shape.text, key, 0) > 1
-        for key in ("num_experts", "num_local_experts", "n_routed_experts")
-    )
-
-
-def _visible_gpus(server: Server) -> tuple[int, str] | None:
-    """Return how many GPUs vLLM can see, and what says so."""
+def _visible_gpus(server: Server) -> tuple[int | None, str]:
+    """Return how many GPUs vLLM can see, or None if that is not known, and what says so."""
     for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
         devices = variable(server.deployment, name)
-        if devices not in (None, "all"):
-            usable = re.findall(r"(?:^|,) *((?:\d|GPU-|MIG-)[^,]*)", devices or "")
+        if devices is not None and devices != "all":
+            usable = re.findall(r"(?:^|,) *((?:\d|GPU-|MIG-)[^,]*)", devices)
             return len(set(usable)), f"{name}={short(devices)}"
-    count = gpu_count(server.deployment.gpu or "")
-    return None if count is None else (count, str(server.deployment.gpu))
+    gpu = server.deployment.gpu or ""
+    return gpu_count(gpu), gpu
 
 
 def _gpu_findings(server: Server) -> Iterator[Finding]:
     flags = server.deployment.other_flags
-    kinds = ("tensor", "pipeline", "data")
-    needed = math.prod(parallel_size(flags, f"{kind}_parallel_size") for kind in kinds)
-    nodes = parallel_size(flags, "nnodes")
+    needed = math.prod(_parallel_size(flags, name) for name in _GPU_FACTORS)
+    nodes = _parallel_size(flags, "nnodes")
     if needed % nodes:
         why = say("command.nodes", gpus=needed, nodes=nodes)
         yield refusal("parallel-size", why, leave_out("nnodes"))
     if needed > 1 and is_slice(server.deployment.gpu or ""):
-        yield not_checked(say("command.across-slices"), fix=say("command.try-it"))
-    visible = _visible_gpus(server)
-    if visible is None or visible[0] >= needed // nodes or "data_parallel_size_local" in flags:
+        yield unchecked_start(say("command.across-slices"))
+    visible, source = _visible_gpus(server)
+    if visible is None or visible >= needed // nodes or "data_parallel_size_local" in flags:
         return
-    values = {"needed": needed // nodes, "visible": visible[0], "source": visible[1]}
-    if not visible[0]:
-        why = say("command.no-gpu-visible", source=visible[1])
+    values = {"needed": needed // nodes, "visible": visible, "source": source}
+    if not visible:
+        why = say("command.no-gpu-visible", source=source)
         yield refusal("gpu-unavailable", why, fix=say("command.show-more-gpus"))
     elif "ray" in (flags.get("distributed_executor_backend"), flags.get("data_parallel_backend")):
         yield not_checked(say("command.ray-cluster", **values), fix=say("command.ray-status"))
@@ -91,12 +85,9 @@ def _tensor_findings(server: Server, shape: Shape, tensor: int) -> Iterator[Find
         error = say("vllm.heads", heads=heads, size=tensor) if heads % tensor else None
         yield refusal("parallel-size", why, *changes, is_certain=not shape.doubt, error=error)
         return
-    encoder_heads = size(
-        shape.vision, "num_attention_heads", size(shape.vision, "num_heads", tensor)
-    )
     is_encoder_split = flags.get("mm_encoder_tp_mode") != "data" and server.family.key != "gemma4"
-    if tensor.bit_count() > 1 or (is_encoder_split and encoder_heads % tensor):
-        yield not_checked(say("command.other-layers", size=tensor), fix=say("command.try-it"))
+    if tensor.bit_count() > 1 or (is_encoder_split and shape.encoder_heads % tensor):
+        yield unchecked_start(say("command.other-layers", size=tensor))
     expert_size = size(shape.text, "moe_intermediate_size", 0)
     if (
         expert_size // tensor % _FP8_BLOCK
@@ -112,30 +103,25 @@ def _tensor_findings(server: Server, shape: Shape, tensor: int) -> Iterator[Find
 
 def _split_findings(server: Server, shape: Shape) -> Iterator[Finding]:
     flags, is_certain = server.deployment.other_flags, not shape.doubt
-    tensor, pipeline, context = (
-        parallel_size(flags, f"{kind}_parallel_size")
-        for kind in ("tensor", "pipeline", "decode_context")
-    )
+    tensor, pipeline, context = (_parallel_size(flags, name) for name in _MODEL_SPLITS)
     if tensor > 1:
         yield from _tensor_findings(server, shape, tensor)
-    features = fact("architectures", architecture_of(server.model), server.release)
+    features = fact("architectures", server.model.architecture, server.release)
     layers = size(shape.text, "num_hidden_layers", pipeline)
     if pipeline > 1 and features is not None and "pipeline" not in features:
         why = say("command.no-pipeline", release=server.release.name)
         yield refusal("parallel-size", why, leave_out("pipeline_parallel_size"))
     elif pipeline > layers:
         why = say("command.too-many-stages", layers=layers, size=pipeline)
-        yield refusal(
-            "parallel-size", why, leave_out("pipeline_parallel_size"), is_certain=is_certain
-        )
+        change = leave_out("pipeline_parallel_size")
+        yield refusal("parallel-size", why, change, is_certain=is_certain)
     kv_heads = size(shape.text, "num_key_value_heads", 1)
     is_latent = "kv_lora_rank" in shape.text  # such attention has one KV head
     if context > 1 and (tensor % context or (not is_latent and context * kv_heads > tensor)):
         why = say("command.context-parallel", size=context, tensor=tensor, heads=kv_heads)
-        yield refusal(
-            "parallel-size", why, leave_out("decode_context_parallel_size"), is_certain=is_certain
-        )
-    if read_value(flags.get("enable_expert_parallel")) is True and not has_experts(shape):
+        change = leave_out("decode_context_parallel_size")
+        yield refusal("parallel-size", why, change, is_certain=is_certain)
+    if read_value(flags.get("enable_expert_parallel")) is True and not shape.has_experts:
         change = leave_out("enable_expert_parallel")
         yield refusal("parallel-size", say("command.no-experts"), change, is_certain=is_certain)
 
@@ -144,12 +130,9 @@ def check_parallelism(server: Server) -> Iterator[Finding]:
     """Yield the parallel sizes that the model or the number of GPUs does not allow."""
     flags = server.deployment.other_flags
     yield from _gpu_findings(server)
-    names = [
-        f"{kind}_parallel_size"
-        for kind in ("tensor", "pipeline", "decode_context")
-        if parallel_size(flags, f"{kind}_parallel_size") > 1
-    ]
-    names += ["enable_expert_parallel"] * (read_value(flags.get("enable_expert_parallel")) is True)
+    names = [name for name in _MODEL_SPLITS if _parallel_size(flags, name) > 1]
+    if read_value(flags.get("enable_expert_parallel")) is True:
+        names.append("enable_expert_parallel")
     if not names:
         return
     try:

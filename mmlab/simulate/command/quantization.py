@@ -2,16 +2,23 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from mmlab.core.errors import NotCovered
 from mmlab.core.finding import Finding, not_checked
 from mmlab.core.flags import read_value
 from mmlab.core.messages import say
 from mmlab.core.release_facts import fact, has_check
-from mmlab.models.model import Model
+from mmlab.models.model import Model, stored_dtype
 from mmlab.models.shape import bits_in, shape_of
-from mmlab.simulate.command.refusal import leave_out, listed, refusal, serve_with
+from mmlab.models.weights import DTYPE_BYTES
+from mmlab.simulate.command.refusal import (
+    leave_out,
+    listed,
+    refusal,
+    serve_with,
+    unchecked_effect,
+    unchecked_start,
+)
 from mmlab.simulate.server import Server
 
 _CODE = "quantization-unsupported"
@@ -21,15 +28,15 @@ _FORMATS = (*_AT_LOADING, "awq", "gptq", "compressed-tensors", "modelopt")
 _QWEN_NAME = re.compile(r"(?:\AQwen/|\A[/.~].*/|\A)Qwen[^/]*-(AWQ|GPTQ|FP8)(?:-Int\d)?/?\Z")
 
 
-def _own_config(model: Model) -> dict[str, Any] | None:
-    has_file = model.folder is not None and (model.folder / "config.json").is_file()
-    return model.config if has_file else None
+def _has_own_config(model: Model) -> bool:
+    return model.folder is not None and (model.folder / "config.json").is_file()
 
 
 def checkpoint_method(model: Model) -> str | None:
     """Return how a checkpoint is quantized: "" if it is not, and None if that is not known."""
-    if model.folder and (config := _own_config(model)):
-        settings = config.get("quantization_config") or model.text_config.get("quantization_config")
+    if model.folder and model.config and _has_own_config(model):
+        key = "quantization_config"
+        settings = model.config.get(key) or model.text_config.get(key)
         if isinstance(settings, dict):
             return str(settings.get("quant_method") or "").lower() or None
         return None if any(model.folder.glob("*quant*.json")) else ""
@@ -48,22 +55,20 @@ def _format(method: str) -> str | None:
     return name if name in _FORMATS else None
 
 
-def _checkpoint_finding(server: Server, asked: str) -> Finding | None:
-    stored, model = checkpoint_method(server.model), server.model
+def _checkpoint_finding(model: Model, asked: str) -> Finding | None:
+    """Return the finding for a --quantization that does not, or may not, suit the checkpoint."""
+    stored, wanted = checkpoint_method(model), _format(asked)
     is_plain = stored == "" or (stored is None and not bits_in(model.name))
-    if (is_plain and asked in _AT_LOADING) or (
-        stored and _format(asked) == stored == _format(stored)
-    ):
+    if (is_plain and asked in _AT_LOADING) or (wanted and wanted == stored):
         return None
-    if stored == "" and _format(asked):
+    if wanted and stored == "":
         why = say("command.not-quantized", method=asked)
-        return refusal(_CODE, why, leave_out("quantization"))
-    if stored and _format(asked) and _format(stored):
+    elif wanted and stored and _format(stored):
         why = say("command.other-method", method=asked, stored=stored)
-        return refusal(_CODE, why, leave_out("quantization"))
-    return not_checked(
-        say("command.method-unknown", method=asked), fix=say("command.let-vllm-choose")
-    )
+    else:
+        what = say("command.method-unknown", method=asked)
+        return not_checked(what, fix=say("command.let-vllm-choose"))
+    return refusal(_CODE, why, leave_out("quantization"))
 
 
 def _kernel_findings(server: Server, methods: list[str], is_asked: bool) -> Iterator[Finding]:
@@ -72,90 +77,85 @@ def _kernel_findings(server: Server, methods: list[str], is_asked: bool) -> Iter
     needs = [need for name in methods if (need := fact("quantization", name, server.release))]
     if not needs:
         return
+    without_flag = [leave_out("quantization")] if is_asked else []
     usable = [need for need in needs if not gpu or divmod(need["capability"], 10) <= gpu.capability]
     if gpu and not usable:
         least = min(need["capability"] for need in needs) / 10
         has = float("{}.{}".format(*gpu.capability))
         why = say("command.capability", method=method, least=least, gpu=gpu.name, capability=has)
-        changes = [leave_out("quantization")] * (is_asked and not checkpoint_method(server.model))
+        changes = [] if checkpoint_method(server.model) else without_flag
         yield refusal(_CODE, why, *changes)
         return
     dtypes = sorted({dtype for need in usable for dtype in need["dtypes"]})
-    dtype, config = deployment.asked_dtype, _own_config(server.model) or {}
+    dtype: str | None = deployment.asked_dtype
     if dtype == "auto" and "bfloat16" not in dtypes and server.gpu.has_bfloat16:
-        dtype = config.get("torch_dtype") or config.get("dtype") or ""
+        dtype = stored_dtype(server.model.config) if _has_own_config(server.model) else None
         if not dtype:
             what = say("command.stored-dtype", method=method, release=server.release.name)
             yield not_checked(what, fix=say("command.let-vllm-choose"))
-    if dtype in ("bfloat16", "float16", "float32") and dtype not in dtypes:
+    if dtype in DTYPE_BYTES and dtype not in dtypes:
         why = say("command.method-dtype", method=method, dtype=dtype, dtypes=listed(dtypes))
-        changes = [leave_out("quantization")] * is_asked + [serve_with(deployment, dtype=dtypes[0])]
-        yield refusal("dtype-refused", why, *changes)
+        yield refusal("dtype-refused", why, *without_flag, serve_with(deployment, dtype=dtypes[0]))
 
 
 def _weight_findings(server: Server) -> Iterator[Finding]:
     flags, model, gpu = server.deployment.other_flags, server.model, server.known_gpu
     if asked := str(read_value(flags.get("quantization")) or "").lower():
-        if fact("names quantization", asked, server.release):  # else check_flags refuses it
-            mismatch = _checkpoint_finding(server, asked)
-            yield from [mismatch] if mismatch else _kernel_findings(server, [asked], True)
+        if not fact("names quantization", asked, server.release):
+            return  # check_flags refuses it
+        if mismatch := _checkpoint_finding(model, asked):
+            yield mismatch
+        else:
+            yield from _kernel_findings(server, [asked], is_asked=True)
     elif "quantization_config" in model.config or bits_in(model.name):
         stored = checkpoint_method(model)
-        is_new_format = bool(re.search("fp4", model.name, re.IGNORECASE))
+        is_new_format = "fp4" in model.name.lower()
         if stored and _format(stored) and not fact("names quantization", stored, server.release):
             why = say("command.no-such-method", release=server.release.name, method=stored)
             yield refusal(_CODE, why, is_certain=bool(server.deployment.vllm))
         elif stored and fact("quantization", stored, server.release) and not is_new_format:
-            yield from _kernel_findings(server, [stored, f"{stored}_marlin"], False)
+            yield from _kernel_findings(server, [stored, f"{stored}_marlin"], is_asked=False)
         elif stored != "" and gpu and gpu.capability < ((10, 0) if is_new_format else (8, 0)):
-            what = say("command.checkpoint-kernels", gpu=gpu.name)
-            yield not_checked(what, fix=say("command.try-it"))
+            yield unchecked_start(say("command.checkpoint-kernels", gpu=gpu.name))
 
 
-def _cache_findings(server: Server) -> Iterator[Finding]:
-    deployment, release, gpu = server.deployment, server.release, server.known_gpu
-    cache_dtype = str(deployment.other_flags.get("kv_cache_dtype"))
-    if cache_dtype in ("float16", "bfloat16"):
-        dtype = deployment.asked_dtype
-        if dtype == "auto" and server.family.has_formula and server.gpu.has_bfloat16:
-            dtype = str(server.model.config.get("torch_dtype") or server.model.config.get("dtype"))
-        if (
-            dtype in ("float16", "bfloat16", "float32")
-            and dtype != cache_dtype
-            and has_check("cache dtype", release)
-        ):
-            why = say("command.cache-dtype", cache=cache_dtype, dtype=dtype)
-            yield refusal("dtype-refused", why, leave_out("kv_cache_dtype"))
-        elif dtype != cache_dtype:
-            yield not_checked(
-                say("command.other-cache-dtype", cache=cache_dtype), fix=say("command.try-without")
-            )
-    elif cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2") and gpu:
-        if release.v0 != "ignored":  # FlashAttention alone is tried, and only on Hopper takes fp8
-            is_supported = gpu.capability == (9, 0) or (
-                gpu.capability == (10, 0) and not release.v0_below_ampere
-            )
-            is_supported = is_supported and cache_dtype != "fp8_e5m2"
-        else:  # Triton, which bidirectional attention may need, takes it from Ada on
-            is_supported = gpu.capability >= (
-                (8, 9) if server.family.bidirectional(release) else (8, 0)
-            )
-        values = {"release": release.name, "cache": cache_dtype, "gpu": gpu.name}
-        if (
-            not is_supported
-            and deployment.use_v1
-            and release.v0 == "runs"
-            and gpu.capability < (9, 0)
-        ):
-            why = say("command.cache-needs-v0", **values)
-            yield refusal("flag-refused", why, leave_out("kv_cache_dtype"))
-        elif not is_supported:
-            yield not_checked(
-                say("command.cache-kernels", **values), fix=say("command.try-without")
-            )
+def _half_cache_findings(server: Server, cache_dtype: str) -> Iterator[Finding]:
+    """Yield a float16 or bfloat16 KV cache that differs from the model's dtype, or may differ."""
+    dtype: str | None = server.deployment.asked_dtype
+    if dtype == "auto" and server.family.has_formula and server.gpu.has_bfloat16:
+        dtype = stored_dtype(server.model.config)
+    if dtype == cache_dtype:
+        return
+    if dtype in DTYPE_BYTES and has_check("cache dtype", server.release):
+        why = say("command.cache-dtype", cache=cache_dtype, dtype=dtype)
+        yield refusal("dtype-refused", why, leave_out("kv_cache_dtype"))
+    else:
+        yield unchecked_effect(say("command.other-cache-dtype", cache=cache_dtype))
+
+
+def _fp8_cache_findings(server: Server, cache_dtype: str) -> Iterator[Finding]:
+    """Yield an fp8 KV cache for which the usual attention backend has no kernels on this GPU."""
+    release, capability = server.release, server.gpu.capability
+    if release.v0 == "ignored":  # Triton, which bidirectional attention may need, needs Ada
+        is_supported = capability >= ((8, 9) if server.family.bidirectional(release) else (8, 0))
+    else:  # FlashAttention alone is tried, and at first it takes fp8 only on Hopper
+        supported = [(9, 0)] if release.v0_below_ampere else [(9, 0), (10, 0)]
+        is_supported = capability in supported and cache_dtype != "fp8_e5m2"
+    if is_supported:
+        return
+    values = {"release": release.name, "cache": cache_dtype, "gpu": server.gpu.name}
+    if server.deployment.use_v1 and release.v0 == "runs" and capability < (9, 0):
+        why = say("command.cache-needs-v0", **values)
+        yield refusal("flag-refused", why, leave_out("kv_cache_dtype"))
+    else:
+        yield unchecked_effect(say("command.cache-kernels", **values))
 
 
 def check_quantization(server: Server) -> Iterator[Finding]:
     """Yield a quantization that the checkpoint, the GPU or the dtype does not allow."""
     yield from _weight_findings(server)
-    yield from _cache_findings(server)
+    cache_dtype = server.deployment.other_flags.get("kv_cache_dtype")
+    if cache_dtype in ("float16", "bfloat16"):
+        yield from _half_cache_findings(server, cache_dtype)
+    elif cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2") and server.known_gpu:
+        yield from _fp8_cache_findings(server, cache_dtype)

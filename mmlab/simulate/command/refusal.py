@@ -1,4 +1,4 @@
-"""Builds the findings of a start that fails, with the change of flags that would fix it."""
+"""Builds the findings of a start that fails or was not checked, and the changes that fix it."""
 
 import difflib
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from mmlab.core.deployment import Deployment
 from mmlab.core.facts import read_facts
-from mmlab.core.finding import Change, Finding, finding
+from mmlab.core.finding import Change, Finding, finding, not_checked
 from mmlab.core.flags import long_flag
 from mmlab.core.messages import Text, join, say
 
@@ -26,6 +26,16 @@ def refusal(
     return finding(code, say("command.may-not-start", why=why), "warning", **details)
 
 
+def unchecked_effect(what: Text) -> Finding:
+    """Return the not-checked finding for a setting that the user can try without."""
+    return not_checked(what, fix=say("command.try-without"))
+
+
+def unchecked_start(what: Text) -> Finding:
+    """Return the not-checked finding for a question that the server's log would answer."""
+    return not_checked(what, fix=say("command.try-it"))
+
+
 def serve_with(deployment: Deployment, **flags: Any) -> Change:
     return Change(say("command.serve-with", flags=deployment.spell(flags)), flags)
 
@@ -35,9 +45,8 @@ def leave_out(name: str) -> Change:
 
 
 def use_release(release: str) -> Change:
-    return Change(
-        say("command.use-release", release=release), {"vllm": release, "transformers": None}
-    )
+    flags = {"vllm": release, "transformers": None}
+    return Change(say("command.use-release", release=release), flags)
 
 
 def spelled(path: str) -> str:

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mmlab.core.case import Flag, Launcher
-from mmlab.core.flags import Parser, Spec, all_specs, long_flag, parsers, parsers_for
+from mmlab.core.flags import Parser, Spec, all_specs, long_flag, parsers
 from mmlab.core.messages import Text, say
 from mmlab.core.secrets import HIDDEN
 from mmlab.read.flags import flag_name
-from mmlab.simulate.command.refusal import listed, nearest, short
+from mmlab.simulate.command.refusal import listed, nearest
+from mmlab.simulate.command.values import wrong_form
 
 # The forms of value that the recording tried on each flag.
 _FORMS = {
@@ -73,11 +74,13 @@ def _form_mistake(flag: Flag, spec: Spec, release: str) -> Mistake | None:
     text, form = flag.values[0], _form(flag.values[0])
     takes_objects = "json" in spec.forms or "pairs" in spec.forms
     # The samples say little of a flag whose own class reads its value, but for broken JSON.
-    is_config = spec.name.endswith(("_config", "_overrides")) and not takes_objects
-    if form in spec.forms or (form != "python" if is_config else not spec.forms):
+    if spec.name.endswith(("_config", "_overrides")) and not takes_objects:
+        takes_other_forms = form != "python"
+    else:
+        takes_other_forms = not spec.forms
+    if form in spec.forms or takes_other_forms:
         return None
-    values = {"release": release, "flag": long_flag(spec.name), "value": short(text)}
-    why = say("command.wrong-form", expected=_expected(spec), **values)
+    why = wrong_form(long_flag(spec.name), text, _expected(spec), release)
     digits = re.sub(r"[,_]|\.0$", "", text)
     if digits.isdigit() and "whole" in spec.forms and not takes_objects:
         return Mistake(flag, why, replace(flag, values=(digits,)))
@@ -92,7 +95,8 @@ def _unknown_flag(flag: Flag, spelling: str, parser: Parser) -> Mistake:
         return Mistake(flag, why, flag)
     near = None if name in all_specs() else nearest(spelling, tuple(parser.spellings))
     keys = "".join(flag.spelling.partition(".")[1:])
-    return Mistake(flag, why, replace(flag, spelling=near + keys) if near else None, True)
+    meant = replace(flag, spelling=near + keys) if near else None
+    return Mistake(flag, why, meant, is_unknown=True)
 
 
 def _unknown_keyword(flag: Flag, parser: Parser) -> Mistake | None:
@@ -108,7 +112,8 @@ def _unknown_keyword(flag: Flag, parser: Parser) -> Mistake | None:
 def _mistake(flag: Flag, launcher: Launcher, parser: Parser) -> Mistake | None:
     key, dot, _ = flag.spelling.partition(".")
     spelling, release = key.replace("_", "-"), parser.release
-    if launcher != "other" and (variable := key.lstrip("-").replace("-", "_")).startswith("VLLM_"):
+    variable = key.lstrip("-").replace("-", "_")
+    if launcher != "other" and variable.startswith("VLLM_"):
         return Mistake(flag, say("command.variable-as-flag", variable=variable))
     if not spelling.startswith("-"):
         return _unknown_keyword(flag, parser) if launcher == "LLM" else None
@@ -138,8 +143,3 @@ def mistakes(
         answers = (_mistake(flag, launcher, parser) for parser in reversed(asked))
         if (mistake := next(answers)) and all(answers):
             yield mistake
-
-
-def possible_parsers(vllm: str | None) -> tuple[Parser, ...]:
-    """Return the parsers that the user's release may have."""
-    return parsers_for(vllm) if vllm else parsers()

@@ -8,8 +8,8 @@ from mmlab.core.flags import cannot_matter, listings, unlisted
 from mmlab.core.messages import Text, join, say
 from mmlab.core.release_facts import fact, names_in, releases_with
 from mmlab.core.releases import Release, is_recorded
-from mmlab.simulate.command.refusal import listed, nearest, refusal, short
-from mmlab.simulate.command.values import releases_in_words
+from mmlab.simulate.command.refusal import listed, nearest, refusal, short, unchecked_effect
+from mmlab.simulate.command.values import releases_in_words, wrong_form
 
 BACKEND = "VLLM_ATTENTION_BACKEND"
 _READERS = {"int": int, "float": float}
@@ -25,21 +25,18 @@ def variable(deployment: Deployment, name: str) -> str | None:
 
 def _why_refused(name: str, value: str, release: Release) -> Text | None:
     kind = fact("variables", name, release)
-    values = {"release": release.name, "flag": name, "value": short(value)}
     if kind == "refused":
         return say("command.removed-variable", release=release.name, variable=name)
     if kind and name == BACKEND and release.v0 != "runs":  # earlier releases ignore other names
         kind = list(names_in("names attention_backend", release))
     if isinstance(kind, list):
-        why = join(
-            (say("command.not-a-choice", **values), say("command.choices", choices=listed(kind)))
-        )
-        return None if value in kind else why
+        why = say("command.not-a-choice", release=release.name, flag=name, value=short(value))
+        return None if value in kind else join((why, say("command.choices", choices=listed(kind))))
     try:
         _READERS.get(kind, str)(value)
     except ValueError:
         expected = say("command.whole-number") if kind == "int" else say("command.number")
-        return say("command.wrong-form", expected=expected, **values)
+        return wrong_form(name, value, expected, release.name)
     return None
 
 
@@ -56,8 +53,8 @@ def _not_read(name: str, release: Release) -> Finding:
 def unset(deployment: Deployment, name: str) -> Change:
     """Return the change that removes a variable."""
     others = {other: value for other, value in deployment.environment.items() if other != name}
-    own = {field: None for field, variable_name in VARIABLES.items() if variable_name == name}
-    return Change(say("command.unset", variable=name), {"environment": others} | own)
+    fields = {field: None for field, variable_name in VARIABLES.items() if variable_name == name}
+    return Change(say("command.unset", variable=name), {"environment": others} | fields)
 
 
 def refused_variable(
@@ -88,5 +85,4 @@ def check_variables(deployment: Deployment, release: Release) -> Iterator[Findin
         elif value is None and name in (BACKEND, *VARIABLES.values()):  # its value decides
             pieces.append(name)
     if pieces:
-        what = say("command.unlisted", pieces=listed(pieces))
-        yield not_checked(what, fix=say("command.try-without"))
+        yield unchecked_effect(say("command.unlisted", pieces=listed(pieces)))

@@ -18,26 +18,20 @@ from mmlab.simulate.command.refusal import refusal, short, use_release
 from mmlab.simulate.server import Server
 
 
-def architecture_of(model: Model) -> str:
-    names = model.config.get("architectures")
-    return str(names[0]) if isinstance(names, list) and names else ""
-
-
 def _too_new(model: Model, vllm: str | None) -> Finding | None:
     """Return the finding for a model that a later release added. A nightly may already have it."""
-    architecture, version = architecture_of(model), vllm_version(vllm)
+    architecture, version = model.architecture, vllm_version(vllm)
     having = releases_with("architectures", architecture)
-    if not having or having[0] is RELEASES[0] or version >= having[0].version:
+    if not having or having[0] is RELEASES[0] or version.is_prerelease:
         return None
-    if version.is_prerelease:
+    if version >= having[0].version:
         return None
     title = model.family.title if model.family.has_formula else architecture
-    why = say("command.model-added-later", release=vllm, model=title, first=having[0].name)
-    # Without a class of its own, vLLM may still run a model through transformers.
-    is_certain = model.family.has_formula
     first = having[0].name
+    why = say("command.model-added-later", release=vllm, model=title, first=first)
     upgrade = replace(use_release(first), text=say("command.upgrade-to", release=first))
-    return refusal("model-unsupported", why, upgrade, is_certain=is_certain)
+    # Without a class of its own, vLLM may still run a model through transformers.
+    return refusal("model-unsupported", why, upgrade, is_certain=model.family.has_formula)
 
 
 def unsupported_model(deployment: Deployment) -> Finding | None:
@@ -49,7 +43,7 @@ def unsupported_model(deployment: Deployment) -> Finding | None:
 
 
 def _model_findings(server: Server) -> Iterator[Finding]:
-    architecture = architecture_of(server.model)
+    architecture = server.model.architecture
     if server.model.family.has_formula and not server.model.folder:
         return  # the release table has this family, or there would be no server
     if fact("architectures", architecture, server.release) == ["refused"]:
@@ -89,9 +83,8 @@ def _transformers_findings(server: Server, version: Version) -> Iterator[Finding
         is_certain = is_other_major and is_recorded(server.deployment.vllm)
         yield refusal("version-mismatch", why, change, is_certain=is_certain)
     if not rules.is_known:
-        yield not_checked(
-            say("command.transformers-newer", version=str(version)), fix=say("command.verify")
-        )
+        what = say("command.transformers-newer", version=str(version))
+        yield not_checked(what, fix=say("command.verify"))
 
 
 def check_versions(server: Server) -> Iterator[Finding]:

@@ -38,9 +38,8 @@ def _encoder_bytes(setting: Setting, embeddings: int) -> int:
     stated = size(config, "spatial_merge_size", size(config, "scale_factor", 1))
     side = _MERGED_SIDES.get(model_type) or size(vision, "spatial_merge_size", stated)
     width = size(vision, "embed_dim", size(vision, "hidden_size", 1024))
-    inner = size(vision, "intermediate_size", 4 * width) * (
-        3 if model_type in _GATED_ENCODERS else 2
-    )
+    copies = 3 if model_type in _GATED_ENCODERS else 2
+    inner = copies * size(vision, "intermediate_size", 4 * width)
     numbers = 3 * width + (3 * width + inner) // setting.encoder_shards
     return embeddings * side**2 * numbers * setting.number_bytes
 
@@ -68,9 +67,8 @@ def _profiled(setting: Setting) -> tuple[int, int, int]:
     item = max(setting.items, key=lambda item: item.embeddings)
     if limits.runs_v0:
         images = max(1, limits.max_images)
-        requests = max(
-            1, min(requests, tokens // sum(images * other.length for other in setting.items))
-        )
+        request_tokens = images * sum(other.length for other in setting.items)
+        requests = max(1, min(requests, tokens // request_tokens))
         return tokens, requests, requests * images * item.embeddings
     count = max(1, min(limits.budget // item.embeddings, requests * max(1, limits.max_images)))
     return tokens, min(requests, tokens), count * _processed(setting, item)
@@ -88,24 +86,24 @@ def _lora_bytes(setting: Setting) -> int:
     text = setting.shape.text
     hidden = size(text, "hidden_size")
     inputs_and_outputs = 11 * hidden + 3 * size(text, "intermediate_size", 4 * hidden)
-    return (
-        setting.flags.lora_ranks * len(setting.layers) * inputs_and_outputs * setting.number_bytes
-    )
+    numbers = setting.flags.lora_ranks * len(setting.layers) * inputs_and_outputs
+    return numbers * setting.number_bytes
 
 
-def rope_bytes(setting: Setting) -> int:
+def _rope_bytes(setting: Setting) -> int:
     """Return the size of the RoPE tables, which vLLM's log counts among the weights."""
     text, longest = setting.shape.text, max(setting.layers, key=lambda layer: layer.width)
     positions = size(text, "max_position_embeddings", setting.limits.max_model_len)
     rope = text.get("rope_scaling") or text.get("rope_parameters")
+    is_qwen_vl = "qwen" in str(setting.shape.config.get("model_type")) and setting.shape.vision
     if str(text.get("model_type")).startswith("gemma3") and "factor" in str(rope):
         positions *= 9  # eight times as long for the global layers, and once more for the local
-    elif "qwen" in str(setting.shape.config.get("model_type")) and setting.shape.vision:
-        positions *= 1 if "linear_num_value_heads" in text else 4
+    elif is_qwen_vl and "linear_num_value_heads" not in text:
+        positions *= 4
     return min(positions, 2**21) * (longest.width // 2) * setting.number_bytes
 
 
-def overhead_of(setting: Setting, has_rope: bool) -> tuple[Overhead, Span]:
+def _overhead(setting: Setting, has_rope: bool) -> tuple[Overhead, Span]:
     """Return the parts of the overhead, and the range of their sum."""
     rules, flags, shape = setting.rules, setting.flags, setting.shape
     tokens, requests, embeddings = _profiled(setting)
@@ -120,7 +118,7 @@ def overhead_of(setting: Setting, has_rope: bool) -> tuple[Overhead, Span]:
     model = _model_bytes(setting, tokens)
     libraries = 0.4 if flags.tensor * flags.pipeline > 1 else 0.1
     graphs = 0.7 if rules.counts_graphs and not flags.eager else 0
-    runtime = int((libraries + graphs) * GIB) + (rope_bytes(setting) if has_rope else 0)
+    runtime = int((libraries + graphs) * GIB) + (_rope_bytes(setting) if has_rope else 0)
     runtime += _lora_bytes(setting) // (flags.tensor * flags.pipeline)
     peak = max(encoder, model, sampler)
     parts = Overhead(encoder, cache, peak - encoder, runtime)
@@ -223,7 +221,7 @@ def measurement_in(figures: Mapping[str, float], setting: Setting) -> Measuremen
 
 def _estimate(setting: Setting, card: int, has_rope: bool) -> Account:
     """Return the account of the pipeline stage that has the least to spare."""
-    parts, overhead = overhead_of(setting, has_rope)
+    parts, overhead = _overhead(setting, has_rope)
     stages = [
         Account(setting, card, setting.weights(stage), parts, overhead, setting.kv_cache(stage))
         for stage in setting.stages()

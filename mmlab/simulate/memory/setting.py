@@ -9,7 +9,7 @@ from mmlab.core.behaviour import Limits
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import NotCovered, clip
 from mmlab.core.flags import long_flag, read_value
-from mmlab.core.gpus import GIB as GIB
+from mmlab.core.gpus import GIB
 from mmlab.core.messages import say
 from mmlab.core.releases import MemoryRules
 from mmlab.models.family import Item
@@ -20,6 +20,8 @@ from mmlab.simulate.memory.kv_cache import KvCache
 _ONE_BYTE_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 _MOST_GPUS, _MOST_ADAPTERS = 1024, 4096
 _DEFAULT_LORA_RANK = 16
+_MOST_BYTES = {4: 0.65, 8: 1.03}  # of a quantized weight, with small groups and their scales
+_WHOLE_ENCODERS = ("gemma4",)  # vLLM runs transformers' own tower, which it cannot split
 
 
 class UncountableFlag(NotCovered):
@@ -113,10 +115,6 @@ def read_flags(deployment: Deployment) -> Flags:
     )
 
 
-_MOST_BYTES = {4: 0.65, 8: 1.03}  # of a quantized weight, with small groups and their scales
-_WHOLE_ENCODERS = ("gemma4",)  # vLLM runs transformers' own tower, which it cannot split
-
-
 class Span(NamedTuple):
     """Bytes: an estimate, and the range around it. All three are equal where they are exact."""
 
@@ -145,10 +143,11 @@ class Setting:
 
     @property
     def encoder_shards(self) -> int:
-        vision, flags = self.shape.vision, self.flags
-        heads = size(vision, "num_attention_heads", size(vision, "num_heads", 1))
-        is_whole = self.shape.config.get("model_type") in _WHOLE_ENCODERS or heads % flags.tensor
-        return 1 if is_whole or not flags.shards_encoder else flags.tensor
+        """The number of GPUs over which the vision encoder is split."""
+        heads, flags = self.shape.encoder_heads, self.flags
+        if not flags.shards_encoder or self.shape.config.get("model_type") in _WHOLE_ENCODERS:
+            return 1
+        return flags.tensor if heads and heads % flags.tensor == 0 else 1
 
     @property
     def bits(self) -> tuple[int, ...]:

@@ -8,13 +8,22 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from mmlab.core.facts import read_facts
+from mmlab.core.finding import Finding, finding
 from mmlab.core.messages import Text, join, say
 from mmlab.core.releases import RELEASES, Release
+from mmlab.simulate.bounds import is_within, range_in_words
 
 Schema = list[dict[str, Any]]  # the alternatives of a union; each has a "type" and its constraints
 
 _BOOLEAN_WORDS = {"0", "1", "true", "false", "t", "f", "yes", "no", "y", "n", "on", "off"}
 _JSON_TYPES = (str, Real, list, tuple, Mapping, type(None))
+_TYPE_NAMES = {
+    "int": "request.type-int",
+    "float": "request.type-float",
+    "bool": "request.type-bool",
+    "str": "request.type-str",
+    "list": "request.type-list",
+}
 
 
 class RequestApi(NamedTuple):
@@ -61,6 +70,11 @@ def request_table() -> Any:
     return read_facts("request_fields.toml")
 
 
+def invalid_request(message: Text, fix: Text) -> Finding:
+    """Return the finding for a request that vLLM or the client's library rejects."""
+    return finding("request-invalid", message, fix=fix, outcome="rejected")
+
+
 def history(name: str, table: str, release: Release) -> Text | None:
     """Say when vLLM removed or added a name that this release's table lacks, if it ever had it."""
     rows = read_facts("request_fields.json")["releases"]
@@ -100,44 +114,31 @@ def _has_type(value: Any, option: Mapping[str, Any]) -> bool:
     return True
 
 
+def _length_bounds(option: Mapping[str, Any]) -> dict[str, int]:
+    kinds = {"min_length": "ge", "max_length": "le"}
+    return {kind: option[key] for key, kind in kinds.items() if key in option}
+
+
 def _is_within_bounds(value: Any, option: Mapping[str, Any]) -> bool:
     if option["type"] == "int":
-        number = value if isinstance(value, int) else as_number(value)
-        return bool(option.get("ge", -math.inf) <= number <= option.get("le", math.inf))
-    if option["type"] in ("str", "list"):
-        return bool(option.get("min_length", 0) <= len(value) <= option.get("max_length", math.inf))
-    return True
+        return is_within(value if isinstance(value, int) else as_number(value), option)
+    return option["type"] not in ("str", "list") or is_within(len(value), _length_bounds(option))
 
 
 def _describe(option: Mapping[str, Any]) -> Text:
-    match option["type"]:
-        case "literal":
-            return say("request.type-literal", values=join(option["values"], ", "))
-        case "int" if "le" in option:
-            return say("request.type-int-between", least=option["ge"], most=option["le"])
-        case "int" if "ge" in option:
-            return say("request.type-int-from", least=option["ge"])
-        case "int":
-            return say("request.type-int")
-        case "float":
-            return say("request.type-float")
-        case "bool":
-            return say("request.type-bool")
-        case "str" if "min_length" in option:
-            return say("request.type-bounded-str", most=option["max_length"])
-        case "str":
-            return say("request.type-str")
-        case "list":
-            return say("request.type-list")
-    return say("request.type-object")
+    kind = option["type"]
+    if kind == "literal":
+        return say("request.type-literal", values=join(option["values"], ", "))
+    if kind == "int" and (allowed := range_in_words(option)):
+        return say("request.type-bounded-int", range=allowed)
+    if kind == "str" and (allowed := range_in_words(_length_bounds(option))):
+        return say("request.type-bounded-str", range=allowed)
+    return say(_TYPE_NAMES.get(kind, "request.type-object"))
 
 
 def _expected(schema: Schema) -> Text:
-    descriptions = dict.fromkeys(_describe(option) for option in schema if option["type"] != "null")
-    first, *others = descriptions
-    for other in others:
-        first = say("request.either", first=first, second=other)
-    return first
+    descriptions = (_describe(option) for option in schema if option["type"] != "null")
+    return join(dict.fromkeys(descriptions), ", or ")
 
 
 def _children(

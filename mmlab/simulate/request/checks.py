@@ -56,13 +56,13 @@ def _check_template_fields(case: Case, request: Request, server: Server) -> Iter
 
 def _check_media_kwargs(request: Request, server: Server) -> Iterator[Finding]:
     deployment, release = server.deployment, server.release
-    own = [name for name in ("mm_processor_kwargs", "media_io_kwargs") if request.option(name)]
+    given = [name for name in ("mm_processor_kwargs", "media_io_kwargs") if request.option(name)]
     is_trusted = deployment.trust_request_mm_kwargs or uses_llm_class(request, server)
-    if own and release.has_trust_kwargs_flag and not is_trusted:
-        message = say("request.untrusted-kwargs", release=release.name, name=own[0])
-        error = say("vllm.untrusted-kwargs", name=own[0])
+    if given and release.has_trust_kwargs_flag and not is_trusted:
+        message = say("request.untrusted-kwargs", release=release.name, name=given[0])
+        error = say("vllm.untrusted-kwargs", name=given[0])
         yield finding("request-kwargs-refused", message, outcome="rejected", error=error)
-    if own and (unknown := server.family.unknown_settings(request.processor_kwargs)):
+    if given and (unknown := server.family.unknown_settings(request.processor_kwargs)):
         yield not_checked(say("request.processor-settings", names=join(unknown, ", ")))
     # The settings for video are followed, and checked where the frames are sampled.
     by_modality = deployment.media_io_kwargs | request.option("media_io_kwargs")

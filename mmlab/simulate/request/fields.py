@@ -13,7 +13,14 @@ from mmlab.core.messages import Text, join, say
 from mmlab.core.releases import Release
 from mmlab.core.request import Request
 from mmlab.models.shape import shape_of
-from mmlab.simulate.request.api import as_number, find_mismatch, request_api
+from mmlab.simulate.bounds import is_within, range_in_words
+from mmlab.simulate.request.api import (
+    as_number,
+    find_mismatch,
+    invalid_request,
+    request_api,
+    request_table,
+)
 from mmlab.simulate.server import Server
 
 Fields = Mapping[str, Any]
@@ -36,29 +43,13 @@ class Refusal(NamedTuple):
     instead: Fields | None = None  # a gentler fix than leaving the field out
 
 
-class _Range(NamedTuple):
-    least: float
-    most: float = math.inf
-    excludes_least: bool = False
-
-    def holds(self, value: float) -> bool:
-        if not math.isfinite(value) or (self.excludes_least and value == self.least):
-            return False
-        return self.least <= value <= self.most
-
-    def describe(self) -> Text:
-        if self.excludes_least:
-            lower = say("request.above", least=self.least)
-        else:
-            lower = say("request.at-least", least=self.least)
-        if self.most == math.inf:
-            return lower
-        return say("request.and-at-most", lower=lower, most=self.most)
-
-
 def uses_llm_class(request: Request, server: Server) -> bool:
     """Return whether a request goes to the LLM class, which alone takes media beside a prompt."""
     return server.deployment.offline or bool(request.attached)
+
+
+def _over_limit(name: str, count: float, limit: float, setting: str) -> Text:
+    return say("request.over", name=name, count=count, limit=limit, setting=setting)
 
 
 def _shown(value: Any) -> Any:
@@ -81,42 +72,40 @@ def _type_refusals(fields: Fields, schemas: Fields) -> Iterator[Refusal]:
             yield refusal._replace(fields=(name,))
 
 
-def _ranges(release: Release) -> dict[str, _Range]:
-    return {
-        "temperature": _Range(0, release.max_temperature),
-        "top_p": _Range(0, 1, excludes_least=True),
-        "top_k": _Range(-1),
-        "min_p": _Range(0, 1),
-        "presence_penalty": _Range(-2, 2),
-        "frequency_penalty": _Range(-2, 2),
-        "repetition_penalty": _Range(0, release.max_repetition_penalty, excludes_least=True),
-        "n": _Range(1),
-        "max_tokens": _Range(1),
-        "max_completion_tokens": _Range(0),
-        "min_tokens": _Range(0),
+def _sampling_bounds(release: Release) -> dict[str, dict[str, float]]:
+    bounds = dict(request_table()["bounds"])
+    largest = {
+        "temperature": release.max_temperature,
+        "repetition_penalty": release.max_repetition_penalty,
     }
+    for name, most in largest.items():
+        if most < math.inf:
+            bounds[name] = bounds[name] | {"le": most}
+    return bounds
 
 
 def _sampling_refusals(fields: Fields, request: Request, release: Release) -> Iterator[Refusal]:
-    ranges = _ranges(release)
+    bounds = _sampling_bounds(release)
     only_echoes = fields.get("echo") and fields.get("max_tokens") == 0 and not request.messages
     if only_echoes or fields.get("max_completion_tokens"):  # which replaces max_tokens
-        del ranges["max_tokens"]
-    numbers = {name: as_number(value) for name, value in fields.items() if name in ranges}
+        del bounds["max_tokens"]
+    numbers = {name: as_number(value) for name, value in fields.items() if name in bounds}
     for name, number in numbers.items():
-        if not ranges[name].holds(number):
-            yield _must_be(name, fields[name], ranges[name].describe())
+        if not math.isfinite(number):
+            yield _must_be(name, fields[name], say("request.type-float"))
+        elif not is_within(number, bounds[name]):
+            yield _must_be(name, fields[name], range_in_words(bounds[name]))
     if numbers.get("top_k") == 0 and not release.takes_top_k_zero:
         yield Refusal(("top_k",), say("request.top-k-zero"), {"top_k": -1})
     if numbers.get("n", 1) > 1 and numbers.get("temperature") == 0:
         yield Refusal(("n", "temperature"), say("request.several-greedy"))
-    if numbers.get("min_tokens", 0) > (request.max_tokens or math.inf) > 0:
+    if 0 < (request.max_tokens or 0) < numbers.get("min_tokens", 0):
         yield Refusal(("min_tokens",), say("request.min-above-max"))
 
 
-def _quoted_numbers(fields: Fields, release: Release) -> Iterator[Refusal]:
+def _quoted_numbers(fields: Fields) -> Iterator[Refusal]:
     """Yield the numbers that are given as strings, which only the server converts."""
-    for name in _ranges(release):
+    for name in request_table()["bounds"]:
         if isinstance(value := fields.get(name), str):
             yield _must_be(name, value, say("request.type-float"))
 
@@ -137,8 +126,7 @@ def _list_refusals(fields: Fields, server: Server) -> Iterator[Refusal]:
             limit = as_number(server.deployment.environment.get(variable, api.limits[variable]))
             count = as_number(fields[name]) if name == "n" else len(_as_list(fields[name]))
             if count > limit:
-                what = say("request.over", name=name, count=count, limit=limit, setting=variable)
-                yield Refusal((name,), what)
+                yield Refusal((name,), _over_limit(name, count, limit, variable))
 
 
 def _vocabulary_size(server: Server) -> int | None:
@@ -170,13 +158,12 @@ def _logprobs_refusals(fields: Fields, server: Server, is_chat: bool) -> Iterato
     for name in (count_field, "prompt_logprobs"):
         count = as_number(fields.get(name))
         if count > limit >= 0:
-            what = say(
-                "request.over", name=name, count=count, limit=limit, setting="--max-logprobs"
-            )
+            what = _over_limit(name, count, limit, "--max-logprobs")
             yield Refusal((name, "logprobs"), what, {name: int(limit)})
         elif count < -1 or (count == -1 and limit != -1):  # -1 asks for the whole vocabulary
-            expected = _Range(0, limit if limit >= 0 else math.inf).describe()
-            yield _must_be(name, fields[name], expected)._replace(fields=(name, "logprobs"))
+            bounds = {"ge": 0, "le": int(limit)} if 0 <= limit < math.inf else {"ge": 0}
+            refusal = _must_be(name, fields[name], range_in_words(bounds))
+            yield refusal._replace(fields=(name, "logprobs"))
 
 
 def _constraint_refusals(fields: Fields) -> Iterator[Refusal]:
@@ -220,8 +207,7 @@ def _truncation_refusals(fields: Fields, server: Server) -> Iterator[Refusal]:
     if count == 0:
         yield Refusal((name,), say("request.truncates-to-nothing"))
     elif count > limit and "refuses_long_truncation" in request_api(server.release).rules:
-        what = say("request.over", name=name, count=count, limit=limit, setting="--max-model-len")
-        yield Refusal((name,), what)
+        yield Refusal((name,), _over_limit(name, count, limit, "--max-model-len"))
 
 
 def _tool_refusals(fields: Fields, request: Request, release: Release) -> Iterator[Refusal]:
@@ -265,7 +251,7 @@ def refused_fields(request: Request, server: Server) -> list[Refusal]:
     refusals += _logprobs_refusals(fields, server, is_chat and not is_offline)
     refusals += _constraint_refusals(fields)
     if is_offline:
-        refusals += _quoted_numbers(fields, release)
+        refusals += _quoted_numbers(fields)
     else:
         refusals += _server_refusals(fields, release, is_chat)
         refusals += _truncation_refusals(fields, server)
@@ -277,7 +263,7 @@ def refused_fields(request: Request, server: Server) -> list[Refusal]:
     return refusals
 
 
-def _mending_change(request: Request, refusals: list[Refusal]) -> Change:
+def _fix_for(request: Request, refusals: list[Refusal]) -> Change:
     options, steps = dict(request.options), []
     for refusal in refusals:
         if refusal.instead:
@@ -287,10 +273,7 @@ def _mending_change(request: Request, refusals: list[Refusal]) -> Change:
         else:
             options.pop(refusal.fields[0], None)
             steps.append(say("request.leave-out", name=refusal.fields[0]))
-    text, *later_steps = dict.fromkeys(steps)
-    for step in later_steps:
-        text = say("request.and", first=text, second=step)
-    return Change(text, request=replace(request, options=options))
+    return Change(join(dict.fromkeys(steps), ", and "), request=replace(request, options=options))
 
 
 def _token_id_findings(request: Request, server: Server) -> Iterator[Finding]:
@@ -299,8 +282,7 @@ def _token_id_findings(request: Request, server: Server) -> Iterator[Finding]:
     if ids and _foreign_id([max(ids)], server) is not None:
         what = say("request.foreign-id", name="prompt", token=max(ids))
         message = say("request.rejects", release=server.release.name, what=what)
-        fix = say("request.use-own-tokenizer")
-        yield finding("request-invalid", message, fix=fix, outcome="rejected")
+        yield invalid_request(message, say("request.use-own-tokenizer"))
     stop_ids = options.get("stop_token_ids")
     if stop_ids and (token := _foreign_id(stop_ids, server)) is not None:
         message = say("request.foreign-stop-id", token=_shown(token))
@@ -311,13 +293,13 @@ def _token_id_findings(request: Request, server: Server) -> Iterator[Finding]:
 
 
 def check_fields(request: Request, server: Server) -> Iterator[Finding]:
-    """Yield one finding for all the rejected fields, with the change that mends them together."""
+    """Yield one finding for all the rejected fields, with the change that fixes them together."""
     release = server.release.name
     if refusals := refused_fields(request, server):
         first, *others = (refusal.what for refusal in refusals)
         sentences = [say("request.rejects", release=release, what=first)]
         sentences += [say("request.also-rejects", what=what) for what in others]
-        changes = (_mending_change(request, refusals),)
+        changes = (_fix_for(request, refusals),)
         yield finding("request-invalid", join(sentences), outcome="rejected", changes=changes)
     yield from _token_id_findings(request, server)
     if request.options.get("max_completion_tokens") in (0, "0"):

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from mmlab.core.case import Case, Client
+from mmlab.core.case import Case
 from mmlab.core.errors import clip
 from mmlab.core.finding import Change, Finding, finding, not_checked
-from mmlab.core.messages import join, say
+from mmlab.core.messages import Text, join, say
 from mmlab.core.releases import Release
 from mmlab.core.request import Request
 from mmlab.models.registry import full_name
-from mmlab.simulate.request.api import request_api, request_table
+from mmlab.simulate.request.api import invalid_request, request_api, request_table
 
 _CHAT_PATH, _COMPLETION_PATH = "/v1/chat/completions", "/v1/completions"
 _DEFAULT_PORT = 8000
@@ -87,6 +87,10 @@ def _is_direct(case: Case, url: _Url) -> bool:
     return case.reading.launcher != "LLM" and url.port in _reachable_ports(case, url)
 
 
+def _unreachable(message: Text, fix: Text) -> Finding:
+    return finding("server-unreachable", message, fix=fix, outcome="rejected")
+
+
 def _check_port(case: Case, url: _Url) -> Iterator[Finding]:
     port, reachable = _server_port(case), _reachable_ports(case, url)
     if port is None:  # the command's checks name the flag
@@ -102,12 +106,10 @@ def _check_port(case: Case, url: _Url) -> Iterator[Finding]:
         yield not_checked(what, fix=say("client.call-directly"))
     elif reachable:
         message = say("client.wrong-port", called=url.port, port=reachable[0])
-        fix = say("client.use-port", port=reachable[0])
-        yield finding("server-unreachable", message, fix=fix, outcome="rejected")
+        yield _unreachable(message, say("client.use-port", port=reachable[0]))
     else:
         message = say("client.other-port-published", port=port)
-        fix = say("client.publish-as", called=url.port, port=port)
-        yield finding("server-unreachable", message, fix=fix, outcome="rejected")
+        yield _unreachable(message, say("client.publish-as", called=url.port, port=port))
 
 
 def _check_connection(case: Case, url: _Url) -> Iterator[Finding]:
@@ -116,13 +118,11 @@ def _check_connection(case: Case, url: _Url) -> Iterator[Finding]:
     scheme = "https" if flags.keys() & {"ssl_certfile", "ssl_keyfile"} else "http"
     if url.scheme != scheme:
         message = say("client.wrong-scheme", called=url.scheme, scheme=scheme)
-        fix = say("client.use-scheme", scheme=scheme)
-        yield finding("server-unreachable", message, fix=fix, outcome="rejected")
+        yield _unreachable(message, say("client.use-scheme", scheme=scheme))
     bound_to = str(flags.get("host", ""))
     is_remote = not url.is_local and not _PLACEHOLDER.search(url.host)
     if _LOOPBACK.fullmatch(bound_to) and (case.published_ports or is_remote):
-        message, fix = say("client.loopback-only", host=bound_to), say("client.listen-on-all")
-        yield finding("server-unreachable", message, fix=fix, outcome="rejected")
+        yield _unreachable(say("client.loopback-only", host=bound_to), say("client.listen-on-all"))
 
 
 def _check_path(case: Case, request: Request, url: _Url, release: Release) -> Iterator[Finding]:
@@ -131,12 +131,10 @@ def _check_path(case: Case, request: Request, url: _Url, release: Release) -> It
     path = url.path if url.path == expected else url.path.removeprefix(root)
     ends_as_chat = path.endswith("/chat/completions")
     fix = say("client.use-path", path=expected)
-    if path.endswith("/completions") and ends_as_chat != bool(request.messages):
-        if request.messages:
-            message = say("client.messages-to-completions")
-        else:
-            message = say("client.prompt-to-chat")
-        yield finding("request-invalid", message, fix=fix, outcome="rejected")
+    if request.messages and path.endswith("/completions") and not ends_as_chat:
+        yield invalid_request(say("client.messages-to-completions"), fix)
+    elif not request.messages and ends_as_chat:
+        yield invalid_request(say("client.prompt-to-chat"), fix)
     elif path in (expected, "/invocations") or (not url.has_base and expected.endswith(path)):
         return
     elif path == f"{expected}/":
@@ -144,8 +142,7 @@ def _check_path(case: Case, request: Request, url: _Url, release: Release) -> It
     elif path in request_api(release).routes:
         yield not_checked(say("client.other-endpoint", path=path, expected=expected), fix=fix)
     elif "/v1/v1/" in path or _has_no_such_path(case, url, expected):
-        message = say("client.no-such-path", path=clip(url.path))
-        yield finding("request-invalid", message, fix=fix, outcome="rejected")
+        yield invalid_request(say("client.no-such-path", path=clip(url.path)), fix)
     else:
         yield not_checked(say("client.proxy-path", path=clip(url.path)), fix=fix)
 
@@ -173,12 +170,11 @@ def _check_url(case: Case, request: Request, url: _Url, release: Release) -> Ite
 def _check_headers(headers: dict[str, str]) -> Iterator[Finding]:
     content_type, fix = headers.get("content-type"), say("client.send-content-type")
     if content_type is None:
-        yield finding("request-invalid", say("client.no-content-type"), fix=fix, outcome="rejected")
+        yield invalid_request(say("client.no-content-type"), fix)
     elif _PLACEHOLDER.search(content_type):
         yield not_checked(say("client.headers", names="content-type"), fix=fix)
     elif content_type.lower().partition(";")[0].strip() != "application/json":
-        message = say("client.wrong-content-type", content_type=content_type)
-        yield finding("request-invalid", message, fix=fix, outcome="rejected")
+        yield invalid_request(say("client.wrong-content-type", content_type=content_type), fix)
     table = request_table()["headers"]
     known, prefixes = {*table["checked"], *table["harmless"]}, tuple(table["harmless_prefixes"])
     if unknown := [name for name in headers if name not in known and not name.startswith(prefixes)]:
@@ -190,24 +186,24 @@ def _variables(case: Case) -> set[str]:
     return {*case.reading.environment, *case.deployment.environment}
 
 
-def _check_key(case: Case, client: Client) -> Iterator[Finding]:
+def _check_key(case: Case) -> Iterator[Finding]:
     if "api_key" not in case.deployment.typed_flags and "VLLM_API_KEY" not in _variables(case):
         return
-    if client.sends_key is False:
+    if case.client.sends_key is False:
         yield finding("api-key-refused", say("client.no-key"), outcome="rejected")
-    elif client.key_matches is False:
+    elif case.client.key_matches is False:
         yield finding("api-key-refused", say("client.wrong-key"), outcome="rejected")
-    elif client.key_matches is None:
+    elif case.client.key_matches is None:
         yield not_checked(say("client.key-unknown"), fix=say("client.compare-keys"))
 
 
 def _is_same_model(asked: str, served: str, case: Case) -> bool:
     """Compare names as vLLM does, exactly, except that mmlab's short names stand for hub ids."""
     is_alias = "served_model_name" in case.deployment.other_flags
-    if asked == served or is_alias:
-        return asked == served
     has_short_name = "/" not in served or ("/" not in asked and case.client.route == "written")
-    return has_short_name and full_name(asked) == full_name(served)
+    if has_short_name and not is_alias:
+        return full_name(asked) == full_name(served)
+    return asked == served
 
 
 def check_model_name(case: Case, request: Request) -> Iterator[Finding]:
@@ -235,10 +231,10 @@ def check_http(case: Case, request: Request, release: Release) -> Iterator[Findi
         yield from _check_url(case, request, _parse_url(client.url), release)
     if client.method and client.method.upper() != "POST":
         message = say("client.wrong-method", method=client.method)
-        yield finding("request-invalid", message, fix=say("client.use-post"), outcome="rejected")
-    yield from _check_key(case, client)
+        yield invalid_request(message, say("client.use-post"))
+    yield from _check_key(case)
     if client.headers is not None:
         yield from _check_headers(client.headers)
     if client.json_error:
         message = say("client.not-json", reason=client.json_error)
-        yield finding("request-invalid", message, fix=say("client.mend-json"), outcome="rejected")
+        yield invalid_request(message, say("client.mend-json"))

@@ -82,9 +82,9 @@ def _allow_folder(paths: list[str], server: Server) -> tuple[Change, ...]:
     folders = [posixpath.dirname(path) for path in paths]
     if not all(folder.startswith("/") for folder in folders):
         return ()
-    flags = {"allowed_local_media_path": posixpath.commonpath(folders)}
-    if flags["allowed_local_media_path"] == "/":
+    if (common := posixpath.commonpath(folders)) == "/":
         return ()
+    flags = {"allowed_local_media_path": common}
     return (Change(say("media.allow-folder", flag=server.deployment.spell(flags)), flags),)
 
 

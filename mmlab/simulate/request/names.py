@@ -13,16 +13,18 @@ from mmlab.core.finding import CAUSES, Finding, finding, not_checked
 from mmlab.core.messages import Text, join, say
 from mmlab.core.releases import Release
 from mmlab.core.request import Request
-from mmlab.simulate.request.api import extra_keys, history, request_api, request_table
+from mmlab.simulate.request.api import (
+    extra_keys,
+    history,
+    invalid_request,
+    request_api,
+    request_table,
+)
 
 _SPREAD = "**"  # stands for keys that the paste does not hold, and is reported when it is read
 _URL_PARTS = ("image_url", "video_url", "audio_url")
 # vLLM tells the type of a part that has none by one of these keys.
 _SELF_EVIDENT_PARTS = (*_URL_PARTS, "input_audio", "image_pil", "image_embeds", "audio_embeds")
-
-
-def _names(names: Collection[str]) -> Text:
-    return join(names, ", ")
 
 
 def _meant(name: str, accepted: Collection[str]) -> str | None:
@@ -50,8 +52,7 @@ def _check_llm_keywords(client: Client, release: Release) -> Iterator[Finding]:
             if name not in accepted and name != _SPREAD:
                 message = say("request.no-keyword", callee=callee, name=name, release=release.name)
                 message = join([message, history(name, table, release)])
-                fix = _rename_or_drop(name, accepted)
-                yield finding("request-invalid", message, fix=fix, outcome="rejected")
+                yield invalid_request(message, _rename_or_drop(name, accepted))
 
 
 def _sdk_keywords(is_chat: bool) -> set[str]:
@@ -68,10 +69,9 @@ def _check_sdk_keywords(client: Client, is_chat: bool, release: Release) -> Iter
                 fix = say("request.use-extra-body", name=name)
             else:
                 fix = _rename_or_drop(name, accepted)
-            yield finding("request-invalid", message, fix=fix, outcome="rejected")
+            yield invalid_request(message, fix)
     if {"model", _SPREAD}.isdisjoint(client.sdk_keywords):
-        message, fix = say("request.sdk-needs-model"), say("request.pass-model")
-        yield finding("request-invalid", message, fix=fix, outcome="rejected")
+        yield invalid_request(say("request.sdk-needs-model"), say("request.pass-model"))
 
 
 def _accepted_fields(case: Case, request: Request, release: Release) -> set[str]:
@@ -91,8 +91,7 @@ def _accepted_fields(case: Case, request: Request, release: Release) -> set[str]
 
 
 def _ignored_media(name: str, request: Request, client: Client) -> Finding:
-    is_offline = client.route == "LLM.generate"
-    if request.messages or not (is_offline or client.route == "written"):
+    if request.messages or client.route not in ("LLM.generate", "written"):
         fix = say("request.send-as-part")
     else:
         fix = say("request.send-as-multi-modal-data")
@@ -111,8 +110,7 @@ def _check_ignored_fields(
         if name in request_table()["media_keys"]:
             yield _ignored_media(name, request, case.client)
         elif name == "prompt_token_ids" and "prompt" not in case.client.body_keys:
-            fix = _rename_or_drop(name, accepted)
-            yield finding("request-invalid", say("request.no-prompt"), fix=fix, outcome="rejected")
+            yield invalid_request(say("request.no-prompt"), _rename_or_drop(name, accepted))
         elif name == "extra_body":
             messages.append(say("request.field-ignored", name=name, release=release.name))
             fixes.append(say("request.unwrap-extra-body"))
@@ -124,7 +122,7 @@ def _check_ignored_fields(
     if messages:
         yield finding("field-ignored", join(messages), "warning", fix=join(fixes))
     if unknown:
-        what = say("request.unknown-fields", names=_names(unknown), release=release.name)
+        what = say("request.unknown-fields", names=join(unknown, ", "), release=release.name)
         yield not_checked(what, fix=say("request.check-spelling"))
 
 
@@ -134,11 +132,8 @@ def _check_fields(case: Case, request: Request, release: Release) -> Iterator[Fi
     keywords = (*client.sampling_keywords, *client.call_keywords)
     names = dict.fromkeys((*options, *client.body_keys, *keywords))
     # A keyword that the call does not have is reported as a TypeError, and is never sent.
-    skipped = {
-        _SPREAD,
-        *keywords,
-        *set(client.sdk_keywords) - _sdk_keywords(bool(request.messages)),
-    }
+    refused_by_sdk = set(client.sdk_keywords) - _sdk_keywords(bool(request.messages))
+    skipped = {_SPREAD, *keywords, *refused_by_sdk}
     if client.route == "written" or client.sdk_keywords:  # mmlab and the SDK unwrap extra_body
         skipped.add("extra_body")
     ignored = [name for name in names if name not in accepted and name not in skipped]
@@ -152,7 +147,7 @@ def _check_fields(case: Case, request: Request, release: Release) -> Iterator[Fi
         if name in schemas:
             unjudged += extra_keys(value, schemas[name], name)
     if unjudged:
-        what = say("request.fields-not-followed", names=_names(unjudged))
+        what = say("request.fields-not-followed", names=join(unjudged, ", "))
         yield not_checked(what, fix=say("request.try-without"))
 
 
@@ -175,7 +170,7 @@ def _check_part_types(case: Case, release: Release) -> Iterator[Finding]:
         else:
             continue
         meant = equivalents.get(kind, kind if kind in ("text", *_URL_PARTS) else "image_url")
-        yield finding("request-invalid", message, fix=_part_example(meant), outcome="rejected")
+        yield invalid_request(message, _part_example(meant))
 
 
 def _check_messages(case: Case, request: Request) -> Iterator[Finding]:
@@ -189,13 +184,13 @@ def _check_messages(case: Case, request: Request) -> Iterator[Finding]:
         elif key not in table["parts"]["harmless_keys"] and key != _SPREAD:
             unknown.append(key)
     if unknown:
-        what = say("request.unknown-keys", names=_names(unknown))
+        what = say("request.unknown-keys", names=join(unknown, ", "))
         yield not_checked(what, fix=say("request.check-spelling"))
 
     roles = dict.fromkeys(message.role for message in request.messages)
     if unusual := [clip(role) for role in roles if role not in table["roles"]]:
-        fix = say("request.use-roles", roles=_names(table["roles"]))
-        yield not_checked(say("request.unknown-roles", roles=_names(unusual)), fix=fix)
+        fix = say("request.use-roles", roles=join(table["roles"], ", "))
+        yield not_checked(say("request.unknown-roles", roles=join(unusual, ", ")), fix=fix)
     for number, message in enumerate(request.messages, 1):
         if message.role == "user" and not message.parts:
             text, fix = say("request.no-content", number=number), say("request.add-content")
@@ -208,8 +203,7 @@ def check_names(case: Case, request: Request, release: Release) -> Iterator[Find
     client = case.client
     if client.sdk_keywords:
         yield from _check_sdk_keywords(client, bool(request.messages), release)
-    if client.sampling_keywords or client.call_keywords:
-        yield from _check_llm_keywords(client, release)
+    yield from _check_llm_keywords(client, release)
     yield from _check_part_types(case, release)
     yield from _check_fields(case, request, release)
     yield from _check_messages(case, request)

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mmlab.core.errors import clip
-from mmlab.core.finding import Finding, finding, not_checked
+from mmlab.core.finding import Finding, not_checked
 from mmlab.core.messages import Text, say
 from mmlab.core.releases import Release
 from mmlab.core.request import Request
-from mmlab.simulate.request.api import request_api
+from mmlab.simulate.request.api import invalid_request, request_api
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _ANNOTATIONS = ("title", "description", "default", "examples", "const", "$schema")
@@ -83,11 +83,11 @@ def _doubt(kind: str, value: Any, name: str) -> Text | None:
         except (ValueError, RecursionError):
             raise _Invalid(say("request.schema-not-json", name=name)) from None
         keyword = _unknown_keyword(schema)
-        return (
-            None if keyword is None else say("request.schema-keyword", keyword=keyword, name=name)
-        )
+        if keyword is None:
+            return None
+        return say("request.schema-keyword", keyword=keyword, name=name)
     is_plain_regex = kind == "regex" and isinstance(value, str) and _is_plain_regex(value)
-    if is_plain_regex or (kind == "choice" and value) or (kind in _OPTIONS and value):
+    if is_plain_regex or (kind in ("choice", *_OPTIONS) and value):
         return None
     return say("request.constraint", name=name)
 
@@ -118,5 +118,4 @@ def check_structured_outputs(request: Request, release: Release) -> Iterator[Fin
                 yield not_checked(what, fix=say("request.try-constraint"))
         except _Invalid as error:
             message = say("request.rejects", release=release.name, what=error.args[0])
-            fix = say("request.mend-schema")
-            yield finding("request-invalid", message, fix=fix, outcome="rejected")
+            yield invalid_request(message, say("request.mend-schema"))

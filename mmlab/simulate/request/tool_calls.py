@@ -39,7 +39,7 @@ def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
     arguments = call["function"].get("arguments")
     try:
         parsed = json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise MmlabError(f"A tool call's arguments must be JSON, not {clip(arguments)}.") from error
     return {**call, "function": {**call["function"], "arguments": parsed}}
 
