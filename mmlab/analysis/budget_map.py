@@ -143,18 +143,23 @@ def map_sizes(
     sides = np.geomspace(SMALLEST_SIDE, max_side, family.points(points)).round().astype(np.int64)
     costs = family.costs(sides[None, :], sides[:, None])
     faults, stops = _faults_by_size(simulation, sides, costs, text_tokens)
-    common = tuple(
-        NamedSize(name, *size, with_lone_medium(simulation, Image(*size), text_tokens).cause)
-        for name, size in COMMON_SIZES.items()
-    )
+    common = []
+    familiar: dict[str, Finding] = {}
+    for name, size in COMMON_SIZES.items():
+        stop = with_lone_medium(simulation, Image(*size), text_tokens).stop
+        common.append(NamedSize(name, *size, stop.code if stop else None))
+        if stop:
+            familiar.setdefault(stop.code, stop)
+    # The headline's example is a size that is marked on the map, where one fails.
+    examples = [familiar.get(stop.code, stop) for stop in stops]
     return BudgetMap(
         basis=server.basis(*simulation.startup.notes),
-        findings=merge_verdicts([findings, stops]),
+        findings=merge_verdicts([findings, examples]),
         deployment=server.deployment,
         limits=simulation.limits,
         text_tokens=text_tokens,
         unit=family.unit,
-        common=common,
+        common=tuple(common),
         causes=(None, *(stop.code for stop in stops)),
         widths=sides,
         heights=sides,

@@ -13,7 +13,7 @@ from mmlab.core.finding import Finding, Severity, not_checked
 from mmlab.core.finding import finding as new_finding
 from mmlab.core.known_errors import Match, recognise
 from mmlab.core.log import Failure, Frame, Raised
-from mmlab.core.messages import Text, fixed, say
+from mmlab.core.messages import Text, counted, fixed, say
 from mmlab.diagnosis.narrowing import Context, narrow
 from mmlab.simulate.server import Server
 
@@ -215,7 +215,8 @@ def _idle_requests(log: Log) -> Finding | None:
     """Return the finding for a log whose last statistics show requests but no progress."""
     statistics = next((line for line in reversed(log.lines) if "generation throughput" in line), "")
     if idle := _IDLE.search(statistics[:_LONGEST_QUOTE]):
-        message, fix = say("log.idle", requests=int(idle[1])), say("verdict.hang-next-step")
+        message = say("log.idle", requests=counted(int(idle[1]), "request"))
+        fix = say("verdict.hang-next-step")
         return _from_log("unknown-error", message, statistics, "warning", fix=fix)
     return None
 

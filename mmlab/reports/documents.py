@@ -10,6 +10,7 @@ from typing import Any
 
 from mmlab.analysis.diagnose import Diagnosis, diagnose_case
 from mmlab.core.errors import MmlabError
+from mmlab.core.messages import counted
 from mmlab.core.result import Result
 from mmlab.core.storage import undamaged
 from mmlab.read.case import read_case
@@ -44,7 +45,7 @@ def _markdown(contents: Contents) -> str:
             else:
                 left_out += 1
     if left_out:
-        text += f"\n{left_out} block(s) did not fit; the .html report has them.\n"
+        text += f"\n{counted(left_out, 'block')} did not fit; the .html report is complete.\n"
     return text
 
 

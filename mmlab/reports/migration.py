@@ -4,6 +4,7 @@ Without them, a stored failure would open with a green tick.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -12,12 +13,16 @@ from mmlab.analysis.budget_map import BudgetMap
 from mmlab.analysis.scan import Scan
 from mmlab.analysis.verify import Verification
 from mmlab.analysis.worst_case import WorstCase
+from mmlab.core.case import Case
+from mmlab.core.errors import MmlabError
 from mmlab.core.finding import CAUSES, NOT_CHECKED, SEVERITIES, Finding, finding, not_checked
 from mmlab.core.known_errors import known_errors
 from mmlab.core.messages import say
 from mmlab.core.result import CaseResult, rewrite
 from mmlab.core.storage import to_plain
 from mmlab.core.trace import Trace
+from mmlab.models.names import built_in_model_named
+from mmlab.simulate.simulate import simulate
 
 T = TypeVar("T")
 _LOG_LABEL = "The log: "  # what stood before the log's line in a stored finding's evidence
@@ -49,11 +54,23 @@ def _stored_finding(code: str | None, message: str, **details: Any) -> Finding:
     )
 
 
+def _cause_of_run(run: Verification) -> str | None:
+    """Return a failed run's cause. One error message can have several, so calculate it first."""
+    if run.agrees and built_in_model_named(run.deployment.model):
+        with suppress(MmlabError):
+            simulation = simulate(Case(run.request, run.deployment, tokenizer="outline"))
+            if simulation.cause and simulation.outcome == run.outcome:
+                return simulation.cause
+    known = next(known_errors(run.measured.error or ""), None)
+    if known and not CAUSES[known.code].explained_by:
+        return known.code
+    return _CODE_OF_STATE.get(run.state)
+
+
 def _findings_of_run(run: Verification) -> Iterator[Finding]:
     error = run.measured.error
     if run.state != "ok":
-        known = next(known_errors(error or ""), None)
-        code = known.code if known else _CODE_OF_STATE.get(run.state)
+        code = _cause_of_run(run)
         yield _stored_finding(code, run.answer, outcome=run.outcome, error=error, how="real vLLM")
     if run.equals_processor is False:
         yield _stored_finding("token-drift", run.answer, how="real vLLM")

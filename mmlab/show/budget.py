@@ -251,7 +251,7 @@ def plot_size(fit: Fit, ax: Axes | None) -> Figure:
     canvas.legend_above(ax, columns=6)
     title = _image_sentence(fit)
     if over:
-        title += f" Large {', '.join(over)} images exceed the limit."
+        title += f" Large images exceed the limit at {' and '.join(over)}."
     xlabel = "longer side (px, log scale), for four aspect ratios"
     ylabel = "length (tokens)" if by_length else "embeddings (tokens)"
     return canvas.finish(ax, title, fit, xlabel, ylabel)

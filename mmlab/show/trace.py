@@ -9,6 +9,7 @@ import numpy as np
 from mmlab.core.case import FIXES
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding
+from mmlab.core.messages import counted
 from mmlab.core.request import Message
 from mmlab.core.trace import Range, Trace
 from mmlab.show import blocks as b
@@ -79,7 +80,7 @@ def _expansion(trace: Trace) -> list[b.Block]:
 def _search(trace: Trace) -> list[b.Block]:
     """Return the ranges that vLLM's search finds, or the token at which it fails."""
     noun = "item" if trace.request.clips else "image"
-    count = f"{len(trace.media_ranges)} of {len(trace.request.media)} {noun}(s)"
+    count = f"{len(trace.media_ranges)} of {counted(len(trace.request.media), noun)}"
     blocks: list[b.Block] = [b.Line("Found", count)]
     if trace.miss:
         position = trace.miss.search_position

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mmlab.core.case import Case
 from mmlab.core.finding import Finding, finding
-from mmlab.core.messages import join, say
+from mmlab.core.messages import counted, join, say
 from mmlab.core.request import Part, Request
 from mmlab.core.trace import Trace
 from mmlab.models.files import read_template
@@ -32,7 +32,7 @@ def _trace_finding(trace: Trace, cause: str, server: Server) -> Finding:
     if cause in ("marker-missing", "marker-extra") and trace.prompt_ids and not trace.request.clips:
         marker = server.family.marker
         markers = sum(trace.pieces[token] == marker for token in trace.prompt_ids)
-        images = len(trace.request.media)
+        images = counted(len(trace.request.media), "image")
         count = say("prompt.marker-count", markers=markers, marker=marker, images=images)
         evidence = join([count, evidence])
     is_server_error = cause == "newline-merge" or (

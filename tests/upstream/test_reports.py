@@ -95,6 +95,12 @@ def test_a_failure_stored_without_findings_still_opens_as_one():
     }
 
 
+def test_a_stored_real_run_gets_its_own_cause_and_not_its_error_messages():
+    path = Path(__file__).parents[1] / "formats" / "runs-2.json"
+    released, patched = mmlab.open_report(path).results
+    assert ([error.code for error in released.errors], patched.errors) == (["newline-merge"], ())
+
+
 def test_the_fields_that_format_3_dropped_become_findings():
     sizes = mmlab.budget_map("gemma3", points=3, max_num_batched_tokens=64, vllm="0.9.2")
     memory = mmlab.memory("gemma3", gpu="A100", dtype="float16", vllm="0.35.0")

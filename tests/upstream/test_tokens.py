@@ -68,7 +68,7 @@ def test_the_built_in_ids_are_the_real_ones(processors, family):
         assert real.encode(text, add_special_tokens=False) == [token for _, token in tokens]
 
 
-def test_the_founding_request_fails_on_token_109():
+def test_the_example_request_fails_on_token_109():
     request = mmlab.sample("gemma3-newline-merge.json")
     trace = mmlab.tokens(request, content_format="string")
     assert (trace.verdict, trace.cause) == ("error", "newline-merge")
@@ -81,7 +81,7 @@ def test_the_founding_request_fails_on_token_109():
     assert "content-format openai" in trace.workaround
     assert "1 prompt updates" in mmlab.tokens(request, content_format="string", vllm="0.9.2").error
     assert mmlab.tokens(request, content_format="string", vllm="0.8.0").verdict == "differs"
-    assert mmlab.tokens(request).verdict == "same"
+    assert mmlab.tokens(request, content_format="openai").verdict == "same"
 
 
 @pytest.mark.parametrize("vllm", ["0.8.1", "0.35.0"])

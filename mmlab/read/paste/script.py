@@ -10,7 +10,7 @@ from mmlab.core import limits
 from mmlab.core.case import Client
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.finding import finding
-from mmlab.core.messages import join, say
+from mmlab.core.messages import counted, join, say
 from mmlab.core.request import PROMPT_OPTIONS
 from mmlab.core.secrets import is_secret_name
 from mmlab.read.flags import Launch, keyword_flags, launch_of
@@ -272,7 +272,8 @@ class _Listener:
         is_counted = isinstance(images, list)  # an unknown value may stand for several
         listed = images if is_counted else list(filter(None, [images]))
         if images and (not slots or (is_counted and len(listed) != len(slots))):
-            note = say("paste.images-without-parts", parts=len(slots), images=len(listed))
+            parts, given = counted(len(slots), "image part"), counted(len(listed), "image")
+            note = say("paste.images-without-parts", parts=parts, images=given)
             self._contents.unread.append(note)
         for slot, image in zip(slots, listed, strict=False):
             slot.clear()
