@@ -23,8 +23,8 @@ from mmlab.diagnosis.fixes import workaround
 from mmlab.diagnosis.verdict import judge
 from mmlab.models.registry import FAMILIES
 from mmlab.read.case import read_case
-from mmlab.read.clips import read_media
 from mmlab.read.images import read_image
+from mmlab.read.media import read_media
 from mmlab.simulate.simulate import require_counts, simulate
 from mmlab.simulate.simulation import Simulation
 

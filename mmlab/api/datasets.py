@@ -20,8 +20,8 @@ from mmlab.core.request import Request, user_turn
 from mmlab.core.storage import atomic_file
 from mmlab.diagnosis.verdict import judge
 from mmlab.read.case import read_case
-from mmlab.read.clips import read_media
 from mmlab.read.dataset import Entry, SkippedFiles, holds_requests, read_dataset
+from mmlab.read.media import read_media
 from mmlab.simulate.simulate import require_counts, simulate
 from mmlab.simulate.simulation import Simulation
 

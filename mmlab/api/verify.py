@@ -28,7 +28,7 @@ def _case(source: Any, settings: dict[str, Any]) -> Case:
     if isinstance(source, (Diagnosis, Trace, Fit, Verification)):
         settings = {"serve": source.deployment, **settings}
         case = read_case(source.request or user_turn("Hello"), **settings)
-        case = replace(case, deployment=case.deployment.over(source.deployment))
+        case = replace(case, deployment=case.deployment.with_defaults_from(source.deployment))
     else:
         case = read_case(source, **settings)
     if case.request is None or not case.deployment.model:

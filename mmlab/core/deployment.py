@@ -141,7 +141,7 @@ class Deployment:
             raise MmlabError(f"dtype is auto, float16, bfloat16 or float32, not {clip(given)}.")
         return given
 
-    def over(self, other: "Deployment") -> "Deployment":
+    def with_defaults_from(self, other: "Deployment") -> "Deployment":
         """Return this deployment, with what it leaves at the default taken from the other."""
         chosen = {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
         for name in ("other_flags", *FOR_PRINTING):

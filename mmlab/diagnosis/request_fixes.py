@@ -8,7 +8,7 @@ from mmlab.core.finding import Change
 from mmlab.core.messages import Text, say
 from mmlab.core.request import Message, Part, Request
 from mmlab.models.family import Family
-from mmlab.simulate.prompt import choose_tools, developer_as_system
+from mmlab.simulate.prompt import choose_renderer, developer_as_system
 from mmlab.simulate.simulation import Simulation
 
 # Other families' markers, which stay in prompts that were copied from their examples.
@@ -179,7 +179,7 @@ def bos_changes(simulation: Simulation) -> Iterator[Change]:
     request, bos = simulation.request, simulation.server.family.bos or ""
     ids, bare = request.prompt_token_ids, request.prompt
     if ids is not None:
-        (bos_id,) = choose_tools(simulation.server).tokenizer.encode(bos)
+        (bos_id,) = choose_renderer(simulation.server).tokenizer.encode(bos)
         start = next((index for index, token in enumerate(ids) if token != bos_id), len(ids))
         with_one = replace(request, prompt_token_ids=(bos_id, *ids[start:]))
         yield Change(say("fix.begin-ids", token=bos_id), request=with_one)

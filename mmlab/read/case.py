@@ -22,8 +22,8 @@ from mmlab.core.media import Image
 from mmlab.core.messages import join, say
 from mmlab.core.request import Request, user_turn
 from mmlab.core.secrets import SECRET_FLAGS, Secrets, without_home
-from mmlab.read.clips import fetch_medium, read_media
 from mmlab.read.flags import Launch, launch_of, served_names
+from mmlab.read.media import fetch_medium, read_media
 from mmlab.read.paste import prose
 from mmlab.read.paste.body import Body, Call, InvalidRequest
 from mmlab.read.paste.container import server_port
@@ -258,7 +258,7 @@ def _understood(contents: Contents, log: Log, sent: _Sent, launch: Launch) -> Un
 
 
 def _merge_by_priority(*deployments: Deployment) -> Deployment:
-    return reduce(Deployment.over, deployments)
+    return reduce(Deployment.with_defaults_from, deployments)
 
 
 def _build_case(
@@ -267,9 +267,13 @@ def _build_case(
     """Return the case of one request and one launch. `named` is what a sample case names."""
     knows_flags = bool(contents.launches or log.command or log.flags)
     versions = Deployment("", log.vllm, log.transformers, log.gpu, use_v1=log.use_v1)
-    from_log = versions.over(launch_of(log.flags or {}).deployment)
+    from_log = versions.with_defaults_from(launch_of(log.flags or {}).deployment)
     from_command = launch.deployment
-    started = from_command.over(from_log) if contents.launches else from_log.over(from_command)
+    started = (
+        from_command.with_defaults_from(from_log)
+        if contents.launches
+        else from_log.with_defaults_from(from_command)
+    )
     is_raw = bool(sent.request and sent.request.attached)  # only the LLM class takes that
     requested_model = sent.request.model if sent.request else None
     from_request = Deployment(

@@ -9,7 +9,7 @@ from mmlab.core.media import Medium
 from mmlab.core.messages import counted, say
 from mmlab.core.request import Request
 from mmlab.core.storage import remember_input
-from mmlab.read.clips import READERS, modality_of
+from mmlab.read.media import READERS, modality_of
 from mmlab.read.request import read_request
 from mmlab.read.text import IMAGE_ENDING, read_records
 

@@ -65,7 +65,7 @@ class Launch:
         """Return this launch, with a config's flags for those that it does not set itself."""
         return replace(
             self,
-            deployment=self.deployment.over(config.deployment).without("config"),
+            deployment=self.deployment.with_defaults_from(config.deployment).without("config"),
             flags=config.flags + self.flags,
             unknown=config.unknown | self.unknown,
             unreadable=config.unreadable | self.unreadable,

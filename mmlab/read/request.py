@@ -8,7 +8,8 @@ from mmlab.core.errors import MmlabError, clip
 from mmlab.core.media import Audio, Image, Medium, Video
 from mmlab.core.messages import say
 from mmlab.core.request import Message, Part, Request
-from mmlab.read.clips import (
+from mmlab.read.images import check_media_count, read_image, read_images
+from mmlab.read.media import (
     is_remote_clip,
     modality_of,
     read_audio,
@@ -16,7 +17,6 @@ from mmlab.read.clips import (
     read_medium,
     read_video,
 )
-from mmlab.read.images import check_media_count, read_image, read_images
 from mmlab.read.paste.body import InvalidRequest
 from mmlab.read.paste.local_files import SOURCE_KEYS
 from mmlab.read.pasted import pasted_value

@@ -27,7 +27,7 @@ from mmlab.models.names import hint_for
 from mmlab.models.shape import shape_of
 from mmlab.models.tokenizers import OutlineTokenizer, Tokenizer
 from mmlab.reports.public_names import MARKER, POLICY, strings_in
-from mmlab.simulate.prompt import choose_tools
+from mmlab.simulate.prompt import choose_renderer
 from mmlab.simulate.simulate import simulate
 from mmlab.simulate.simulation import Simulation
 
@@ -211,7 +211,7 @@ def _fit_neutral_text(case: Case, request: Request) -> tuple[NeutralText, Simula
         return NeutralText(model), None
     if original.server.model.uncounted:
         return NeutralText(model), None
-    tokenizer, vocabulary_size = choose_tools(original.server, case.tokenizer).tokenizer, None
+    tokenizer, vocabulary_size = choose_renderer(original.server, case.tokenizer).tokenizer, None
     with suppress(NotCovered):
         vocabulary_size = shape_of(original.server.model).text.get("vocab_size")
     neutral = NeutralText(model, tokenizer, vocabulary_size)

@@ -16,7 +16,7 @@ from mmlab.models.family import price
 from mmlab.models.tokenizers import estimate_tokens
 from mmlab.simulate.clips import CountedClip, byte_findings, count_clips, unchecked_clips
 from mmlab.simulate.command.features import check_prompt_format
-from mmlab.simulate.prompt import choose_tools
+from mmlab.simulate.prompt import choose_renderer
 from mmlab.simulate.prompt_checks import check_prompt
 from mmlab.simulate.request.checks import check_request
 from mmlab.simulate.scheduler import run_scheduler
@@ -110,7 +110,7 @@ def _traced_prompt(
             lambda part: Part("text") if part.medium and not next(keeps) else part
         )
 
-    trace = follow(request, server, choose_tools(server, case.tokenizer), case.fix)
+    trace = follow(request, server, choose_renderer(server, case.tokenizer), case.fix)
     lengths = [cost.length for cost, traced in zip(costs, is_traced, strict=True) if traced]
     gaps = list(_gaps(trace, lengths, family.range_trim(release)))
     for index, traced in enumerate(is_traced):

@@ -33,7 +33,7 @@ class Renderer:
     notes: tuple[str, ...]
 
 
-def choose_tools(server: Server, choice: str = "auto") -> Renderer:
+def choose_renderer(server: Server, choice: str = "auto") -> Renderer:
     """Return the model's own tokenizer and template if they are available, or stand-ins."""
     model, family = server.model, server.family
     folder = None if choice == "outline" and family.has_formula else model.folder

@@ -103,7 +103,7 @@ def _dropped_content(trace: Trace, server: Server, tokenizer: str) -> Iterator[F
     if not trace.flattened or trace.prompt is None:
         return
     request, tags = _with_tagged_texts(trace.request)
-    renderer = prompt.choose_tools(server, tokenizer)
+    renderer = prompt.choose_renderer(server, tokenizer)
     try:
         flattened = prompt.flatten(request, server, renderer)
         rendered = prompt.render(request, flattened, trace.content_format, renderer)
@@ -124,7 +124,7 @@ def _dropped_content(trace: Trace, server: Server, tokenizer: str) -> Iterator[F
 
 
 def _truncation_findings(trace: Trace, server: Server, longest: int) -> Iterator[Finding]:
-    if saved := prompt.choose_tools(server).tokenizer.saved_truncation:
+    if saved := prompt.choose_renderer(server).tokenizer.saved_truncation:
         yield finding(
             "image-truncated",
             say("prompt.tokenizer-truncates", limit=saved),

@@ -79,7 +79,7 @@ class MatrixExplorer(Explorer):
         pasted = case.deployment
         self.keep_findings(input_findings(case))
         model = pasted.model or read_deployment(self.controls["serve"].value).model
-        self._set_server(pasted.over(Deployment(model)))
+        self._set_server(pasted.with_defaults_from(Deployment(model)))
         if pasted.vllm:
             choose(self.controls["vllm"], pasted.vllm)
         return f"It will run on {model}. Flags that the paste does not name are at vLLM's defaults."

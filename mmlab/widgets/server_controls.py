@@ -137,7 +137,7 @@ class ServerControls:
     def complete(self, pasted: Deployment) -> Deployment:
         """Return a pasted deployment with this model, release and GPU where it names none."""
         gpu = self._controls["gpu"].value
-        return pasted.over(Deployment(self.model.value, self.vllm.value, gpu=gpu))
+        return pasted.with_defaults_from(Deployment(self.model.value, self.vllm.value, gpu=gpu))
 
     def describe(self) -> str:
         return (
@@ -177,4 +177,6 @@ class ServerControls:
     def deployment(self) -> Deployment:
         command = self._command()
         typed = read_deployment(command) if command else Deployment("")
-        return Deployment(self.model.value, self.vllm.value, **self._settings()).over(typed)
+        return Deployment(self.model.value, self.vllm.value, **self._settings()).with_defaults_from(
+            typed
+        )

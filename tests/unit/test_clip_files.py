@@ -9,7 +9,7 @@ import pytest
 
 from mmlab import MmlabError
 from mmlab.core.media import Audio, Video
-from mmlab.read.clips import read_audio, read_media, read_medium, read_video
+from mmlab.read.media import read_audio, read_media, read_medium, read_video
 from mmlab.read.request import read_request
 from tests.support.clips import write_sound, write_video
 

@@ -10,7 +10,7 @@ import wave
 import pytest
 
 import mmlab
-from mmlab.read.clips import read_audio
+from mmlab.read.media import read_audio
 from mmlab.show.python_source import literal
 
 GEMMA = "google/gemma-3-4b-it"

@@ -10,7 +10,7 @@ import transformers as t
 from transformers.video_utils import VideoMetadata
 
 import mmlab
-from mmlab.read.clips import read_video
+from mmlab.read.media import read_video
 from tests.support import assets, families
 from tests.support.clips import write_sound, write_video
 from tests.upstream.test_families import real_processor

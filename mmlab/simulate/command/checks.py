@@ -33,7 +33,7 @@ def _as_meant(deployment: Deployment, mistake: Mistake) -> Deployment:
     deployment = deployment.without(flag_name(mistake.flag.spelling)[0])
     try:
         settings = settings_of([mistake.meant] if mistake.meant else [])
-        return launch_of(settings).deployment.over(deployment)
+        return launch_of(settings).deployment.with_defaults_from(deployment)
     except MmlabError:  # a mistyped --model without its value
         return deployment
 
