@@ -2,9 +2,9 @@
 
 import mmlab
 from mmlab.core.releases import NEWEST
-from mmlab.models.registry import FAMILIES
+from mmlab.models.registry import all_families
 
-SETTINGS = [(model, {}) for family in FAMILIES for model in family.examples()[:1]] + [
+SETTINGS = [(model, {}) for family in all_families() for model in family.examples()[:1]] + [
     ("gemma3", {"do_pan_and_scan": True}),
     ("gemma4", {"max_soft_tokens": 1120}),
     ("qwen2.5-vl", {"min_pixels": 1_003_520, "max_pixels": 1_003_520}),

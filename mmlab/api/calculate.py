@@ -21,7 +21,7 @@ from mmlab.core.request import user_turn
 from mmlab.core.trace import Trace
 from mmlab.diagnosis.fixes import workaround
 from mmlab.diagnosis.verdict import judge
-from mmlab.models.registry import FAMILIES
+from mmlab.models.registry import all_families
 from mmlab.read.case import read_case
 from mmlab.read.images import read_image
 from mmlab.read.media import read_media
@@ -288,6 +288,6 @@ def compare(
     [260, 1887]
     """
     names = [models] if isinstance(models, (str, os.PathLike)) else models
-    names = names or [family.examples()[0] for family in FAMILIES]
+    names = names or [family.examples()[0] for family in all_families()]
     servers = [_simulate_media((64, 64), name, vllm=vllm).server for name in names]
     return compare_models(servers, read_image(shape).size)

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mmlab.core import facts
 from mmlab.core.errors import NotCovered
@@ -34,15 +34,9 @@ def _load_family(data: dict[str, Any]) -> Formula:
     return family
 
 
-if TYPE_CHECKING:
-    FAMILIES: tuple[Formula, ...]
-else:
-
-    def __getattr__(name: str) -> tuple[Formula, ...]:
-        """Load FAMILIES on demand, so that a command imports only the family that it needs."""
-        if name != "FAMILIES":
-            raise AttributeError(name)
-        return tuple(map(_load_family, _family_files()))
+def all_families() -> tuple[Formula, ...]:
+    """Return every family that has a formula. Most commands load only the one that they need."""
+    return tuple(map(_load_family, _family_files()))
 
 
 def full_name(name: str | os.PathLike[str]) -> str:

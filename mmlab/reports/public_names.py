@@ -19,12 +19,12 @@ from mmlab.core.gpus import GPUS
 from mmlab.core.log import Frame
 from mmlab.diagnosis.request_fixes import FOREIGN_MARKER
 from mmlab.models.names import LOCAL_MODEL
-from mmlab.models.registry import FAMILIES, find_model
+from mmlab.models.registry import all_families, find_model
 
 POLICY = read_facts("reports.toml")
 SOURCE_NAMES = FOLDER / "source_names.json.gz"  # written by scripts/record_public_names.py
 
-_ATOMS = {atom for family in FAMILIES for atom in family.atoms if atom.strip()}
+_ATOMS = {atom for family in all_families() for atom in family.atoms if atom.strip()}
 MARKER = "|".join([FOREIGN_MARKER.pattern, *map(re.escape, sorted(_ATOMS, key=len, reverse=True))])
 _SENTENCE_FOLDERS = ("messages", "known_errors")
 _UNNAMED_FUNCTIONS = ("<module>", "<lambda>", "<listcomp>", "<dictcomp>", "<genexpr>")
@@ -85,7 +85,7 @@ def _public_names() -> frozenset[str]:
             names.update(strings_in(read_facts(file.as_posix())))
     for gpu in GPUS:
         names.update(gpu.name.split())
-    for family in FAMILIES:
+    for family in all_families():
         names.update(field.name for field in dataclasses.fields(family))
         names.update(family.title.split())
     markers = [name for name in names if name.startswith("<")]

@@ -9,7 +9,7 @@ from mmlab.core.deployment import CONTENT_FORMATS, Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.gpus import GPUS, memory_sizes
 from mmlab.core.releases import NEWEST, RELEASES
-from mmlab.models.registry import FAMILIES, find_model
+from mmlab.models.registry import all_families, find_model
 from mmlab.read.pasted import read_deployment
 from mmlab.widgets.controls import (
     choice,
@@ -81,7 +81,7 @@ class ServerControls:
 
     def __init__(self, explorer: Explorer, deployment: Deployment, *shown: str) -> None:
         self._explorer, self._shown = explorer, shown
-        models = [name for family in FAMILIES for name in family.examples()]
+        models = [name for family in all_families() for name in family.examples()]
         self.model = explorer.controls["model"] = choice("model", models, deployment.model, 300)
         self._own_model = field("or", "", 180, "a hub id or a folder")
         explorer.controls["own_model"] = self._own_model

@@ -5,12 +5,12 @@ import PIL.Image
 import pytest
 
 import mmlab
-from mmlab.models.registry import FAMILIES
+from mmlab.models.registry import all_families
 from mmlab.show.catalogue import plot_kinds
 from tests.support.figures import flaws, title_of, words_in
 
 PAN = {"mm_processor_kwargs": {"do_pan_and_scan": True}}
-MODELS = [family.examples()[0] for family in FAMILIES]
+MODELS = [family.examples()[0] for family in all_families()]
 FITS = {
     "hangs": ((4000, 4000), "guard4", {"vllm": "0.9.2", "gpu": "A100"}),
     "longer than the budget, and runs": ((4000, 4000), "guard4", {"gpu": "A100"}),

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import mmlab
-from mmlab.models.registry import FAMILIES
+from mmlab.models.registry import all_families
 from mmlab.widgets import inputs
 from mmlab.widgets.explorer import Runner
 from mmlab.widgets.tokens import Pointing
 from tests.support.explorers import guard_fit, hanging_fit, photo, screen
 
-MODELS = [family.public_name() for family in FAMILIES]
+MODELS = [family.public_name() for family in all_families()]
 
 
 @pytest.fixture

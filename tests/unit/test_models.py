@@ -14,13 +14,13 @@ from mmlab.core.releases import NEWEST
 from mmlab.models import weights
 from mmlab.models.family import overflows_in_float16
 from mmlab.models.names import LOCAL_MODEL
-from mmlab.models.registry import FAMILIES, find_model
+from mmlab.models.registry import all_families, find_model
 from mmlab.models.shape import built_in, shape_of
 from mmlab.models.stand_in import stand_in_files
 from mmlab.models.template import TemplateRefusal, built_in_template
 from mmlab.models.tokenizers import OutlineTokenizer
 
-every_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.key)
+every_family = pytest.mark.parametrize("family", all_families(), ids=lambda family: family.key)
 
 
 def stand_in_tokenizer(model, text):

@@ -12,7 +12,7 @@ import pytest
 
 import mmlab
 from mmlab.core.releases import find_release
-from mmlab.models.registry import FAMILIES
+from mmlab.models.registry import all_families
 from mmlab.models.template import ChatTemplate
 from tests.support import assets
 
@@ -57,7 +57,7 @@ TEMPLATES = [
             ("{% for i, m in messages %}{% endfor %}", "messages"),
         )
     ),
-    *dict.fromkeys(family.template for family in FAMILIES),
+    *dict.fromkeys(family.template for family in all_families()),
 ]
 EDGES = ["0.8.0", "0.21.0", "0.22.0", "0.29.0", "0.30.0", "0.32.0", "0.33.0"]
 

@@ -11,7 +11,7 @@ import mmlab
 from mmlab.analysis.bisect import search
 from mmlab.analysis.newline_grid import PLACES, layout_request
 from mmlab.core.deployment import Deployment
-from mmlab.models.registry import FAMILIES, find_model
+from mmlab.models.registry import all_families, find_model
 from mmlab.read.request import read_request
 from tests.support import assets, generators
 from tests.support.clips import TOOL_CHAT, VIDEO_HANG, video_chat, write_tool_model
@@ -336,7 +336,7 @@ OLDER = {"Gemma 4": "0.20.0", "Qwen3-VL": "0.12.0", "Qwen3.5 and later": "0.20.0
 @pytest.mark.parametrize("newest", [False, True])
 def test_every_family_on_two_releases(newest):
     requests = []
-    for family in FAMILIES[2:]:
+    for family in all_families()[2:]:
         vllm = "0.35.0" if newest else OLDER.get(family.title, "0.9.2")
         for model in family.examples():
             edge = 1540 if "mistral" in model else 900
