@@ -32,6 +32,7 @@ class Failure:
     is_fault: bool = True  # False where vLLM may have carried on
     is_earlier: bool = False  # it came before the log's last start
     status: int | None = None  # the HTTP status, where the failure gives one
+    is_from_other_library: bool = False  # by its type, as in redis.ConnectionError
     is_foreign: bool = False  # raised by a program that is neither vLLM nor a client of it
     is_overcome: bool = False  # a later success in the log shows that it did no harm
 

@@ -128,8 +128,9 @@ def _read_failure(
     """
     places = _places(frame for raised in reversed(failure.chain) for frame in raised.frames)
     is_matchable = failure.kind != "status" and not failure.is_foreign
+    allows_generic = is_about_vllm and not failure.is_from_other_library
     matches = [
-        next(recognise(_text(raised), places, is_about_vllm), None) if is_matchable else None
+        next(recognise(_text(raised), places, allows_generic), None) if is_matchable else None
         for raised in failure.chain
     ]
     group = _GROUP_IF_UNKNOWN.get(failure.kind, "unknown")

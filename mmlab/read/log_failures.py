@@ -102,6 +102,12 @@ def _is_foreign(chain: Sequence[Raised]) -> bool:
     return len(in_libraries) < len(paths) and not any(map(_NEAR_VLLM.search, traces))
 
 
+def _names_other_library(raised: Raised) -> bool:
+    """Return whether an exception with no traceback is from neither vLLM's stack nor a client."""
+    is_near = _NEAR_VLLM.search(raised.type) or raised.type.startswith(("torch.", "zmq.", "http"))
+    return "." in raised.type and not raised.frames and not is_near
+
+
 def _with_status(failure: Failure) -> Failure:
     """Return the failure with its HTTP status. One that says no more becomes a bare status."""
     root = failure.chain[0]
@@ -144,7 +150,14 @@ class _Reader:
         chain = tuple(raised for raised in process.chain if not raised.type.endswith(_HARMLESS))
         if chain and not is_stopped:
             is_foreign = not process.has_prefix and _is_foreign(chain)
-            failure = Failure("exception", chain, process.level != "WARNING", is_foreign=is_foreign)
+            failure = Failure(
+                "exception",
+                chain,
+                process.level != "WARNING",
+                is_from_other_library=not process.has_prefix
+                and all(map(_names_other_library, chain)),
+                is_foreign=is_foreign,
+            )
             self.failures.append((process.index, failure))
         process.chain, process.frames = [], []
         process.is_open, process.goes_on, process.room = False, False, 0

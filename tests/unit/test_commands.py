@@ -260,3 +260,23 @@ def test_a_traceback_that_lost_its_indents_is_no_script():
     )
     found = mmlab.diagnose(f"vllm版本：0.9.2\n\n```\n{text}\n```")
     assert (found.deployment.vllm, found.reading.parts) == ("0.9.2", ("prose", "a log"))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "faults"),
+    [
+        ("deploy: {resources: {reservations: {devices: [{driver: nvidia, count: 1}]}}}", 1),
+        ("deploy: {resources: {reservations: {devices: [{device_ids: ['3']}]}}}", 1),
+        ("deploy: {resources: {reservations: {devices: [{device_ids: ['0,1']}]}}}", 0),
+        ("deploy: {resources: {reservations: {devices: [{driver: nvidia, count: all}]}}}", 0),
+        ("resources: {limits: {nvidia.com/gpu: 1}}", 1),
+        ("resources: {limits: {nvidia.com/gpu: '2'}}", 0),
+    ],
+)
+def test_a_manifest_needs_as_many_gpus_as_its_command(gpus, faults):
+    manifest = (
+        "services:\n  vllm:\n    image: vllm/vllm-openai:v0.11.0\n"
+        f"    command: --model google/gemma-3-12b-it --tensor-parallel-size 2\n    {gpus}\n"
+    )
+    errors = mmlab.diagnose(manifest, gpu="H100").errors
+    assert [error.code for error in errors] == ["parallel-size"] * faults

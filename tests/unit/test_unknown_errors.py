@@ -57,6 +57,14 @@ def test_words_and_other_programs_errors_get_no_cause(paste):
     assert found.status != "no fault found"
 
 
+@pytest.mark.parametrize(
+    ("library", "code"), [("redis.exceptions", "unknown-error"), ("httpx", "server-unreachable")]
+)
+def test_only_an_http_clients_refused_connection_is_put_down_to_vllm(library, code):
+    log = f"{library}.ConnectionError: Error 111. Connection refused."
+    assert first(log=log, vllm="0.16.0").code == code
+
+
 @pytest.mark.parametrize("given", [{}, {"vllm": "0.10.1", "gpu": "RTX 5090"}])
 def test_a_dead_engine_is_not_blamed_on_its_circumstances(given):
     assert first(log=DIED, **given).code == "engine-died"

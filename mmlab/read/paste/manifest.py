@@ -21,6 +21,7 @@ _EXTRA_KEYS = ("extraArgs", "extra_args", "vllmArgs", "extraArguments")
 _SETTINGS_KEYS = ("vllmConfig", "engine_kwargs", "engineArgs")
 _MODEL_KEYS = ("storageUri", "modelURL", "model_source", "modelId", "uri", "url", "model")
 _GPU_KEYS = r"(?i)gpu\.product|accelerator|gpu[-_]?(?:name|type)|resourceProfile"
+_MULTI_NODE_KEYS = ("leaderWorkerTemplate", "workerGroupSpecs", "workerSpec", "raySpec")
 # The keys of a container that are read, or that cannot change the verdict.
 _CONTAINER_KEYS = (
     r"entrypoint|command|args|image\w*|env|environment|ports|expose|network\w*|runtime|gpus|devices"
@@ -90,6 +91,17 @@ class _Surroundings(NamedTuple):
     vllm_image: str  # for a container that names none of its own
 
 
+def _gpu_count(spec: Mapping[Any, Any]) -> int | None:
+    """Return the number of GPUs that a pod's container or a compose service asks for."""
+    for mapping in _mappings([spec.get(key) for key in ("resources", "deploy", "gpus")]):
+        count = mapping.get("nvidia.com/gpu", mapping.get("count"))
+        if isinstance(mapping.get("device_ids"), list):
+            count = ",".join(map(str, mapping["device_ids"])).count(",") + 1
+        if re.fullmatch(r"[0-9]{1,3}", str(count)):
+            return int(count)
+    return None
+
+
 def _container(spec: Mapping[Any, Any], around: _Surroundings, shell: Shell) -> Container:
     """Return a compose service's container, or a pod's, whose ports a Service maps."""
     image = _image(spec, shell) or around.vllm_image
@@ -100,6 +112,8 @@ def _container(spec: Mapping[Any, Any], around: _Surroundings, shell: Shell) -> 
         devices = _text({key: spec.get(key) for key in ("deploy", "resources")})
         has_gpu_key = bool(spec.keys() & {"runtime", "gpus", "devices"})
         container.has_gpu = has_gpu_key or bool(re.search(r"(?i)gpu|nvidia", devices))
+    if around.keys.isdisjoint(_MULTI_NODE_KEYS):
+        container.gpu_count = _gpu_count(spec)
     if "services" in around.keys and isinstance(spec.get("ports"), list):
         container.ports, container.has_unknown_ports = {}, False
         for mapping in spec["ports"]:
