@@ -1,6 +1,6 @@
 """The explorer of a diagnosis: paste, read, verify, report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets as w
@@ -9,7 +9,7 @@ from mmlab.analysis.diagnose import Diagnosis
 from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
 from mmlab.core.messages import counted
-from mmlab.reports.report import ENDINGS, Report, size_warning
+from mmlab.reports.report import ENDINGS, Report, report, size_warning
 from mmlab.show import blocks as b
 from mmlab.show.to_html import to_html
 from mmlab.widgets.call import Call, Named, api
@@ -75,14 +75,14 @@ class _ReportPanel(Panel):
     def call_for(self, results: Sequence[Named]) -> Call:
         """Return the call for a report. Only the diagnosis, which comes first, can be shrunk."""
         shrink, ending = self._shrink.value, self._ending.value
-        report = api(
+        call = api(
             "report",
             *(results[:1] if shrink else results),
             shrink=shrink or None,
             keep_text=self._keep_text.value or None,
             keep_images=self._keep_images.value or None,
         )
-        return Named("panel", self).call("with_file", report, ending)
+        return Named("panel", self).call("with_file", call, ending)
 
     def with_file(self, report: Report, ending: str) -> Report:
         self._file = (f"mmlab-report{ending}", report.to_bytes(ending))
@@ -103,6 +103,24 @@ class _ReportPanel(Panel):
         return ""
 
 
+class CurrentReport:
+    """Acts as a report that is made again each time it is used, so it is never out of date."""
+
+    def __init__(self, make_report: Callable[[], Report]) -> None:
+        self._make_report = make_report
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # IPython looks for its display methods
+            raise AttributeError(name)
+        return getattr(self._make_report(), name)
+
+    def __repr__(self) -> str:
+        return repr(self._make_report())
+
+    def _repr_html_(self) -> str:
+        return self._make_report()._repr_html_()
+
+
 class DiagnosisExplorer(Explorer):
     """Shows the diagnosis that it was given until the reader pastes or uploads their own."""
 
@@ -117,7 +135,7 @@ class DiagnosisExplorer(Explorer):
         symptom = self.add("symptom", choice("What do you see?", _SYMPTOMS, None, 290))
         inputs = Inputs(self, self._take)
         self._source = w.HTML()
-        self._forget = self.controls["forget"] = button("Drop the files", self._drop_files)
+        self._forget = self.controls["forget"] = button("Remove the files", self._drop_files)
         view, self._run = self.view(plot), self.view("runs", lead=1)
         self._attachment = _ReportPanel(self)
         self.quick(self._call, view)
@@ -145,6 +163,19 @@ class DiagnosisExplorer(Explorer):
         if self.is_stale:
             raise MmlabError("There is no diagnosis of this input. See the explorer's message.")
         return super().result
+
+    def report(self, **options: Any) -> CurrentReport:
+        """Return a report that follows this explorer. It takes the options of `mmlab.report`.
+
+        It saves the diagnosis that is on the screen at that moment, even after a later paste.
+        """
+
+        def make_report() -> Report:
+            with self._lock:  # a paste may still be being diagnosed on another thread
+                diagnosis = self.result
+            return report(diagnosis, **options)
+
+        return CurrentReport(make_report)
 
     def _take(self, photos: Sequence[Image], texts: Sequence[str]) -> str:
         self._photos += photos
@@ -189,7 +220,7 @@ class DiagnosisExplorer(Explorer):
         files += [f"a text of {counted(len(text.splitlines()), 'line')}" for text in self._texts]
         note = f"Files read with the paste: {', '.join(files)}." if files else ""
         if not self._has_own_input():
-            note = "Below is the diagnosis that you started from. A paste replaces all of it."
+            note = "This is the diagnosis that you started with. Paste your own to replace it."
         self._source.value = remark(note)
         reveal(self._forget, files)
 

@@ -154,7 +154,7 @@ class Inputs:
     ) -> None:
         self._explorer, self._take = explorer, take
         self._upload = w.FileUpload(
-            multiple=True, description="Your files, to 10 MB", layout={"width": "auto"}
+            multiple=True, description="Upload files (up to 10 MB)", layout={"width": "auto"}
         )
         self._path = field("or a path", "", 330, "photo.jpg, on the kernel's machine")
         self._upload.observe(self._on_plain_upload, "value")
@@ -178,7 +178,7 @@ class Inputs:
 
         box.observe(on_paste, "value")
         self._explorer.controls["paste"] = box
-        return row(box, button("Use", lambda: None))  # the box applies on losing focus
+        return row(box, button("Use this request", lambda: None))  # the box applies on losing focus
 
     def _take_large_files(self) -> None:
         self.widget.children = [_Uploader(self._on_upload), self._path]

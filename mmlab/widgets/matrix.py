@@ -16,7 +16,7 @@ from mmlab.widgets.request_editor import RequestEditor
 from mmlab.widgets.server_controls import release_choice
 from mmlab.widgets.spelling import literal
 
-_CODE = {"as released": "released", "with the newline patch": "complete"}
+_CODE = {"none": "released", "the newline patch": "complete"}
 _OWN = "your own"
 
 
@@ -33,7 +33,7 @@ class MatrixExplorer(Explorer):
             "gpu": field("GPU", "", 160),
             "transformers": field("transformers", "", 190, "default"),
             "vllm": release_choice(None),
-            "fix": choice("code", _CODE, "released", 230),
+            "fix": choice("patch", _CODE, "released", 230),
             "first": choice("bisect from", {"the oldest": None} | releases, None, 200),
         }
         settings_row = row(*(self.add(name, control) for name, control in settings.items()))

@@ -57,14 +57,14 @@ class _Photo:
 class PhotoSizes:
     def __init__(self, explorer: Explorer, images: Sequence[Image], chosen: int) -> None:
         self._explorer = explorer
-        self._which = explorer.controls["image"] = w.Dropdown(**styled("resize", 260))
+        self._which = explorer.controls["image"] = w.Dropdown(**styled("image to resize", 320))
         self._sides = [w.IntText(**styled(name, 140)) for name in ("width", "height")]
         self._sliders = [
             w.IntSlider(min=1, readout=False, continuous_update=False, layout={"width": "170px"})
             for _ in self._sides
         ]
-        self._restore = button("Its own size", lambda: explorer.act(lambda: self.resize(None)))
-        self._drop = button("Drop it", lambda: explorer.act(self._drop_chosen))
+        self._restore = button("Reset the size", lambda: explorer.act(lambda: self.resize(None)))
+        self._drop = button("Remove this image", lambda: explorer.act(self._drop_chosen))
         self._is_updating = False
         self.load(images, chosen)
         for side, slider in zip(self._sides, self._sliders, strict=True):

@@ -140,7 +140,7 @@ class RequestEditor:
             part_row.caption,
             button("↑", lambda: self.move(part_row, -1), "Move up"),
             button("↓", lambda: self.move(part_row, 1), "Move down"),
-            button("✕", lambda: self.drop(part_row), "Drop this part"),
+            button("✕", lambda: self.drop(part_row), "Remove this part"),
         )
         return part_row
 

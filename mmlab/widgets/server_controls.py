@@ -60,7 +60,7 @@ _SETTINGS = {
     "max_num_batched_tokens": _count("max_num_batched_tokens"),
     "max_model_len": _count("max_model_len"),
     "transformers": _Setting(lambda: field("transformers", None, 190, "default"), text_in),
-    "offline": _Setting(lambda: tick("the LLM class, not the server", False)),
+    "offline": _Setting(lambda: tick("offline inference (the LLM class)", False)),
 }
 
 
@@ -83,7 +83,7 @@ class ServerControls:
         self._explorer, self._shown = explorer, shown
         models = [name for family in all_families() for name in family.examples()]
         self.model = explorer.controls["model"] = choice("model", models, deployment.model, 300)
-        self._own_model = field("or", "", 180, "a hub id or a folder")
+        self._own_model = field("another model", "", 280, "a model id or a folder")
         explorer.controls["own_model"] = self._own_model
         self.vllm = explorer.add("vllm", release_choice(deployment.vllm))
         controls = {name: setting.make() for name, setting in _SETTINGS.items()}

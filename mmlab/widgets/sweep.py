@@ -222,7 +222,7 @@ class SweepExplorer(Explorer):
     def _detail_controls(self) -> Any:
         """Return what is shown under the view: any answer in full, the CSV and the advice."""
         self.answer, self.advice = w.HTML(), w.HTML()
-        picker = self.controls["answer"] = choice("Read all of", {"…": None}, None, 560)
+        picker = self.controls["answer"] = choice("full answer", {"…": None}, None, 560)
         picker.observe(lambda _: self._show_answer(), "value")
         save = self.controls["csv"] = button(
             "Save CSV", lambda: self._view.download.start("mmlab-sweep.csv", self.result.to_csv())

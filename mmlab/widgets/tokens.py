@@ -98,7 +98,7 @@ class Pointing:
 
     def __init__(self) -> None:
         self.script, self._why_not = _PointingScript(), w.HTML()
-        self.image = w.Dropdown(**styled("look inside", 330))
+        self.image = w.Dropdown(**styled("image to show", 330))
         self.image.observe(self._draw, "index")
         self._trace: Trace | None = None
         self.widget = w.VBox([self.image, self._why_not, self.script])
@@ -137,7 +137,7 @@ class TokensExplorer(Explorer):
         shown = ("content_format", "interleave_mm_strings")
         self._server = ServerControls(self, trace.deployment, *shown)
         fixes = {title: name for name, title in FIXES.items()}
-        self._fix = self.add("fix", choice("code", fixes, trace.fix, 250))
+        self._fix = self.add("fix", choice("patch", fixes, trace.fix, 250))
         self._pointing: Pointing | None = None
         self._live = w.VBox()
         self.page.when_loaded(self._go_live)
@@ -157,7 +157,7 @@ class TokensExplorer(Explorer):
     def _comparison(self, engine: Engine) -> list[Any]:
         answers, named = self.view("chances"), Named("engine", engine)
         compare = self.slow("Compare", lambda: api("compare_ids", named, self._call()), answers)
-        question = w.Label("Does the wrong token matter? Run both lists of ids on the engine:")
+        question = w.Label("Run vLLM's ids and the processor's ids on the model:")
         return [row(question, compare), self.progress, answers.widget]
 
     def _go_live(self) -> None:

@@ -4,7 +4,7 @@ const PIECE = 2 * 2 ** 20;
 
 function render({ model, el }) {
   el.innerHTML = `
-    <button class="jupyter-button widget-button" style="width:auto">Your photos or files</button>
+    <button class="jupyter-button widget-button" style="width:auto">Upload photos or files</button>
     <input type="file" multiple hidden> <span role="status" style="margin-right:10px"></span>`;
   const [button, input, status] = el.children;
   button.title = "Choose files, or drop or paste them anywhere on the explorer";
