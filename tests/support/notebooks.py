@@ -5,7 +5,7 @@ FINDINGS = {
     "1": ["token 109", "Expected there to be 1 prompt placeholders"],
     "2": ["2467 tokens against an encoder budget of 2448", "2322"],
     "3": ["Likely cause: attention-config"],
-    "4": ["waits for ever"],
+    "4": ["hangs forever"],
     "5": ["hang at 0.8.4", "schedules the request, as calculated"],
     "6": ["--max-num-batched-tokens 2467", "item-over-batch"],
 }

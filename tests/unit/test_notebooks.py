@@ -1,11 +1,13 @@
 """The notebooks as they are stored. test_browser.py and test_installs.py run them."""
 
+import re
 import subprocess
 import sys
 
 import nbformat
 import pytest
 
+import mmlab
 from scripts.notebooks import NOTEBOOKS, WIDGET
 from tests.support.notebooks import FINDINGS, outputs_of, shown
 
@@ -42,3 +44,27 @@ def test_the_set_up_cell_installs_a_clone_or_says_what_is_missing(tmp_path):
     (tmp_path / "mmlab" / "mmlab" / "__init__.py").touch()
     beside = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert beside.stdout == f"mmlab @ {(tmp_path / 'mmlab').as_uri()}\n"
+
+
+def test_notebook_6_saves_the_readers_bug_and_not_the_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    cells, names = nbformat.read(NOTEBOOKS[5], as_version=4).cells, {}
+    for cell in cells:
+        if cell.cell_type == "code":
+            exec(cell.source, names)
+    assert [finding.code for finding in names["diagnosis"].findings] == ["encoder-hang"]
+    instruction = re.search(r"run `(.*?save.*?)`", cells[-1].source)[1]
+
+    paste_box = names["explorer"].controls["paste"]
+    paste_box.value = "vllm serve google/gemma-3-4b-it --dtype half"
+    exec(instruction, names)
+    assert "Saved bug.zip (google/gemma-3-4b-it: dtype-refused)" in capsys.readouterr().err
+    saved = mmlab.open_report("bug.zip")
+    assert saved.results[0].deployment.model == "google/gemma-3-4b-it"
+    assert saved.title == names["report"].title
+    assert "dtype-refused" in names["report"]._repr_html_()
+
+    paste_box.value = "asdf qwer"
+    with pytest.raises(mmlab.MmlabError, match="There is no diagnosis"):
+        names["report"].save("nothing.zip")
+    assert not (tmp_path / "nothing.zip").exists()
