@@ -47,6 +47,7 @@ def start_lab(root):
     command += ["--LabApp.extension_manager=readonly"]
     token = secrets.token_hex()
     env = child_environment(folders | {"JUPYTER_TOKEN": token, "MMLAB_PROGRESS": "0"})
+    env["PYTHONPATH"] = str(Path(mmlab.__file__).parents[1])  # kernels import the copy under test
     with Child(command, env, root) as server, sync_playwright() as playwright:
         while not (address := re.search(r"http://127\.0\.0\.1:\d+", server.log)):
             assert server.wait(0.2) is None, server.log
@@ -91,7 +92,7 @@ class Lab:
         self.open(name)
         self.command("notebook:run-all-cells")
         problems = self.page.locator('[data-mime-type="application/vnd.jupyter.stderr"]')
-        assert problems.all_inner_texts() == []
+        assert problems.all_inner_texts() == [], problems.all_inner_texts()
         expect(self.page.locator(".jp-CodeCell .jp-InputPrompt").last).to_have_text(
             f"[{len(code)}]:"
         )
@@ -188,7 +189,7 @@ class Explorer:
     def paste(self, text):
         self.type(self.box.locator(".mmlab-paste textarea").first, text)
 
-    def upload(self, *paths, button="Your photos or files"):
+    def upload(self, *paths, button="Upload photos or files"):
         with self.page.expect_file_chooser() as chooser:
             self.press(button)
         chooser.value.set_files(paths)

@@ -76,8 +76,8 @@ def test_image_boundaries(lab, phone_photo, small_photo):
     house, text = mmlab.sample("house.png"), "What colour is the house?"
     settings = {"vllm": "0.35.0", "content_format": "string"}
     for label, option, change in [
-        ("code", "with the complete fix", {"fix": "complete"}),
-        ("code", "vLLM as released", {"fix": "released"}),
+        ("patch", "with the complete fix", {"fix": "complete"}),
+        ("patch", "vLLM as released", {"fix": "released"}),
         ("vLLM", "0.10.0", {"vllm": "0.10.0"}),
     ]:
         explorer.choose(label, option)
@@ -101,7 +101,7 @@ def test_image_boundaries(lab, phone_photo, small_photo):
     trace = mmlab.tokens(chat(text, *photos), GEMMA, **settings)
     explorer.agrees_with(trace)
     check_pointing(explorer, trace, 0)
-    explorer.control("look inside").select_option(index=1)
+    explorer.control("image to show").select_option(index=1)
     expect(explorer.box.locator("[data-part=mosaic]").first).to_have_attribute(
         "data-position", str(mmlab.table(trace).query("image == 1").offset.min())
     )
@@ -135,7 +135,7 @@ def test_image_boundaries(lab, phone_photo, small_photo):
     explorer.agrees_with(trace)
     check_pointing(explorer, trace, 0)
     lab.look(explorer.box, "1")
-    explorer.type("or", "Qwen/Qwen2.5-VL-3B-Instruct")
+    explorer.type("another model", "Qwen/Qwen2.5-VL-3B-Instruct")
     explorer.type("or a path", str(small_photo))
     explorer.shows("was added as image 2")
     explorer.press("attention")
@@ -190,7 +190,7 @@ def test_encoder_budget(lab, phone_photo, small_photo):
     own = mmlab.budget(KEPT, GUARD, **settings)
     explorer.agrees_with(own)
     check_dragging(explorer, **settings)
-    explorer.press("Its own size")
+    explorer.press("Reset the size")
     explorer.agrees_with(own)
     explorer.draws(mmlab.plot(own, "tiles"))
     assert b"A100" in explorer.download(explorer.button("Save SVG"))
@@ -209,9 +209,9 @@ def test_encoder_budget(lab, phone_photo, small_photo):
     explorer.press(re.compile("Resize to"))
     explorer.shows("It fits")
     explorer.upload(phone_photo, small_photo)
-    explorer.control("resize").select_option(index=0)
+    explorer.control("image to resize").select_option(index=0)
     explorer.agrees_with(mmlab.budget([KEPT, small_photo], GUARD, **settings))
-    explorer.press("Drop it")
+    explorer.press("Remove this image")
     explorer.lacks("4032×3024")
 
     explorer.paste(chat_curl(GUARD, {"type": "image_url", "image_url": {"url": "900x900"}}, "Hi"))
@@ -231,7 +231,7 @@ def test_encoder_budget(lab, phone_photo, small_photo):
         act(label, value)
         settings |= change
         explorer.agrees_with(mmlab.budget((20000, 900), GUARD, **settings))
-    explorer.control("the LLM class, not the server").check()
+    explorer.control("offline inference (the LLM class)").check()
     fit = mmlab.budget((20000, 900), GUARD, **settings, offline=True)
     explorer.agrees_with(fit)
     explorer.draws(mmlab.plot(fit, "releases"))
@@ -249,7 +249,7 @@ def test_the_plain_controls_work_where_no_script_loads(lab, small_photo):
     try:
         lab.load()
         explorer = lab.run_code('import mmlab\nmmlab.explore(mmlab.budget((4000, 4000), "guard4"))')
-        explorer.upload(small_photo, button=re.compile("Your files, to 10 MB"))
+        explorer.upload(small_photo, button=re.compile("Upload files"))
         fit = mmlab.budget(small_photo, GUARD, vllm="0.35.0")
         explorer.agrees_with(fit)
         explorer.lacks("Point at the map")
@@ -274,9 +274,9 @@ def test_repetition(lab, phone_photo):
     explorer.type("seeds", "2")
     explorer.type("max_tokens", "2000")
     explorer.press("+ prompt")
-    explorer.type("its name", "my own")
+    explorer.type("name", "my own")
     explorer.choose("prompt", explorer.control("prompt").locator("option").first.inner_text())
-    explorer.press("Drop this prompt")
+    explorer.press("Remove this prompt")
     explorer.press("Generate")
     explorer.press("Stop")
     expect(explorer.button("Generate")).to_be_enabled()
@@ -291,7 +291,7 @@ def test_repetition(lab, phone_photo):
     assert {(row["setting"], row["seed"]) for row in rows} == {("mine", "0"), ("mine", "1")}
     assert "my own" in {row["prompt"] for row in rows}
     explorer.shows(f"None of {len(rows)} runs loops")
-    explorer.control("Read all of").select_option(index=1)
+    explorer.control("full answer").select_option(index=1)
     assert "max_tokens=3" in explorer.copied_code()
     lab.look(explorer.box, "3")
     explorer.upload(phone_photo)
@@ -329,7 +329,7 @@ def test_rows_grow_on_the_readers_photo_and_stop_keeps_them(lab, checkpoints, sm
     long, endless = csv.DictReader(io.StringIO(saved, newline=""))
     assert (long["tokens"], endless["label"]) == ("300", "unfinished")
     assert 300 <= int(endless["tokens"]) < 8000
-    explorer.control("Read all of").select_option(index=2)
+    explorer.control("full answer").select_option(index=2)
     explorer.shows("unfinished")
     assert "small.jpg" in explorer.copied_code()
     lab.reopened_view("1 of 2 runs finished")
@@ -381,7 +381,7 @@ def test_across_releases(lab, phone_photo):
         act(label, before)
         explorer.lacks("Stale")
     explorer.choose("start from", "Gemma 3: string format")
-    explorer.choose("code", "with the newline patch")
+    explorer.choose("patch", "the newline patch")
     explorer.choose("bisect from", "0.35.0")
     explorer.press("Bisect")
     explorer.shows("The outcome is ok", timeout=10 * MINUTE)
@@ -445,6 +445,6 @@ def test_bug_report(lab, phone_photo):
     explorer.upload(phone_photo, lab.root / "server.log")
     explorer.shows("phone.jpg")
     explorer.agrees_with(mmlab.diagnose([request, log], images=[KEPT]))
-    explorer.press("Drop the files")
+    explorer.press("Remove the files")
     explorer.agrees_with(mmlab.diagnose(request))
     lab.reopened_view("Another GPU, release or image could give encoder-hang")
