@@ -63,7 +63,7 @@ class _ReportPanel(Panel):
     def __init__(self, explorer: Explorer) -> None:
         super().__init__(explorer.page)
         explorer.add_panel(self)
-        self._ending = explorer.add("ending", choice("file", ENDINGS, ".zip", 120))
+        self._ending = explorer.add("ending", choice("report format", ENDINGS, ".zip", 180))
         self._shrink = explorer.add("shrink", tick("shrink the request", False))
         self._keep_text = explorer.add("keep_text", tick("keep my text", False))
         self._keep_images = explorer.add("keep_images", tick("keep my images", False))
@@ -132,7 +132,7 @@ class DiagnosisExplorer(Explorer):
         self._box = self.add("paste", paste_box(_HINT, 7))
         known = [self.add("model", field("model", "", 220))]
         known += [self.add(name, field(label, "", 170)) for name, label in _VERSIONS.items()]
-        symptom = self.add("symptom", choice("What do you see?", _SYMPTOMS, None, 290))
+        symptom = self.add("symptom", choice("symptom", _SYMPTOMS, None, 240))
         inputs = Inputs(self, self._take)
         self._source = w.HTML()
         self._forget = self.controls["forget"] = button("Remove the files", self._drop_files)
@@ -142,15 +142,15 @@ class DiagnosisExplorer(Explorer):
         self.lay_out(
             row(self._box),
             row(button("Diagnose", self.changed, button_style="primary"), inputs.widget),
-            row(w.Label("If the paste does not say:"), symptom),
-            row(*known),
+            w.HTML(remark("These boxes are optional, and they override the paste.")),
+            row(*known, symptom),
             row(self._source, self._forget),
             self.note,
             view.widget,
+            self._attachment.choices,
             row(
                 self.slow("Verify", self._verify, self._run),
                 self.slow("Report", self._attach, self._attachment),
-                self._attachment.choices,
             ),
             self.progress,
             self._run.widget,

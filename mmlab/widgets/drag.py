@@ -28,6 +28,13 @@ def _verdict(cause: str | None, fit: Fit) -> dict[str, str]:
     return {"tone": status.tone, "text": str(status)}
 
 
+def _own_verdict(fit: Fit, index: int) -> dict[str, str]:
+    """Return the verdict beside one image's size, which must not blame it for another's fault."""
+    if fit.verdict.cause and fit.verdict.image not in (None, index):
+        return {"tone": "info", "text": "another image fails"}
+    return _verdict(fit.verdict.cause, fit)
+
+
 def _arrays(family: Family, sizes: BudgetMap) -> dict[str, bytes]:
     widths, heights = sizes.widths[None, :], sizes.heights[:, None]
     costs, (across, down) = family.costs(widths, heights), family.grid_reach(widths, heights)
@@ -97,7 +104,7 @@ class DragMap(anywidget.AnyWidget):  # type: ignore[misc]
                 "charge": fit.limits.charge(cost),
                 "across": np.asarray(across).item(),
                 "down": np.asarray(down).item(),
-                "verdict": _verdict(fit.verdict.cause, fit),
+                "verdict": _own_verdict(fit, index),
                 "verdicts": [_verdict(cause, fit) for cause in self._causes],
                 "caveat": str(caveat(fit) or ""),
                 "others": len(fit.costs) - 1,

@@ -80,8 +80,14 @@ class Lab:
     def open(self, name):
         self.name = name
         self.command("docmanager:open", path=name)
-        status = f"{_PANEL}?.sessionContext?.session?.kernel?.status"
-        self.page.wait_for_function(f"{status} === 'idle'", timeout=2 * MINUTE)
+        # A status is only sent with a reply, so ask again in case the page missed the first one.
+        is_idle = f"""() => {{
+            const kernel = {_PANEL}?.sessionContext?.session?.kernel;
+            if (kernel?.status === "idle") return true;
+            if (kernel?.connectionStatus === "connected") kernel.requestKernelInfo().catch(() => {{}});
+            return false;
+        }}"""
+        self.page.wait_for_function(is_idle, polling=1000, timeout=2 * MINUTE)
 
     def run(self, name, notebook):
         """Run All, and return the explorer."""

@@ -211,6 +211,14 @@ def test_encoder_budget(lab, phone_photo, small_photo):
     explorer.upload(phone_photo, small_photo)
     explorer.control("image to resize").select_option(index=0)
     explorer.agrees_with(mmlab.budget([KEPT, small_photo], GUARD, **settings))
+    explorer.type("width", "3024")
+    explorer.shows("3024×3024: ✕ hangs")
+    explorer.control("image to resize").select_option(index=1)
+    explorer.shows("700×300: another image fails")
+    explorer.control("image to resize").select_option(index=0)
+    explorer.shows("3024×3024: ✕ hangs")
+    explorer.type("width", "4032")
+    explorer.shows("4032×3024: ✓ fits")
     explorer.press("Remove this image")
     explorer.lacks("4032×3024")
 
@@ -404,7 +412,7 @@ def test_bug_report(lab, phone_photo):
     known = {"vllm": "0.9.2", "transformers": "4.53.2", "gpu": "A100", "model": "gemma3-12b"}
     for label, value in zip(("vLLM", "transformers", "GPU", "model"), known.values(), strict=True):
         explorer.type(label, value)
-    explorer.choose("What do you see?", "the output is empty")
+    explorer.choose("symptom", "the output is empty")
     explorer.agrees_with(mmlab.diagnose(paste, **known, symptom="empty"))
 
     link = explorer.box.get_by_role("link", name="Download mmlab-report")
@@ -418,7 +426,7 @@ def test_bug_report(lab, phone_photo):
     explorer.control("shrink the request").check()
     explorer.shows("Stale")
     expect(link).to_have_count(0)
-    explorer.choose("file", ".md")
+    explorer.choose("report format", ".md")
     explorer.control("keep my images").check()
     explorer.press("Report")
     shrunk = explorer.download(link)
@@ -427,7 +435,7 @@ def test_bug_report(lab, phone_photo):
 
     for label in ("vLLM", "transformers", "GPU", "model"):
         explorer.type(label, "")
-    explorer.choose("What do you see?", "not given")
+    explorer.choose("symptom", "not given")
     explorer.paste("asdf qwer")
     explorer.press("Report")
     explorer.shows("There is no diagnosis")
