@@ -157,6 +157,8 @@ def read_serve(source: Any, secrets: Secrets) -> Contents:
     if not isinstance(source, (Mapping, list, tuple)):
         raise MmlabError(f"{clip(source)} is not a deployment. Give the `vllm serve` command.")
     secrets.learn(repr(check_nesting(source)))
+    if isinstance(source, Mapping):  # in Python, None asks for the default
+        source = {key: value for key, value in source.items() if value is not None}
     launches = manifest_launches(source, shell)
     return Contents(shell, parts=[say("paste.part-deployment")], launches=launches)
 

@@ -280,3 +280,10 @@ def test_a_manifest_needs_as_many_gpus_as_its_command(gpus, faults):
     )
     errors = mmlab.diagnose(manifest, gpu="H100").errors
     assert [error.code for error in errors] == ["parallel-size"] * faults
+
+
+def test_a_setting_left_empty_in_a_config_withholds_the_tick():
+    config = "model: google/gemma-3-4b-it\nmax-model-len: 8192\ntensor-parallel-size:\n"
+    assert "Not checked: the setting 'tensor-parallel-size'" in mmlab.diagnose(config).summary
+    by_default = {"model": "google/gemma-3-4b-it", "tensor_parallel_size": None}
+    assert mmlab.diagnose(serve=by_default).status == "no fault found"

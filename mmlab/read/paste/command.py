@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmlab.core.case import Launcher
-from mmlab.core.errors import MmlabError
+from mmlab.core.errors import MmlabError, clip
 from mmlab.core.finding import finding
 from mmlab.core.messages import say
 from mmlab.core.secrets import HIDDEN
@@ -37,7 +37,10 @@ _HARNESS_NAMES = {"pretrained": "model", "model_version": "model", "max_length":
 def config_launch(config: Any) -> Launch:
     if not isinstance(config, Mapping):
         raise MmlabError(say("paste.bad-config"))
-    return replace(launch_of(config, flags=keyword_flags(config)), is_config=True)
+    launch = replace(launch_of(config, flags=keyword_flags(config)), is_config=True)
+    # vLLM passes an empty value on as the word None, which only some flags take.
+    empty = (clip(key) for key, value in config.items() if value is None)
+    return launch.adding(unread=[say("paste.empty-setting", key=key) for key in empty])
 
 
 def _with_bare_words(launch: Launch, words: list[str], shell: Shell) -> Launch:

@@ -126,6 +126,8 @@ def _chart_launch(values: Mapping[Any, Any], shell: Shell) -> Launch:
     block: Any = next((values[k] for k in _SETTINGS_KEYS if isinstance(values.get(k), Mapping)), {})
     settings, unread = {}, []
     for key, value in {**values, **block}.items():
+        if value is None:  # how a chart leaves a setting out
+            continue
         name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)).lower()
         if name.replace("-", "_") in all_specs() and (name != "model" or isinstance(value, str)):
             settings[name] = value
