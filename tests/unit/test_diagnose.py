@@ -76,7 +76,7 @@ def diagnose_fault(code):
 
 @pytest.mark.parametrize("code", FAULTS)
 def test_each_code_is_found_and_has_a_fix(code):
-    """test_referee.py runs these faults and their fixes on the real release."""
+    """test_real_releases.py runs these faults and their fixes on the real release."""
     found = diagnose_fault(code)
     finding = found.findings[0]
     assert (finding.code, finding.severity) == (

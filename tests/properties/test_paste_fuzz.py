@@ -8,8 +8,8 @@ import pytest
 
 import mmlab
 from mmlab.read.case import read_case
+from tests.properties.test_fuzz import PIECES, ROUNDS, mutate_text
 from tests.unit.test_commands import CURLS, DEPLOYMENTS
-from tests.unit.test_fuzz import PIECES, ROUNDS, mutate_text
 from tests.unit.test_issues import ISSUES
 from tests.unit.test_scripts import HEALTHY, RUNNABLE
 

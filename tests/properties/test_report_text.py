@@ -10,7 +10,7 @@ import pytest
 import mmlab
 from mmlab.models.tokenizers import estimate_tokens
 from mmlab.reports.neutral_text import NeutralText, without_text
-from tests.unit.test_report_privacy import (
+from tests.properties.test_report_privacy import (
     GEMMA,
     GUARD,
     ON,
