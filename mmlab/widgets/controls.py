@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import ipywidgets as w
+import traitlets
 
 from mmlab.core.errors import MmlabError
 from mmlab.read.text import parse_value
@@ -28,9 +29,20 @@ def styled(label: str, width: int) -> dict[str, Any]:
     }
 
 
+class _Dropdown(w.Dropdown):  # type: ignore[misc]
+    """A drop-down that does not go blank when the option whose value is None is chosen."""
+
+    @traitlets.observe("value")
+    def _propagate_value(self, change: Any) -> None:
+        if change.new is None and None in self._options_values:
+            self.index = self._options_values.index(None)
+        else:
+            super()._propagate_value(change)
+
+
 def choice(label: str, options: Iterable[Any] | Mapping[str, Any], value: Any, width: int) -> Any:
     pairs = dict(options) if isinstance(options, Mapping) else {str(item): item for item in options}
-    dropdown = w.Dropdown(options=list(pairs.items()), **styled(label, width))
+    dropdown = _Dropdown(options=list(pairs.items()), **styled(label, width))
     choose(dropdown, value)
     return dropdown
 
@@ -39,7 +51,6 @@ def choose(dropdown: Any, value: Any) -> None:
     """Select a value, and add it to the drop-down if it is not there."""
     if value not in [option for _, option in dropdown.options]:
         dropdown.options = [(str(value), value), *dropdown.options]
-    # By index, since a value of None would select nothing.
     dropdown.index = [option for _, option in dropdown.options].index(value)
 
 

@@ -45,8 +45,13 @@ def write_line(name: str, settings: Settings, default_max_tokens: int) -> str:
     values = settings.shown()
     if settings.max_tokens != default_max_tokens:
         values["max_tokens"] = settings.max_tokens
+    # A grid's row is named by its values. With both on the line, editing the name would do nothing.
+    in_name = _parse_keywords(name) or {}
+    is_true = all(getattr(settings, key, None) == value for key, value in in_name.items())
     arguments = format_settings(values)
-    return name if name == arguments else f"{name}: {arguments}"
+    if name == arguments or (in_name and is_true and values.keys() <= in_name.keys()):
+        return name
+    return f"{name}: {arguments}"
 
 
 def _parse_keywords(text: str) -> dict[str, Any] | None:

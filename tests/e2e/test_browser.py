@@ -273,6 +273,7 @@ def test_the_plain_controls_work_where_no_script_loads(lab, small_photo):
 def test_repetition(lab, phone_photo):
     explorer = lab.run_notebook(3)
     lines = explorer.box.locator("textarea").filter(visible=True).last
+    expect(lines).to_have_value(re.compile("^temperature=0, repetition_penalty=1\n"))
     lines.fill("mine: temperature=hot")
     explorer.shows("Stale")
     explorer.press("Generate")
@@ -439,6 +440,7 @@ def test_bug_report(lab, phone_photo):
     explorer.paste("asdf qwer")
     explorer.press("Report")
     explorer.shows("There is no diagnosis")
+    expect(explorer.control("symptom")).to_have_value("not given")
     expect(link).to_have_count(0)
     explorer.press("Verify")
     explorer.lacks("dtype-refused")
