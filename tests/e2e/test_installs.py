@@ -176,7 +176,7 @@ def test_the_oldest_release_of_each_dependency(tmp_path):
     files = [
         "tests/upstream/test_local_engine.py",
         "tests/unit/test_server_faults.py",
-        "tests/unit/test_explorers.py",
+        "tests/views/test_explorers.py",
     ]
     bin_ = environment(tmp_path / "env", *oldest)
     assert " passed" in run(bin_ / "python", "-m", "pytest", *files, cwd=ROOT)

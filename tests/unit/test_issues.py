@@ -11,7 +11,7 @@ from mmlab.read.case import read_case
 
 ISSUES = Path(__file__).parents[1] / "data" / "issues"
 GEMMA, GUARD = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B"
-FOUNDING = {
+EXAMPLE_BUGS = {
     "newline-merge": (GEMMA, "0.8.4", "NVIDIA H100 80GB HBM3"),
     "encoder-hang": (GUARD, "0.9.2", "NVIDIA A100-SXM4-80GB"),
     "attention-config": (GEMMA, "0.9.2", "NVIDIA L4"),
@@ -26,7 +26,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("code", FOUNDING)
+@pytest.mark.parametrize("code", EXAMPLE_BUGS)
 def test_an_issue_gives_its_cause_with_no_flag_added(command, tmp_path, code, form):
     text = FORMS[form]((ISSUES / f"{code}.md").read_text())
     (tmp_path / "issue.md").write_bytes(text.encode())
@@ -38,7 +38,7 @@ def test_an_issue_gives_its_cause_with_no_flag_added(command, tmp_path, code, fo
         "error",
         True,
     )
-    assert (understood["model"], understood["vllm"], understood["gpu"]) == FOUNDING[code]
+    assert (understood["model"], understood["vllm"], understood["gpu"]) == EXAMPLE_BUGS[code]
     assert {"a Python script", "a serve command", "collect_env"} <= set(understood["parts"])
     assert [each[:9] for each in understood["unread"]] == ["the prose"]
 

@@ -163,8 +163,8 @@ def test_a_bodys_fields_are_refused_as_calculated_and_their_fix_passes(vllm, ref
 
 def test_the_newest_release_raises_the_newline_error_and_agrees_on_random_requests(gemma_folder):
     assets.real_vllm("0.35.0")
-    founding = mmlab.diagnose(case("gemma3-newline-merge"), model=gemma_folder)
-    runs = mmlab.verify_many([founding, *random_requests("0.35.0", 50, gemma_folder)])
+    example = mmlab.diagnose(case("gemma3-newline-merge"), model=gemma_folder)
+    runs = mmlab.verify_many([example, *random_requests("0.35.0", 50, gemma_folder)])
     assert runs[0].outcome == "error"
     assert runs[0].measured.error.startswith("Expected there to be 1 prompt placeholders")
     assert "Stand-ins written by mmlab: config." in runs[0].basis.assumptions

@@ -1,4 +1,4 @@
-"""What all figures share. tests/figures draws every kind for every family."""
+"""What all figures share. test_every_figure.py draws every kind for every family."""
 
 import io
 import xml.etree.ElementTree as ElementTree
