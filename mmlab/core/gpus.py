@@ -1,7 +1,6 @@
 """Recognizes a GPU by the name that a person or nvidia-smi gives it."""
 
 import re
-import subprocess
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -109,15 +108,3 @@ def gpu_count(name: str) -> int | None:
     """Return the number of GPUs in a name such as "4x A100" or "H100 x8", if it has one."""
     count = _COUNT.search(name.strip())
     return int(count[1] or count[2]) if count else None
-
-
-def local_gpu() -> str | None:
-    """Return this machine's first GPU as nvidia-smi names it, without starting CUDA."""
-    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    try:
-        names = subprocess.run(
-            command, capture_output=True, text=True, timeout=10, check=True
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return next(iter(names.splitlines()), None)

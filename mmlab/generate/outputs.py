@@ -109,6 +109,8 @@ def _is_word_salad(text: str) -> bool:
 def _why_gibberish(text: str, tokens: int | None, mean_logprob: float | None) -> str | None:
     if mean_logprob is not None and -mean_logprob > _GIBBERISH_NATS and (tokens or 0) >= 8:
         return say("outputs.unlikely", nats=-mean_logprob)
+    if text.count("\ufffd") > max(8, len(text) / 10):
+        return say("outputs.not-text")
     last_words = re.findall(r"\S+\s*", text[-4000:])  # such an answer often starts well
     if any(_is_word_salad("".join(last_words[-count:])) for count in (60, 30)):
         return say("outputs.word-salad")

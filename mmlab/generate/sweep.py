@@ -19,7 +19,7 @@ from typing import Any, get_args
 from mmlab.core import limits, storage
 from mmlab.core.deployment import whole_number
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.messages import counted, say
+from mmlab.core.messages import counted, fixed, join, say
 from mmlab.core.progress import Report
 from mmlab.core.request import Request
 from mmlab.core.result import Result, as_recorded
@@ -235,7 +235,13 @@ class Sweep(Result):
         labels: Counter[str] = Counter(run.reading.label for run in finished)
         loops, empty, gibberish = (labels[label] for label in BROKEN)
         runs = counted(len(finished), "run")
-        counts = say("sweep.counts", runs=runs, loops=loops, empty=empty, gibberish=gibberish)
+        others = [
+            say("sweep.other-count", count=count, label=fixed(label))
+            for label, count in labels.items()
+            if label not in ("ok", *BROKEN)
+        ]
+        broken = {"loops": loops, "empty": empty, "gibberish": gibberish}
+        counts = say("sweep.counts", runs=runs, **broken, others=join(others, ""))
         if not ok:
             return say("sweep.no-setting-ok", counts=counts)
         return say("sweep.some-settings-ok", counts=counts, ok=ok, settings=len(self.settings))

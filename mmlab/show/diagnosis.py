@@ -117,4 +117,4 @@ def plot_fault(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
                 return draw(fit, _FIT_PLOTS[code], ax)
             if fit.video_cost:
                 return draw(fit, "frames", ax)
-    raise MmlabError("No finding here has a plot. Plot the diagnosis's .trace or .fit instead.")
+    raise MmlabError("None of these findings has a plot.")

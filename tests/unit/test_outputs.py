@@ -231,3 +231,9 @@ def test_guards_answer_format_is_read():
     result = read_verdict(answer, ())
     assert result.categories == {"S1": "Violent Crimes", "S14": "Code Interpreter Abuse"}
     assert (result.verdict, result.p_unsafe) == ("unsafe", pytest.approx(0.75))
+
+
+def test_bytes_that_are_not_text_are_gibberish_unless_a_cut_made_one():
+    noise = random.Random(0).randbytes(300).decode(errors="replace")
+    readings = mmlab.outputs([noise, "यह एक घर है\ufffd"]).readings
+    assert [reading.label for reading in readings] == ["gibberish", "ok"]

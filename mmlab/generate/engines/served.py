@@ -3,6 +3,7 @@
 import importlib.metadata
 import secrets
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Mapping
@@ -16,7 +17,6 @@ import huggingface_hub
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.flags import arguments
-from mmlab.core.gpus import local_gpu
 from mmlab.core.progress import Report
 from mmlab.core.releases import installable
 from mmlab.generate.engines.remote import RemoteEngine
@@ -38,6 +38,18 @@ except metadata.PackageNotFoundError:
 from vllm.entrypoints.cli.main import main
 main()
 """
+
+
+def _local_gpu() -> str | None:
+    """Return this machine's first GPU as nvidia-smi names it, without starting CUDA."""
+    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        names = subprocess.run(
+            command, capture_output=True, text=True, timeout=10, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return next(iter(names.splitlines()), None)
 
 
 def python_with_vllm(vllm: str | None, report: Report) -> Path:
@@ -129,7 +141,7 @@ class ServedEngine(RemoteEngine):
 
     def _adopt(self, requested: Deployment) -> None:
         """Add the requested flags and the GPU to what the server reports about itself."""
-        reported, gpu = self.deployment, local_gpu()
+        reported, gpu = self.deployment, _local_gpu()
         self.deployment = replace(
             requested, vllm=reported.vllm, max_model_len=reported.max_model_len, gpu=gpu
         )

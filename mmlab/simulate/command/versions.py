@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from mmlab.core.deployment import Deployment
@@ -58,6 +57,8 @@ def _model_findings(server: Server) -> Iterator[Finding]:
 
 
 def _is_in(version: Version, versions: str) -> bool:
+    from packaging.specifiers import SpecifierSet  # slow to import, and often not needed
+
     return bool(versions) and SpecifierSet(versions).contains(version.base_version)
 
 
@@ -71,8 +72,7 @@ def _transformers_findings(server: Server, version: Version) -> Iterator[Finding
     elif not server.deployment.vllm:
         pass  # each version of transformers suits some release
     elif _is_in(version, release.breaks_with_transformers):
-        broken = SpecifierSet(release.breaks_with_transformers)
-        allowed = ",".join([required, *(f"<{clause.version}" for clause in broken)])
+        allowed = f"{required},<{release.breaks_with_transformers.removeprefix('>=')}"
         change = Change(say("command.install-transformers", range=allowed), {"transformers": None})
         yield refusal("version-mismatch", say("command.transformers-breaks", **values), change)
     elif not _is_in(version, required) and not _is_in(version, release.also_runs_with_transformers):
