@@ -83,6 +83,16 @@ def test_a_stored_report_of_format_2_opens_whole():
     assert b'"max_num_batched_tokens": 2467' in opened.to_bytes(".py")
 
 
+def test_a_stored_report_of_format_3_opens_whole():
+    path = Path(__file__).parents[1] / "formats" / "report-3.json"
+    opened, stored = mmlab.open_report(path), json.loads(path.read_text())
+    assert holds(json.loads(opened.to_bytes(".json"))["results"], stored["results"])
+    assert [result.errors[0].code for result in opened.results[:2]] == [
+        "encoder-hang",
+        "newline-merge",
+    ]
+
+
 def test_a_failure_stored_without_findings_still_opens_as_one():
     path = Path(__file__).parents[1] / "formats" / "report-1.json"
     results = [r for r in mmlab.open_report(path).results if isinstance(r, CaseResult)]
