@@ -454,7 +454,7 @@ def test_bug_report(lab, phone_photo):
     explorer.paste(request)
     explorer.upload(phone_photo, lab.root / "server.log")
     explorer.shows("phone.jpg")
-    explorer.agrees_with(mmlab.diagnose([request, log], images=[KEPT]))
+    explorer.agrees_with(mmlab.diagnose([request, log], images=[phone_photo]))
     explorer.press("Remove the files")
     explorer.agrees_with(mmlab.diagnose(request))
     lab.reopened_view("Another GPU, release or image could give encoder-hang")
