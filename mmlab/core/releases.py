@@ -83,6 +83,8 @@ class Release:
     developer_is_system: bool = False
     # renderers/params.py: max_tokens is cut to what the prompt leaves, where it was refused
     clamps_max_tokens: bool = False
+    # A max_tokens over max_model_len is rejected before the chat template runs.
+    checks_max_tokens_first: bool = False
     # sampling_params.py, _verify_args
     max_temperature: float = math.inf
     max_repetition_penalty: float = 2

@@ -183,7 +183,7 @@ def _context_findings(
     if _context_for_answer(request, prompt, server) <= limit:
         media_tokens = total - sum(prompt.gaps)
         message = say("simulate.prompt-too-long", total=total, media=media_tokens, limit=limit)
-    elif server.release.clamps_max_tokens:
+    elif server.release.clamps_max_tokens or (request.max_tokens or 0) > limit:
         message = say("simulate.answer-too-long", answer=request.max_tokens, limit=limit)
     else:
         lengths = {"answer": request.max_tokens, "text": prompt.tokens, "limit": limit}
@@ -215,15 +215,20 @@ def calculate(
     needed = _context_needed(request, prompt, total, server)
     longest = max(total if costs else 0, limits.largest_item)
 
+    overflow = list(_context_findings(request, prompt, total, server, limits.max_model_len))
+    in_prompt = [
+        *check_prompt(case, request, server, prompt.trace, longest),
+        *_processor_findings(request, server, costs),
+    ]
+    is_answer_too_long = (request.max_tokens or 0) > limits.max_model_len
+    overflows_first = is_answer_too_long and server.release.checks_max_tokens_first
     findings = [
         *startup.findings,
         *float16_findings(server, startup, case.request),
         *(check_prompt_format(server) if case.request else ()),
         *check_request(case, given, server),
         *byte_findings(request, costs, server),
-        *check_prompt(case, request, server, prompt.trace, longest),
-        *_processor_findings(request, server, costs),
-        *_context_findings(request, prompt, total, server, limits.max_model_len),
+        *(overflow + in_prompt if overflows_first else in_prompt + overflow),
     ]
     progress: tuple[int, ...] = ()
     is_scheduled = not limits.runs_v0 and min(needed, total + 1) <= limits.max_model_len

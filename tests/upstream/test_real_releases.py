@@ -346,3 +346,11 @@ def test_every_family_on_two_releases(newest):
                 flags |= {"max_num_batched_tokens": 2496} if size[0] < 4000 else {}
                 requests.append(on(messages, model=model, vllm=vllm, gpu="A100", **flags))
     assert_agreement(mmlab.verify_many(requests))
+
+
+@pytest.mark.parametrize(("vllm", "first"), [("0.9.2", "alternate"), ("0.35.0", "max_tokens")])
+def test_of_two_rejections_the_calculation_gives_the_first(vllm, first):
+    assets.real_vllm(vllm)
+    request = {"messages": [{"role": "user", "content": "a"}] * 2, "max_tokens": 5001}
+    run = mmlab.verify(request, serve="vllm serve gemma3 --max-model-len 700", vllm=vllm)
+    assert (run.agrees, first in run.measured.error) == (True, True)
