@@ -143,7 +143,9 @@ def test_the_hubs_refusals_are_told_apart(tmp_path, monkeypatch, status, code, t
         url = f"http://127.0.0.1:{hub.server_port}"
         files = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        # Older releases keep a copy in file_download, and would ask the real hub.
+        for module in (huggingface_hub.constants, huggingface_hub.file_download):
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", files, raising=False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setenv("HF_TOKEN", token)
         with pytest.raises(mmlab.MmlabError, match=words):
