@@ -1,4 +1,5 @@
 # The public face. lazy_loader reads this list, and imports a name when it is first used.
+from .api.answers import triage as triage
 from .api.calculate import budget as budget
 from .api.calculate import budget_map as budget_map
 from .api.calculate import compare as compare
@@ -9,17 +10,16 @@ from .api.calculate import tokens as tokens
 from .api.calculate import worst_case as worst_case
 from .api.datasets import memory as memory
 from .api.datasets import scan as scan
-from .api.generate import best_engine as best_engine
+from .api.engines import best_engine as best_engine
+from .api.engines import connect as connect
+from .api.engines import load as load
+from .api.engines import replay as replay
+from .api.engines import serve as serve
 from .api.generate import classify as classify
 from .api.generate import compare_ids as compare_ids
-from .api.generate import connect as connect
-from .api.generate import load as load
 from .api.generate import measure as measure
 from .api.generate import outputs as outputs
-from .api.generate import replay as replay
-from .api.generate import serve as serve
 from .api.generate import sweep as sweep
-from .api.generate import triage as triage
 from .api.show import html as html
 from .api.show import plot as plot
 from .api.show import table as table

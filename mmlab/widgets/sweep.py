@@ -13,7 +13,8 @@ import ipywidgets as w
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.messages import say
 from mmlab.core.request import Request, user_turn
-from mmlab.generate.engines.base import FAULTS, Engine
+from mmlab.generate.engines.base import Engine
+from mmlab.generate.engines.faults import FAULTS
 from mmlab.generate.engines.settings import SETTING_NAMES, Settings, format_settings
 from mmlab.generate.sweep import (
     BASELINE,

@@ -29,7 +29,7 @@ MIXED = {
 
 
 def plain_generate(engine, messages, tokens, **options):
-    inputs = engine._to_device(engine._encoder.encode(read_request(messages)))
+    inputs = engine.to_device(engine.encoder.encode(read_request(messages)))
     output = engine.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, **options)
     return tuple(output[0, inputs["input_ids"].shape[1] :].tolist())
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 import transformers
 
-from mmlab.generate.engines.local.rows import RepeatPenalties, Row
+from mmlab.generate.engines.local.repeats import RepeatPenalties
+from mmlab.generate.engines.local.rows import Row
 from mmlab.generate.engines.local.sampling import Sampler, batch_order
 from mmlab.generate.engines.settings import Settings
 from tests.support import assets

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from mmlab.core.deployment import Deployment
-from mmlab.core.errors import MmlabError, clip
-from mmlab.core.messages import fixed, say
+from mmlab.core.errors import MmlabError
 from mmlab.core.progress import Report, silent
 from mmlab.core.request import Request
 from mmlab.core.result import Basis, Result
@@ -16,15 +15,6 @@ from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
 from mmlab.read.generations import all_said
 
 UNFINISHED = "unfinished"
-# Faults from real bug reports, which `with_fault` injects into a local model.
-FAULTS = {
-    "global-rope": say("engines.fault-global-rope"),
-    "float16": say("engines.fault-float16"),
-    "bos-missing": say("engines.fault-bos-missing"),
-    "bos-doubled": say("engines.fault-bos-doubled"),
-    "no-template": say("engines.fault-no-template"),
-    "no-stop-token": say("engines.fault-no-stop-token"),
-}
 
 
 @dataclass(frozen=True)
@@ -36,6 +26,8 @@ class Generation(Result):
     finish_reason: str  # the engine's own ("stop", "length"), "stalled", "error" or "unfinished"
     token_ids: tuple[int, ...] = field(default=(), repr=False)
     prompt_tokens: int | None = None
+    image_tokens: int | None = None  # the image embeddings among the prompt tokens
+    seconds: float | None = field(default=None, compare=False)
     finite: bool | None = None  # whether all logits were finite; None if the engine does not say
     error: str | None = None
     # With logprobs=True, one entry per token, from the distribution before any setting applies:
@@ -70,15 +62,6 @@ Snapshots = dict[int, Callable[[], Generation]]  # for each started job, gives i
 def with_notes(basis: Basis, *notes: str) -> Basis:
     """Return the basis with these assumptions added, each of them once."""
     return replace(basis, assumptions=tuple(dict.fromkeys((*basis.assumptions, *notes))))
-
-
-def with_faults(basis: Basis, faults: tuple[str, ...]) -> Basis:
-    """Return the basis with the faults named, also among the versions, which all figures show."""
-    if unknown := [fault for fault in faults if fault not in FAULTS]:
-        raise MmlabError(f"Unknown fault {clip(unknown[0])}. Choose from: {', '.join(FAULTS)}.")
-    basis = with_notes(basis, *(FAULTS[fault] for fault in faults))
-    names = (say("engines.fault", name=fixed(fault)) for fault in faults)
-    return replace(basis, versions=(*basis.versions, *names))
 
 
 def report_part(report: Report, done: int, size: int, total: int) -> Report:

@@ -15,7 +15,8 @@ from mmlab.core.messages import say
 from mmlab.core.progress import Report, silent
 from mmlab.core.request import Request
 from mmlab.core.result import Basis
-from mmlab.generate.engines.base import Engine, Generation, Job, Results, Snapshots, with_faults
+from mmlab.generate.engines.base import Engine, Generation, Job, Results, Snapshots
+from mmlab.generate.engines.faults import with_faults
 from mmlab.generate.engines.settings import BASIC_SETTINGS, Settings
 from mmlab.read.text import parse_value, read_text
 

@@ -16,7 +16,7 @@ import transformers
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.messages import fixed, join, say
-from mmlab.core.progress import Report, quiet, silent
+from mmlab.core.progress import Report, silent
 from mmlab.core.request import Request
 from mmlab.core.result import Basis
 from mmlab.generate.engines.base import (
@@ -27,14 +27,14 @@ from mmlab.generate.engines.base import (
     Results,
     Snapshots,
     report_part,
-    with_faults,
     with_notes,
 )
 from mmlab.generate.engines.body import server_only_fields
+from mmlab.generate.engines.faults import with_faults
 from mmlab.generate.engines.local import loading
 from mmlab.generate.engines.local.decoding import Decoder
 from mmlab.generate.engines.local.encoding import Encoder, Inputs, can_stack, stack
-from mmlab.generate.engines.local.faults import faulty_weights
+from mmlab.generate.engines.local.faults import check_fault, faulty_weights
 from mmlab.generate.engines.local.rows import Row
 from mmlab.generate.engines.local.steps import mrope_modules, reset_mrope, run_prefill
 from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
@@ -52,7 +52,7 @@ class LocalEngine(Engine):
         self, model: Any, processor: Any, plan: loading.Plan, stand_in_note: str = ""
     ) -> None:
         self._decoder = Decoder(model)  # copies share it, so closing one frees the weights
-        self._encoder = Encoder(plan.model, processor)
+        self.encoder = Encoder(plan.model, processor)
         self.processor, self.plan = processor, plan
         self.deployment, self.device = Deployment(plan.model), plan.hardware.device
         self.max_batch: int | None = None  # None: as many rows as fit in memory
@@ -65,23 +65,6 @@ class LocalEngine(Engine):
         notes = tuple(filter(None, (stand_in_note, *plan.warnings)))
         self.basis = Basis("measured", name, versions, notes)
 
-    @classmethod
-    def load(
-        cls,
-        name: str,
-        device: str = "auto",
-        dtype: str = "auto",
-        quantization: str | None = "auto",
-        progress: bool = True,
-        stand_in_note: str = "",
-    ) -> "LocalEngine":
-        hardware, config = loading.find_hardware(device), loading.read_config(name)
-        plan = loading.make_plan(loading.model_size(name, config), hardware, dtype, quantization)
-        if progress:
-            print(plan, flush=True)
-        model, processor = loading.load_weights(plan, config, progress and not quiet())
-        return cls(model, processor, plan, stand_in_note)
-
     @property
     def model(self) -> Any:
         if self._decoder.model is None:
@@ -89,18 +72,17 @@ class LocalEngine(Engine):
         return self._decoder.model
 
     def with_fault(self, name: str) -> "LocalEngine":
-        if name.startswith("bos") and not self._encoder.bos():
-            raise MmlabError(f"{self.plan.model} uses no BOS token. Choose another fault.")
+        check_fault(name, self.encoder, self.model)
         engine = copy.copy(self)
         engine.basis = with_faults(self.basis, (name,))
-        engine._encoder = replace(self._encoder, faults=(*self._encoder.faults, name))
+        engine.encoder = replace(self.encoder, faults=(*self.encoder.faults, name))
         return engine
 
     def with_ids(self, ids: Sequence[int]) -> "LocalEngine | None":
-        if not self._encoder.takes_images:
+        if not self.encoder.takes_images:
             return None
         engine = copy.copy(self)
-        engine._encoder = replace(self._encoder, forced_ids=ids)
+        engine.encoder = replace(self.encoder, forced_ids=ids)
         return engine
 
     def close(self) -> None:
@@ -112,19 +94,19 @@ class LocalEngine(Engine):
     def _eos_ids(self) -> list[int]:
         ids = self.model.generation_config.eos_token_id
         ids = ids if isinstance(ids, list) else [ids]
-        return sorted({*ids, self._encoder.tokenizer.eos_token_id} - {None})
+        return sorted({*ids, self.encoder.tokenizer.eos_token_id} - {None})
 
     def special_ids(self) -> dict[str, list[int]]:
-        return {"bos": self._encoder.bos(), "stop": self._eos_ids()}
+        return {"bos": self.encoder.bos(), "stop": self._eos_ids()}
 
     def model_defaults(self) -> dict[str, Any]:
         config = self.model.generation_config.to_diff_dict()  # vLLM ignores do_sample too
         return {name: config[name] for name in MODEL_DEFAULTS if config.get(name) is not None}
 
     def prompt_ids(self, request: Request) -> list[int]:
-        return list(self._encoder.encode(request)["input_ids"][0].tolist())
+        return list(self.encoder.encode(request)["input_ids"][0].tolist())
 
-    def _to_device(self, inputs: Inputs) -> Inputs:
+    def to_device(self, inputs: Inputs) -> Inputs:
         model, ids = self.model, inputs["input_ids"]
         if not ids.numel() or ids.max() >= model.get_input_embeddings().num_embeddings:
             raise MmlabError(say("engines.invalid-prompt"))
@@ -134,9 +116,14 @@ class LocalEngine(Engine):
         }
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
-        faults = self._encoder.faults
-        with loading.explain_errors(self.plan.model), faulty_weights(self.model, faults):
+    def running(self) -> Iterator[None]:
+        """Prepare the model for inference with this engine's faults, and restore it afterwards."""
+        faults = self.encoder.faults
+        with (
+            loading.explain_errors(self.plan.model),
+            loading.ready_for_inference(self.model),
+            faulty_weights(self.model, faults),
+        ):
             try:
                 yield
             finally:
@@ -145,8 +132,8 @@ class LocalEngine(Engine):
                     self._decoder.free_graph()
 
     def score(self, ids: Sequence[int]) -> list[float]:
-        with self._running():
-            tokens = self._to_device({"input_ids": torch.tensor([list(ids)])})["input_ids"]
+        with self.running():
+            tokens = self.to_device({"input_ids": torch.tensor([list(ids)])})["input_ids"]
             with torch.inference_mode():
                 logits = self.model(input_ids=tokens, use_cache=False).logits[0, :-1]
                 # In chunks, since a float32 copy of all the logits is large.
@@ -154,7 +141,7 @@ class LocalEngine(Engine):
                 scores = [part.float().log_softmax(1).gather(1, target) for part, target in chunks]
                 return list(torch.cat(scores)[:, 0].tolist())
 
-    def _encode(self, request: Request, rows: Sequence[Settings]) -> Inputs:
+    def encode(self, request: Request, rows: Sequence[Settings]) -> Inputs:
         """Return the model's inputs, after checking that it can run the request as asked."""
         unsupported = [*server_only_fields(request), *request.unjudged]
         unsupported += [fixed(clip.modality) for clip in request.clips]
@@ -165,7 +152,7 @@ class LocalEngine(Engine):
         if unsupported:
             names = join(dict.fromkeys(unsupported), ", ")
             raise MmlabError(say("engines.needs-server", names=names))
-        inputs = self._encoder.encode(request)
+        inputs = self.encoder.encode(request)
         length, max_tokens = inputs["input_ids"].shape[1], max(row.max_tokens for row in rows)
         config = self.model.config.get_text_config()
         context = getattr(config, "max_position_embeddings", None)
@@ -177,9 +164,9 @@ class LocalEngine(Engine):
             raise MmlabError(say("engines.invalid-logit-bias", vocab_size=config.vocab_size))
         return inputs
 
-    def _new_row(self, settings: Settings, prompt: list[int]) -> Row:
-        eos = [] if "no-stop-token" in self._encoder.faults else self._eos_ids()
-        return Row(settings, prompt, eos, self._encoder.decode)
+    def new_row(self, settings: Settings, prompt: list[int]) -> Row:
+        eos = [] if "no-stop-token" in self.encoder.faults else self._eos_ids()
+        return Row(settings, prompt, eos, self.encoder.decode)
 
     def run(
         self, jobs: Sequence[Job], report: Report = silent, snapshots: Snapshots | None = None
@@ -195,15 +182,15 @@ class LocalEngine(Engine):
         self, request: Request, rows: Sequence[Settings], report: Report, snapshots: Snapshots
     ) -> Results:
         """Answer with all rows sharing one prefill, in as few batches as memory allows."""
-        inputs = self._encode(request, rows)
+        inputs = self.encode(request, rows)
         prompt, max_tokens = inputs["input_ids"][0].tolist(), max(row.max_tokens for row in rows)
         waiting: dict[Settings, list[int]] = {}  # greedy rows that differ only in seed run once
         for index, settings in enumerate(rows):
             distinct = replace(settings, seed=0) if settings.greedy else settings
             waiting.setdefault(distinct, []).append(index)
         total, limit = len(waiting), self.max_batch or len(waiting)
-        with self._running():
-            inputs = self._to_device(inputs)
+        with self.running():
+            inputs = self.to_device(inputs)
             while waiting:
                 batch: list[Row] = []
                 try:
@@ -211,7 +198,7 @@ class LocalEngine(Engine):
                     free_bytes = loading.find_hardware(self.device).free_bytes
                     fit = self._decoder.rows_that_fit(prefill, max_tokens, free_bytes)
                     size = min(limit, self.max_batch or max(fit, 1))
-                    batch = [self._new_row(settings, prompt) for settings in list(waiting)[:size]]
+                    batch = [self.new_row(settings, prompt) for settings in list(waiting)[:size]]
                     for row in batch:
                         for index in waiting[row.settings]:
                             snapshots[index] = partial(self._generation, row, rows[index])
@@ -232,7 +219,7 @@ class LocalEngine(Engine):
         max_padded = getattr(self.model.config.get_text_config(), "floor_scale", math.inf)
         for index, (request, settings) in enumerate(jobs):
             report("Generating", (index - len(waiting)) / len(jobs))
-            inputs = self._encode(request, [settings])
+            inputs = self.encode(request, [settings])
             length = inputs["input_ids"].shape[1]
             is_too_long = length + settings.max_tokens >= max_padded
             if is_too_long or mrope_modules(self.model) or not can_stack(inputs):
@@ -253,11 +240,11 @@ class LocalEngine(Engine):
                 yield index, self.run_one(*jobs[index])
             return
         rows = {
-            index: self._new_row(jobs[index][1], inputs["input_ids"][0].tolist())
+            index: self.new_row(jobs[index][1], inputs["input_ids"][0].tolist())
             for index, inputs in prompts
         }
-        with self._running():
-            batch = self._to_device(stack([inputs for _, inputs in prompts]))
+        with self.running():
+            batch = self.to_device(stack([inputs for _, inputs in prompts]))
             try:
                 done = list(self._decoder.decode(run_prefill(self.model, batch), [*rows.values()]))
             except torch.OutOfMemoryError:
@@ -283,11 +270,11 @@ class LocalEngine(Engine):
             prompt_tokens=len(row.prompt),
             finite=finite,
             mean_logprob=fmean(row.logprobs) if finite and row.logprobs else None,
-            token_ends=self._encoder.token_ends(row.tokens),
+            token_ends=self.encoder.token_ends(row.tokens),
         )
         if not settings.logprobs:
             return answer
-        decode = self._encoder.tokenizer.decode
+        decode = self.encoder.tokenizer.decode
         return replace(
             answer,
             pieces=tuple(decode([token]) for token in row.tokens),

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mmlab.core.errors import MmlabError
+from mmlab.generate.engines.local.encoding import Encoder
 
 
 def _rope_frequencies(model: Any) -> list[Any]:
@@ -20,6 +21,12 @@ def _rope_frequencies(model: Any) -> list[Any]:
         raise MmlabError("This model does not use RoPE. Choose another fault.")
     local = [buffer for name, buffer in buffers.items() if "sliding" in name or "local" in name]
     return local or list(buffers.values())
+
+
+def check_fault(name: str, encoder: Encoder, model: Any) -> None:
+    """Raise if this model cannot have the fault."""
+    if name.startswith("bos") and not encoder.bos():
+        raise MmlabError(f"{encoder.model_name} uses no BOS token. Choose another fault.")
 
 
 @contextmanager

@@ -197,6 +197,19 @@ def _no_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+@contextmanager
+def ready_for_inference(model: Any) -> Iterator[None]:
+    """Switch off dropout and the like for the block, in a model that its owner is training."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
 def read_config(name: str) -> Any:
     with explain_errors(name), _no_progress_bars():
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

@@ -264,6 +264,22 @@ class Sampler:
         self._step += 1
         return tokens
 
+    def follow(self, logits: Tensor, token: int) -> Tensor:
+        """Return the only row's logprobs after its settings, and continue with the given token.
+
+        `logits` is [1, vocabulary]. For a greedy row, the logprobs are those at temperature 1.
+        """
+        (row,) = self._rows
+        blocks = self.apply_penalties(logits)
+        scores = blocks.flatten()[: self._vocab_size].clone()
+        if not row.settings.greedy:
+            weights = self.to_weights(blocks, blocks.amax(2)).flatten()[: self._vocab_size]
+            scores = scores.div_(self._temperature[0, 0]).masked_fill_(weights == 0, -math.inf)
+        self._history[:, self._answer_start + self._step] = token
+        self._step += 1
+        row.add(token, 0.0)
+        return scores.log_softmax(0)
+
     def record(self, logits: Tensor, tokens: Tensor) -> None:
         """Add the tokens to their rows, with logprobs from the model's own distribution."""
         logprobs = self._spare[: logits.numel()].view(logits.shape)

@@ -1,0 +1,135 @@
+"""Creates engines: local models, servers and recordings."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmlab.core.deployment import Deployment
+from mmlab.core.errors import MmlabError, require
+from mmlab.core.facts import sample
+from mmlab.core.messages import say
+from mmlab.core.progress import Report, reporting
+from mmlab.generate.engines.base import Engine
+from mmlab.generate.engines.recorded import RecordedEngine, open_tape
+from mmlab.models.registry import full_name
+
+_GEMMA = "google/gemma-3-4b-it"
+_TEXT_STAND_IN = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_VISION_STAND_IN = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def _load(model: str, **options: Any) -> Engine:
+    require("torch", "transformers")
+    require("transformers", "transformers")
+    from mmlab.generate.engines.local.opening import open_model
+
+    return open_model(model, **options)
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    dtype: str = "auto",
+    quantization: str | None = "auto",
+    progress: bool = True,
+) -> Engine:
+    """Load a model into this process with transformers, and return it as an engine.
+
+    Before it downloads anything, it prints how the model will be loaded.
+
+    >>> with mmlab.load("HuggingFaceTB/SmolLM2-135M-Instruct", progress=False) as engine:
+    ...     engine.generate("The capital of France is", temperature=0, max_tokens=2).text
+    ' Paris.'
+    """
+    name = full_name(model)
+    return _load(name, device=device, dtype=dtype, quantization=quantization, progress=progress)
+
+
+def replay(path: str | os.PathLike[str] | None = None) -> Engine:
+    """Return an engine that replays recorded answers, by default the repetition notebook's.
+
+    >>> mmlab.replay().basis.how
+    'recorded'
+    """
+    return RecordedEngine(open_tape(path or sample("repetition-lab.json")))
+
+
+def best_engine(*, images: bool = False) -> Engine:
+    """Return the best engine that this machine can run.
+
+    That is Gemma 3 if there is a GPU for it, and otherwise a small stand-in model. If neither can
+    be loaded, a recording is replayed, unless you ask for a model that takes `images`.
+
+    >>> engine = mmlab.best_engine()  # doctest: +ELLIPSIS
+    Gemma 3 was left out: ...
+    >>> engine.basis.model
+    'HuggingFaceTB/SmolLM2-135M-Instruct (stand-in)'
+    >>> engine.close()
+    """
+    try:
+        return _load(_GEMMA, device="cuda")
+    except MmlabError as error:
+        print(f"Gemma 3 was left out: {error}")
+    try:
+        stand_in = _VISION_STAND_IN if images else _TEXT_STAND_IN
+        return _load(stand_in, stand_in_note=say("engines.stand-in"))
+    except MmlabError as error:
+        if images:
+            raise
+        print(f"The stand-in could not be loaded either, so a recording is used: {error}")
+        return replay()
+
+
+def connect(
+    url: str,
+    model: str | None = None,
+    *,
+    api_key: str | None = None,
+    concurrency: int = 8,
+    timeout: float = 120,
+    retries: int = 3,
+) -> Engine:
+    """Connect to an OpenAI-compatible server, and return it as an engine.
+
+    A request counts as stalled after `timeout` seconds without a new token.
+
+    >>> with mmlab.connect(url, api_key=api_key) as engine:
+    ...     engine.generate("The capital of France is", temperature=0, max_tokens=2).text
+    ' Paris.'
+    """
+    from mmlab.generate.engines.remote import RemoteEngine
+
+    return RemoteEngine(url, model, api_key, concurrency, timeout, retries)
+
+
+def serve(
+    model: str | os.PathLike[str],
+    *,
+    vllm: str | None = None,
+    python: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    timeout: float = 120,
+    startup_timeout: float = 1800,
+    progress: Report | bool = True,
+    **vllm_flags: Any,
+) -> Engine:
+    """Start a real vLLM server on localhost, and return it as an engine.
+
+    Pass vLLM's flags as keywords. Call `close` to stop the server, or use it in a `with` block.
+
+    >>> server = mmlab.serve("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=1024, **flags)
+    >>> server.generate("The capital of France is", temperature=0, max_tokens=2).text
+    ' Paris.'
+    """
+    from mmlab.generate.engines.served import ServedEngine, python_with_vllm
+
+    if vllm and python:
+        raise MmlabError("Give vllm= or python=, not both.")
+    deployment = Deployment.from_flags(full_name(model), vllm_flags)
+    with reporting(progress) as report:
+        python = Path(python).expanduser() if python else python_with_vllm(vllm, report)
+        return ServedEngine(
+            deployment, python, vllm, vllm_flags, env or {}, timeout, startup_timeout, report
+        )
