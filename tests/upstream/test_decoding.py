@@ -141,3 +141,17 @@ def test_greedy_seeds_run_once_and_a_batch_that_overflows_is_split(checkpoints, 
     assert [run.generation.token_ids for run in split.runs] == [
         run.generation.token_ids for run in whole.runs
     ]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen2_vl"])
+def test_an_answer_continues_from_its_own_start_as_it_went_on_before(tmp_path, name):
+    request, settings = read_request(IMAGE), Settings(**MIXED["warm"], max_tokens=20)
+    with mmlab.load(tiny.VISION_MODELS[name](tmp_path), device="cpu", progress=False) as engine:
+        whole = engine.run_one(request, settings)
+        shorter = Settings(**MIXED["warm"], max_tokens=12)
+        continued = engine.continue_from(request, shorter, whole.token_ids[:8])
+        stopped = engine.continue_from(request, shorter, [50, 2])
+    assert (continued.token_ids, continued.text) == (whole.token_ids, whole.text)
+    assert (continued.prompt_tokens, continued.finish_reason) == (whole.prompt_tokens, "length")
+    assert continued.image_tokens == whole.image_tokens > 0
+    assert (stopped.token_ids, stopped.finish_reason) == ((50, 2), "stop")

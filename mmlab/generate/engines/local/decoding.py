@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -193,6 +194,7 @@ class Decoder:
         preallocate: bool = True,
     ) -> Iterator[Row]:
         """Yield each row as it finishes. `prefill` has one prompt for all rows, or one per row."""
+        last = time.perf_counter()
         order = sorted(range(len(batch)), key=lambda index: batch_order(batch[index].settings))
         rows = [batch[index] for index in order]
         prompt_of_row = [0] * len(rows) if prefill.mask is None else order
@@ -205,8 +207,11 @@ class Decoder:
         while True:
             tokens = sampler.choose(logits)
             sampler.record(logits, tokens)
+            for row in rows:
+                row.seconds += (time.perf_counter() - last) / len(rows)
             yield from (row for row in rows if row.finish_reason)
             report("Generating", len(rows[0].tokens) / max_tokens)
+            last = time.perf_counter()
             active = [index for index, row in enumerate(rows) if not row.finish_reason]
             if not active or steps is None:
                 return

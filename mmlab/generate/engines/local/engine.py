@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -41,6 +42,17 @@ from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
 
 _MAX_STACKED_PROMPTS = 32
 _MAX_STACKED_TOKENS = 8192  # in one prefill of several prompts, padding included
+
+
+def _with_answer_start(inputs: Inputs, start: Sequence[int]) -> Inputs:
+    """Return the inputs with text tokens appended to the prompt."""
+    added = {"input_ids": start, "attention_mask": [1] * len(start)}
+    added |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), [0] * len(start))
+    return inputs | {
+        name: torch.cat([inputs[name], inputs[name].new_tensor([list(values)])], 1)
+        for name, values in added.items()
+        if name in inputs
+    }
 
 
 class LocalEngine(Engine):
@@ -178,10 +190,28 @@ class LocalEngine(Engine):
             jobs[0][0], rows, report, {} if snapshots is None else snapshots
         )
 
+    def continue_from(
+        self, request: Request, settings: Settings, start: Sequence[int]
+    ) -> Generation:
+        """Return an answer that begins with the ids `start`. It has no logprobs.
+
+        The given ids count as the answer's for the penalties, but not towards max_tokens.
+        """
+        whole = replace(settings, max_tokens=len(start) + settings.max_tokens)
+        inputs = self.encode(request, [whole])
+        row = self.new_row(replace(settings, logprobs=False), inputs["input_ids"][0].tolist())
+        with self.running():
+            inputs = self.to_device(_with_answer_start(inputs, start))
+            row.begin_with(start)
+            if not row.finish_reason:
+                list(self._decoder.decode(run_prefill(self.model, inputs), [row]))
+        return replace(self._generation(row, row.settings), mean_logprob=None)
+
     def _run_one_prompt(
         self, request: Request, rows: Sequence[Settings], report: Report, snapshots: Snapshots
     ) -> Results:
         """Answer with all rows sharing one prefill, in as few batches as memory allows."""
+        started = time.perf_counter()
         inputs = self.encode(request, rows)
         prompt, max_tokens = inputs["input_ids"][0].tolist(), max(row.max_tokens for row in rows)
         waiting: dict[Settings, list[int]] = {}  # greedy rows that differ only in seed run once
@@ -200,6 +230,7 @@ class LocalEngine(Engine):
                     size = min(limit, self.max_batch or max(fit, 1))
                     batch = [self.new_row(settings, prompt) for settings in list(waiting)[:size]]
                     for row in batch:
+                        row.seconds = time.perf_counter() - started
                         for index in waiting[row.settings]:
                             snapshots[index] = partial(self._generation, row, rows[index])
                     progress = report_part(report, total - len(waiting), len(batch), total)
@@ -256,6 +287,13 @@ class LocalEngine(Engine):
             yield from self._run_stacked(prompts[: len(prompts) // 2], jobs)
             yield from self._run_stacked(prompts[len(prompts) // 2 :], jobs)
 
+    def _count_image_tokens(self, prompt: Sequence[int]) -> int | None:
+        """Return how many of the ids the model replaces with image embeddings."""
+        if not self.encoder.takes_images:
+            return 0
+        image_id = getattr(self.model.config, "image_token_id", None)
+        return None if image_id is None else prompt.count(image_id)
+
     def _generation(self, row: Row, settings: Settings) -> Generation:
         basis = self.basis
         if self._decoder.why_eager:
@@ -268,6 +306,8 @@ class LocalEngine(Engine):
             finish_reason=row.finish_reason or UNFINISHED,
             token_ids=tuple(row.tokens),
             prompt_tokens=len(row.prompt),
+            image_tokens=self._count_image_tokens(row.prompt),
+            seconds=row.seconds,
             finite=finite,
             mean_logprob=fmean(row.logprobs) if finite and row.logprobs else None,
             token_ends=self.encoder.token_ends(row.tokens),

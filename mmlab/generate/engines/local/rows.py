@@ -26,6 +26,8 @@ class Row:
         self.entropies: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.finish_reason = ""
+        self.max_length = settings.max_tokens
+        self.seconds = 0.0
         self._searched = 0  # no stop string ends within this many characters
         self._stop_offset: int | None = None
 
@@ -47,6 +49,13 @@ class Row:
                 starts_by_end.setdefault(start + len(stop), start)
         return starts_by_end[min(starts_by_end)] if starts_by_end else None
 
+    def begin_with(self, start: Sequence[int]) -> None:
+        """Take given tokens as the answer's first. They do not count towards max_tokens."""
+        self.max_length += len(start)
+        for token in start:
+            if not self.finish_reason:
+                self.add(token, 0.0)
+
     def add(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
@@ -56,5 +65,5 @@ class Row:
             self._stop_offset = self._find_stop_string()
         if token in self._stop_ids or self._stop_offset is not None:
             self.finish_reason = "stop"
-        elif len(self.tokens) == self.settings.max_tokens:
+        elif len(self.tokens) == self.max_length:
             self.finish_reason = "length"

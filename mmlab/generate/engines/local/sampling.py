@@ -146,7 +146,7 @@ class Sampler:
             ids + ids[-1:] * (start - len(ids)) + row.tokens
             for ids, row in zip(prompts, rows, strict=True)
         ]
-        capacity = start + max(row.settings.max_tokens for row in rows)
+        capacity = start + max(row.max_length for row in rows)
         self._history = torch.empty(len(rows), capacity, dtype=torch.int64, device=self._device)
         self._history[:, : start + self._step] = self._tensor(history, torch.int64)
 
@@ -156,7 +156,7 @@ class Sampler:
         for index, row in enumerate(self._rows):
             offset, settings = index * self._scores[0].numel(), row.settings
             for token, amount in settings.logit_bias.items():
-                biases.append((offset + token, amount, settings.max_tokens))
+                biases.append((offset + token, amount, row.max_length))
             if settings.min_tokens > self._step:
                 banned = [
                     token for token in row.banned_until_min_tokens if token < self._vocab_size
