@@ -15,7 +15,7 @@ from mmlab.core.messages import say
 from mmlab.core.request import Request, user_turn
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.engines.faults import FAULTS
-from mmlab.generate.engines.settings import SETTING_NAMES, Settings, format_settings
+from mmlab.generate.engines.settings import SAMPLING_NAMES, Settings, format_settings
 from mmlab.generate.sweep import (
     BASELINE,
     CURRENT_SWEEP,
@@ -102,7 +102,7 @@ def _read_seeds(text: str) -> int | list[int]:
 
 def _without_settings(request: Request) -> Request:
     """Drop the body's settings, which would replace the neutral values that a line omits."""
-    return request.without_options(*(name for name in SETTING_NAMES if name != "temperature"))
+    return request.without_options(*(name for name in SAMPLING_NAMES if name != "temperature"))
 
 
 def _run_name(sweep: Sweep, run: Run) -> str:

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import PIL.Image
+
 from mmlab.core.errors import MmlabError
-from mmlab.core.media import Image
+from mmlab.core.media import Image, to_png
 from mmlab.core.messages import say
+from mmlab.core.patches import Patches, orientation_of
 from mmlab.core.request import PROMPT_OPTIONS, Message, Part, Request
-from mmlab.generate.engines.settings import SETTING_NAMES
+from mmlab.generate.engines.settings import SAMPLING_NAMES, Settings
 from mmlab.read.pasted import pasted_value
 from mmlab.read.request import read_request
 from mmlab.read.text import names_a_photo
@@ -76,6 +79,60 @@ def as_stored(request: Request) -> Request:
     return replace(request, messages=tuple(messages)).map_images(_embed)
 
 
+def scaled_size(size: tuple[int, int], max_side: int | None) -> tuple[int, int]:
+    """Return the size with its longer side at most `max_side`. Nothing is scaled up."""
+    if not max_side or max(size) <= max_side:
+        return size
+    width, height = (max(1, round(side * max_side / max(size))) for side in size)
+    return width, height
+
+
+def _scaled(image: Image, max_side: int) -> Image:
+    """Return the image as a client scales it down: upright, and as a PNG, which loses no more."""
+    if not image.known:
+        raise MmlabError("max_image_side cannot scale an image that is only a URL. Give its file.")
+    if max(image.size) <= max_side:
+        return image
+    upright = image.upright()
+    size = scaled_size(upright.size, max_side)
+    if not image.has_pixels:
+        return Image(*size)
+    turned = Patches(*upright.size, embeddings=0, regions=(), orientation=orientation_of(image))
+    picture = turned.picture(image, max(image.size)).resize(size, PIL.Image.Resampling.LANCZOS)
+    return Image(*size, name=image.name, data=to_png(picture))
+
+
+def _with_scaled_images(message: Message, max_side: int) -> Message:
+    parts = tuple(
+        replace(part, image=_scaled(part.image, max_side)) if part.image else part
+        for part in message.parts
+    )
+    if parts == message.parts or not isinstance(message, _OriginalMessage):
+        return replace(message, parts=parts)
+    # The original JSON has the large image, and may have a uuid under which a server caches it.
+    content = [
+        written if new == old else None
+        for written, old, new in zip(message.original["content"], message.parts, parts, strict=True)
+    ]
+    return replace(message, parts=parts, original={**message.original, "content": content})
+
+
+def as_sent(request: Request, settings: Settings) -> Request:
+    """Return the request at the settings' resolution, which is what an engine is given.
+
+    The settings' `mm_processor_kwargs` are added to the request's own, and win over them.
+    """
+    if settings.mm_processor_kwargs:
+        kwargs = request.processor_kwargs | settings.mm_processor_kwargs
+        request = request.with_options(mm_processor_kwargs=kwargs)
+    if not (max_side := settings.max_image_side):
+        return request
+    if not request.messages:
+        return request.map_images(lambda image: _scaled(image, max_side))
+    messages = (_with_scaled_images(message, max_side) for message in request.messages)
+    return replace(request, messages=tuple(messages))
+
+
 def _image_to_send(image: Image, original: Mapping[str, Any]) -> Mapping[str, Any]:
     image_url = original.get("image_url")
     details = dict(image_url) if isinstance(image_url, Mapping) else {}
@@ -111,7 +168,7 @@ def body_to_send(request: Request) -> dict[str, Any]:
     """Return the body for a server, without the model and the sampling settings."""
     if request.options.get("n") not in (None, 1):
         raise MmlabError(say("engines.several-choices"))
-    options = request.without_options(*SETTING_NAMES, *_SET_BY_ENGINE).options
+    options = request.without_options(*SAMPLING_NAMES, *_SET_BY_ENGINE).options
     if request.messages:
         return {"messages": list(map(_message_to_send, request.messages))} | options
     if request.attached:
@@ -127,12 +184,12 @@ def body_settings(request: Request) -> dict[str, Any]:
         options["max_tokens"] = options["max_completion_tokens"]
     if type(options.get("logprobs")) is int:  # /v1/completions takes a count in place of True
         options |= {"logprobs": True, "top_logprobs": options["logprobs"]}
-    return {name: value for name, value in options.items() if name in SETTING_NAMES}
+    return {name: value for name, value in options.items() if name in SAMPLING_NAMES}
 
 
 def server_only_fields(request: Request) -> list[str]:
     """Return the body's fields that may change the answer and that only a server implements."""
-    rest = request.without_options(*SETTING_NAMES, *PROMPT_OPTIONS, *_SET_BY_ENGINE, *_NO_EFFECT)
+    rest = request.without_options(*SAMPLING_NAMES, *PROMPT_OPTIONS, *_SET_BY_ENGINE, *_NO_EFFECT)
     return [
         name
         for name, value in rest.options.items()

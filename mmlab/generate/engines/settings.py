@@ -1,5 +1,6 @@
-"""Sampling settings, with vLLM's names and meanings."""
+"""The settings of one answer, with vLLM's names and meanings."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -15,6 +16,8 @@ from mmlab.core.releases import NEWEST, RELEASES, Release, find_release, first_w
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # Always sent to vLLM and listed in a table. The others appear only when they are used.
 BASIC_SETTINGS = (*MODEL_DEFAULTS, "presence_penalty", "frequency_penalty", "max_tokens")
+# These change the request, in `as_sent`, so an engine never looks at them.
+RESOLUTION_SETTINGS = ("mm_processor_kwargs", "max_image_side")
 _NOT_SAMPLING = ("max_tokens", "seed", "logprobs", "top_logprobs", "unset")
 _NOT_IN_VLLM = ("no_repeat_ngram_size", "dry_multiplier")
 
@@ -27,9 +30,24 @@ _Biases = dict[_Count, Annotated[float, Field(ge=-100, le=100)]]
 _Detection = dict[Literal["max_pattern_size", "min_pattern_size", "min_count"], _Count]
 
 
+def _as_json(value: Any) -> Any:
+    """Return JSON values for a flag's JSON text, or for values that include tuples or NumPy's."""
+    text = value if isinstance(value, str) else json.dumps(value, default=_from_numpy)
+    return json.loads(text) or {}
+
+
+def _from_numpy(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise ValueError(f"JSON cannot hold a {type(value).__name__}")
+    return value.tolist()
+
+
+_Kwargs = Annotated[dict[str, Any], BeforeValidator(_as_json)]
+
+
 @dataclass(frozen=True)
 class Settings:
-    """How one answer is sampled. The server chooses only the settings that `unset` names."""
+    """How one answer is made. The server chooses only the settings that `unset` names."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -48,11 +66,15 @@ class Settings:
     min_tokens: _Count = 0
     logit_bias: _Biases = field(default_factory=dict, hash=False)
     no_repeat_ngram_size: _Count = 0
+    no_repeat_ngram_window: _Count = 0  # the answer's last tokens; 0 means all, and the prompt too
+    no_repeat_ngram_whitelist: tuple[_Count, ...] = ()  # ids that are never banned
     dry_multiplier: Annotated[float, Field(ge=0, le=100)] = 0.0
     dry_base: Annotated[float, Field(ge=1, le=4)] = 1.75
     dry_allowed_length: Annotated[int, Field(ge=1, le=50)] = 2
     dry_sequence_breakers: _Strings = ("\n", ":", '"', "*")
     repetition_detection: _Detection = field(default_factory=dict, hash=False)
+    mm_processor_kwargs: _Kwargs = field(default_factory=dict, hash=False)
+    max_image_side: Annotated[int, Field(ge=1, le=2**20)] | None = None  # in pixels
     unset: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -66,6 +88,11 @@ class Settings:
         if self.min_tokens > self.max_tokens:
             raise MmlabError(
                 f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}. Lower it."
+            )
+        if 0 < self.no_repeat_ngram_window < self.no_repeat_ngram_size:
+            raise MmlabError(
+                f"no_repeat_ngram_window {self.no_repeat_ngram_window} holds no n-gram of "
+                f"{self.no_repeat_ngram_size} tokens, so nothing would be banned. Raise it."
             )
 
     @classmethod
@@ -82,8 +109,16 @@ class Settings:
         return self.temperature < 1e-5
 
     def given(self) -> dict[str, Any]:
-        """Return every field that differs from its default."""
-        return {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
+        """Return every field that differs from its default, apart from the resolution."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value != _DEFAULTS[name] and name not in RESOLUTION_SETTINGS
+        }
+
+    def resolution(self) -> dict[str, Any]:
+        """Return the resolution settings that are used."""
+        return {name: getattr(self, name) for name in RESOLUTION_SETTINGS if getattr(self, name)}
 
     def changed(self) -> dict[str, Any]:
         """Return the fields that differ from their defaults and affect the choice of a token."""
@@ -91,7 +126,7 @@ class Settings:
 
     def shown(self) -> dict[str, Any]:
         """Return the temperature and the changed settings, except those that the server chooses."""
-        values = {"temperature": self.temperature} | self.changed()
+        values = {"temperature": self.temperature} | self.changed() | self.resolution()
         return {name: value for name, value in values.items() if name not in self.unset}
 
 
@@ -102,6 +137,7 @@ def _validators() -> dict[str, TypeAdapter[Any]]:
 
 
 SETTING_NAMES = tuple(setting.name for setting in fields(Settings) if setting.name != "unset")
+SAMPLING_NAMES = tuple(name for name in SETTING_NAMES if name not in RESOLUTION_SETTINGS)
 _DEFAULTS = vars(Settings())
 
 
