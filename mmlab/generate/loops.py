@@ -1,21 +1,28 @@
 """Finds loops in generated text, in any script, in nearly linear time.
 
-There are three passes. The first finds characters that repeat exactly, ignoring list numbers. The
-second finds prose that keeps its phrases while a word or two changes. The third finds a list that
-only repeats its earlier items. Counting, tables, code and JSON repeat their form too, but each row
-has new values, which sets them apart.
+A loop is a repeat that the model cannot leave. Where an answer was cut off in a repeat, a few
+rounds are enough: of the same characters apart from list numbers, of prose that keeps its phrases
+while a word or two changes, or of a list's earlier items. Counting, tables, code and JSON repeat
+their form too, but each row has new values, which sets them apart.
+
+Where the model left the repeat or stopped by itself, repeating proves nothing, since forms, tables
+and choruses repeat. It is then a loop only if it goes on for longer than any of those would.
 """
 
 import re
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+# The finish reasons of an answer that ended by itself. The last three are other servers' words.
+STOPPED = ("stop", "tool_calls", "function_call", "eos_token", "stop_sequence", "end_turn")
 
 _FORMATTING = r"""[ \t*_`"'“‘«„「『《(\[{<]"""  # may come between an item's number and its text
 # "10. ", "Step 3: " or "| 4 |" at the start of a line, or "10. " before a word anywhere.
@@ -34,6 +41,14 @@ _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff" 
 _PUNCTUATION = r"!-/:-@\[-`{-~\u0964\u0965\u060c\u061f\u2000-\u206f\u3000-\u303f\uff00-\uff20"
 _WORD = re.compile(rf"[{_UNSPACED}]|\d+|[^\s\d{_PUNCTUATION}{_UNSPACED}]+")
 _CODE_OR_TABLE = re.compile(r"""[|{}\[\]=<>_\t\\]|["']:|\w\(|\w,\w|;\n|\n {2,}\S+:""")
+_TAG = re.compile(r"<[^<>\n]{0,300}(?:>|\Z)|\A[^<>\s]{0,300}>")  # a unit may start within a tag
+_FORM_ROW = re.compile(r"""[|\t{\[<&_"☐☑□✓]|\.{4}|\d[.,:]\d""")  # cells, blanks, boxes or amounts
+_RULE_OR_CELLS = re.compile(r"[-._=…·─|\s]*")
+_ASKS_FOR_ITEMS = re.compile(
+    r"(?i)\b(?:list|name|suggest|recommend|give|here are)(?: me| of)? \d+ "
+)
+# One word many times in a row, also over several lines that hold nothing else.
+_STUTTER = re.compile(r"(?<!\S)(\S{1,40} )\1{11,}+(?:\W{1,40}?\1{12,}+)*+")
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,15 @@ class Loop:
     period: int
     repeats: int
     kind: Literal["exact", "numbered", "mutating"]
+
+    @property
+    def first_repeat(self) -> int:
+        """The character at which the text begins to repeat itself, one period after `start`."""
+        return self.start + self.period
+
+    def start_token(self, token_ends: Sequence[int]) -> int:
+        """Return the index of the token in which the loop starts."""
+        return min(bisect_right(token_ends, self.start), len(token_ends) - 1)
 
 
 class _ListItem(NamedTuple):
@@ -89,20 +113,25 @@ def _periodic_spans(codes: NDArray[Any]) -> Iterator[tuple[int, int, int]]:
                 yield int(starts[index]), int(ends[index]), period
 
 
-def _is_loop(unit: str, length: int, text_length: int, is_cut_off: bool) -> bool:
-    """Return whether `length` characters of this repeated unit are enough evidence of a loop."""
+def _is_cut_off_loop(unit: str, length: int) -> bool:
+    """Return whether an answer that was cut off in `length` characters of this unit was looping."""
     repeats = length / len(unit)
-    if not any(map(str.isalpha, unit)):  # horizontal rules, indentation, rows of zeros
-        return repeats >= 8 and length >= (40 if is_cut_off else 400)
-    if is_cut_off:
-        return (
-            repeats >= 10 or (repeats >= 3 and length >= 36) or (repeats >= 2.2 and length >= 120)
-        )
-    # The model moved on or stopped by itself, so a chorus or a few equal rows prove little.
-    if _CODE_OR_TABLE.search(unit):
-        return repeats >= 10 and length >= 200
-    fills_the_text = repeats >= 4 and length >= max(48, 0.4 * text_length)
-    return fills_the_text or (repeats >= 6 and length >= 160)
+    content = _TAG.sub("|", unit)
+    if not any(map(str.isalpha, content)):
+        # The cut may fall in a dot leader, a rule or a row of empty cells.
+        may_be_a_line = content.strip() and _RULE_OR_CELLS.fullmatch(content)
+        return repeats >= 8 and length >= (120 if may_be_a_line else 40)
+    return repeats >= 10 or (repeats >= 3 and length >= 36) or (repeats >= 2.2 and length >= 120)
+
+
+def _is_longer_than_a_form(unit: str, length: int, is_numbered: bool, stopped: bool) -> bool:
+    """Return whether a repeat that the model left is too long for a form, a table or a chorus."""
+    repeats = length / len(unit)
+    if is_numbered or _FORM_ROW.search(unit) or not any(map(str.isalpha, unit)):
+        return repeats >= 100 and length >= 400  # more rows than a page holds
+    if "\n" in unit:
+        return repeats >= 30 and length >= 400
+    return repeats >= (12 if stopped else 8) and length >= 200
 
 
 def _find_exact_loop(text: str, stopped: bool) -> Loop | None:
@@ -115,11 +144,19 @@ def _find_exact_loop(text: str, stopped: bool) -> Loop | None:
     loops = []
     for start, end, period in _periodic_spans(codes):
         unit = codes[start : start + period].tobytes().decode("utf-32-le", "surrogatepass")
-        is_cut_off = not stopped and len(codes) - end <= 4  # the cut can split a character
-        if _is_loop(unit, end - start, len(codes), is_cut_off):
-            first, second, last = map(int, offsets[[start, start + period, end]])
-            kind: Any = "numbered" if last - first > end - start + 2 else "exact"
+        first, second, last = map(int, offsets[[start, start + period, end]])
+        is_numbered = last - first > end - start + 2
+        if not stopped and len(codes) - end <= 4:  # the cut can split a character
+            is_loop = _is_cut_off_loop(unit, end - start)
+        else:
+            is_loop = _is_longer_than_a_form(unit, end - start, is_numbered, stopped)
+        if is_loop:
+            kind: Any = "numbered" if is_numbered else "exact"
             loops.append(Loop(first, last, second - first, (end - start) // period, kind))
+    for stutter in _STUTTER.finditer(text):
+        run, word = stutter[0], stutter[1]
+        if _is_longer_than_a_form(word, len(run), is_numbered=False, stopped=stopped):
+            loops.append(Loop(*stutter.span(), len(word), run.count(word), "exact"))
     return max(loops, key=lambda loop: loop.end - loop.start, default=None)
 
 
@@ -137,10 +174,13 @@ def _is_data(text: str, words: list[str], repeats: float) -> bool:
     return has_many_numbers or len(_CODE_OR_TABLE.findall(text)) >= repeats / 2
 
 
-def _find_mutating_loop(text: str) -> Loop | None:
-    # List numbers become spaces, so that offsets stay valid.
-    unnumbered = _LIST_NUMBER.sub(lambda number: re.sub(r"\d", " ", number[0]), text)
-    matches = list(_WORD.finditer(unnumbered))
+def _without_list_numbers(text: str) -> str:
+    """Return the text with spaces for its list numbers, so that offsets stay valid."""
+    return _LIST_NUMBER.sub(lambda number: re.sub(r"\d", " ", number[0]), text)
+
+
+def _find_mutating_loop(text: str, stopped: bool) -> Loop | None:
+    matches = list(_WORD.finditer(_without_list_numbers(text)))
     words = [match[0].casefold() for match in matches]
     if len(words) < 16:
         return None
@@ -165,7 +205,13 @@ def _find_mutating_loop(text: str) -> Loop | None:
     first, last = matches[first_word].start(), matches[end - 1].end()
     if _is_data(text[first:last], words[start:end], repeats):
         return None
-    return Loop(first, last, round((last - first) / repeats), int(repeats), "mutating")
+    loop = Loop(first, last, round((last - first) / repeats), int(repeats), "mutating")
+    if not stopped and len(words) - end <= 10:
+        return loop
+    # The model left it. A checklist looks the same, but each of its rounds names something new.
+    unit, is_numbered = text[first : loop.first_repeat], _LIST_NUMBER.search(text, first, last)
+    is_too_long = _is_longer_than_a_form(unit, last - first, bool(is_numbered), stopped)
+    return loop if is_too_long and is_new_word[start:end].sum() <= 3 else None
 
 
 def _lists(text: str) -> Iterator[list[_ListItem]]:
@@ -191,40 +237,63 @@ def _item_name(text: str, item: _ListItem) -> str:
     return " ".join(_WORD.findall(bare.casefold()))
 
 
-def _find_list_loop(text: str, stopped: bool) -> Loop | None:
-    if not stopped:
-        text = _TRAILING_NUMBER.sub("", text)
+def _find_list_loop(text: str) -> Loop | None:
+    text = _TRAILING_NUMBER.sub("", text)
     for items in _lists(text):
-        if len(items) < 3:
+        if len(items) < 3 or text[items[-1].end :].strip():
             continue
         names = [_item_name(text, item) for item in items]
         first_index = {name: index for index, name in reversed(list(enumerate(names)))}
         # One-word items are left to the first pass, since a list of labels rightly repeats them.
         is_repeat = [first_index[name] < index and " " in name for index, name in enumerate(names)]
-        is_cut_off = not stopped and not text[items[-1].end :].strip()
-        if is_cut_off and is_repeat[-2] and not is_repeat[-1]:  # the last may be half of a repeat
+        if is_repeat[-2] and not is_repeat[-1]:  # the last may be half of a repeat
             is_repeat[-1] = any(name.startswith(names[-1]) for name in names[:-1])
         start, end = _best_span(np.where(is_repeat, 1.0, -1.5))
         repeats = sum(is_repeat[start:end])
         is_stuck = repeats >= 3 or (repeats == 2 and len(names[start]) >= 40)
-        if repeats >= 5 or (is_cut_off and end == len(items) and is_stuck):
+        if repeats >= 5 or (end == len(items) and is_stuck):
             first = items[first_index[names[start]]].start
             rounds = 1 + (end - start) // max(1, len(set(names[start : end - 1])))
             return Loop(first, items[end - 1].end, items[start].start - first, rounds, "numbered")
     return None
 
 
-def find_loop(text: str, stopped: bool = False) -> Loop | None:
-    """Return the text's loop, if any. A repeat counts for less if the model `stopped` by itself."""
-    exact, mutating = _find_exact_loop(text, stopped), _find_mutating_loop(text)
+def _find_stuck_list(text: str, must_differ: bool) -> Loop | None:
+    """Find a list of different things that stays on one of them to its end.
+
+    Unless its items are known to differ, it must go back to an earlier item among several, since a
+    checklist has only one or two values, and a form's filler is not among its entries.
+    """
+    for items in _lists(text):
+        # A closing remark is no part of the last item.
+        lines = [text[item.text_start : item.end].strip().partition("\n\n")[0] for item in items]
+        stuck = len(list(takewhile(lines[-1].__eq__, reversed(lines))))
+        earlier = set(lines[:-stuck])
+        if stuck >= 6 and (must_differ or (len(earlier) >= 3 and lines[-1] in earlier)):
+            first, second = items[-stuck].start, items[1 - stuck].start
+            end = text.index(lines[-1], items[-1].text_start) + len(lines[-1])
+            return Loop(first, end, second - first, stuck, "numbered")
+    return None
+
+
+def find_loop(text: str, finish_reason: str | None = None, prompt: str = "") -> Loop | None:
+    """Return the text's loop, if any. Without a finish reason, the text may have been cut off."""
+    stopped = finish_reason in STOPPED
+    exact, mutating = _find_exact_loop(text, stopped), _find_mutating_loop(text, stopped)
     if exact and mutating and mutating.end - mutating.start < 2 * (exact.end - exact.start):
         return exact
-    return mutating or exact or _find_list_loop(text, stopped)
+    if mutating or exact:
+        return mutating or exact
+    # "List 20 names" is not answered by one name twenty times, wherever the model stops.
+    must_differ = bool(_ASKS_FOR_ITEMS.search(f"{prompt[-300:]}\n{text[:100]}"))
+    cycle = _find_list_loop(text) if must_differ or not stopped else None
+    return cycle or _find_stuck_list(text, must_differ)
 
 
 def diversity(texts: list[str]) -> float | None:
     """Return the share of distinct word pairs, which repeats within and across texts lower."""
-    pairs = [pair for text in texts for pair in pairwise(_WORD.findall(text.casefold()))]
+    words = (_WORD.findall(_without_list_numbers(text).casefold()) for text in texts)
+    pairs = [pair for text_words in words for pair in pairwise(text_words)]
     return len(set(pairs)) / len(pairs) if pairs else None
 
 

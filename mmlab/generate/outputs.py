@@ -1,9 +1,10 @@
-"""Labels generated text: a loop, empty, gibberish, an echo, in the wrong script, or ok."""
+"""Labels generated text: a loop, empty, gibberish, an echo, in the wrong script, cut off or ok."""
 
 import re
 import unicodedata
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 from typing import Literal
@@ -11,14 +12,24 @@ from typing import Literal
 from mmlab.core.facts import read_facts
 from mmlab.core.messages import counted, fixed, join, say
 from mmlab.core.request import Request
-from mmlab.core.result import Result
+from mmlab.core.result import Basis, Result
 from mmlab.generate.engines.base import UNFINISHED, Generation
-from mmlab.generate.loops import Loop, find_loop
-from mmlab.read.generations import is_only_reasoning
+from mmlab.generate.loops import STOPPED, Loop, diversity, find_loop
+from mmlab.read.generations import Row, is_only_reasoning
 
 Label = Literal[
-    "ok", "loop", "empty", "echo", "wrong-script", "gibberish", "stalled", "error", "unfinished"
+    "ok",
+    "cut-off",
+    "loop",
+    "empty",
+    "echo",
+    "wrong-script",
+    "gibberish",
+    "stalled",
+    "error",
+    "unfinished",
 ]
+NO_FAULT_FOUND = ("ok", "cut-off")  # in the text that there is
 _HIDDEN_TOKEN = re.compile(
     r"<(?:pad|eos|bos|unk|/?s|unused\d+|end_of_turn)>|<\|[a-z_]{1,30}\|>|\[PAD\]|[\0\u200b\ufeff]"
 )
@@ -39,9 +50,9 @@ class Reading:
     """An output's label, and why it got it."""
 
     label: Label
-    detail: str = ""
+    detail: str = ""  # for "ok", what mmlab cannot judge, which withholds the tick
     loop: Loop | None = None
-    cut_off: bool = False  # by max_tokens, which is not a fault in itself
+    cut_off: bool = False  # by max_tokens, whatever the label
 
 
 @dataclass(frozen=True)
@@ -117,12 +128,15 @@ def _why_gibberish(text: str, tokens: int | None, mean_logprob: float | None) ->
     return None
 
 
-def _why_wrong_script(text: str, prompt: str) -> str | None:
+def _requested_language(prompt: str) -> str | None:
     match = _REQUESTED_LANGUAGE.search(prompt[:2000]) or _REQUESTED_LANGUAGE.search(prompt[-2000:])
-    scripts = _scripts(text[:4000])
-    if not match or len(scripts) < 4 or re.search(r"(?i)romani[sz]|translitera|pinyin", prompt):
+    return match[1].lower() if match else None
+
+
+def _why_wrong_script(text: str, prompt: str) -> str | None:
+    language, scripts = _requested_language(prompt), _scripts(text[:4000])
+    if not language or len(scripts) < 4 or re.search(r"(?i)romani[sz]|translitera|pinyin", prompt):
         return None
-    language = match[1].lower()
     # An answer may explain its translation in English, so a few right letters are enough.
     right = sum(language in _LANGUAGES_BY_SCRIPT.get(script, ()) for script in scripts)
     if right >= min(8, len(scripts) / 4):
@@ -140,6 +154,15 @@ def _is_echo(text: str, prompt: str) -> bool:
     return answer in question or is_mostly_question
 
 
+def _what_is_not_judged(text: str, prompt: str) -> str:
+    """Return why an answer without a fault may still be broken, if there is a reason to look."""
+    if (diversity([text]) or 1) < 0.4:
+        return say("outputs.repetitive")
+    if language := _requested_language(prompt):
+        return say("outputs.language-not-checked", language=fixed(language))
+    return ""
+
+
 def label_output(
     text: str,
     finish_reason: str | None = None,
@@ -150,12 +173,16 @@ def label_output(
     only_reasoning: bool = False,
 ) -> Reading:
     """Label a text. For the finish reason "error", the text is the error's message."""
-    if finish_reason in ("error", "abort"):
-        return Reading("error", text if finish_reason == "error" else say("outputs.aborted"))
+    if finish_reason == "error":
+        return Reading("error", text)
+    if finish_reason == "abort":
+        return Reading("error", say("outputs.aborted"))
+    if finish_reason == "content_filter":
+        return Reading("error", say("outputs.filtered"))
     cut_off = finish_reason == "length"
     if not _HIDDEN_TOKEN.sub("", text).strip():
         return Reading("empty", _why_empty(text, finish_reason, tokens, finite), None, cut_off)
-    if loop := find_loop(text, stopped=finish_reason == "stop"):
+    if loop := find_loop(text, finish_reason, prompt):
         where = {"start": loop.start, "period": loop.period, "repeats": loop.repeats}
         return Reading("loop", say("outputs.loop", kind=fixed(loop.kind), **where), loop, cut_off)
     if finish_reason == "repetition":
@@ -169,7 +196,17 @@ def label_output(
         return Reading("echo", say("outputs.echo"), None, cut_off)
     if why := _why_wrong_script(text, prompt):
         return Reading("wrong-script", why, None, cut_off)
-    return Reading("ok", say("outputs.cut-off") if cut_off else "", None, cut_off)
+    if cut_off:
+        return Reading("cut-off", say("outputs.cut-off"), None, cut_off)
+    if finish_reason and finish_reason not in STOPPED:
+        return Reading("cut-off", say("outputs.unknown-finish", reason=finish_reason))
+    return Reading("ok", _what_is_not_judged(text, prompt))
+
+
+def label_rows(rows: Sequence[Row]) -> Outputs:
+    """Label the rows that were read from texts, responses or a file."""
+    readings = tuple(label_output(*row) for row in rows)
+    return Outputs(Basis("calculated", ""), tuple(row.text for row in rows), readings)
 
 
 def label_generation(answer: Generation, request: Request | None = None) -> Reading:
@@ -201,3 +238,8 @@ def token_at(answer: Generation, character: int) -> int | None:
     if not ends:
         return None
     return bisect_right(ends, character * ends[-1] / max(len(answer.text), character + 1))
+
+
+def loop_start_token(answer: Generation, loop: Loop | None) -> int | None:
+    """Return the index of the token in which the loop starts, for tables and figures alike."""
+    return token_at(answer, loop.start) if loop else None

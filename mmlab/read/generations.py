@@ -9,6 +9,14 @@ from typing import Any, NamedTuple
 from mmlab.core.errors import MmlabError, clip
 from mmlab.read.text import read_records
 
+# Other APIs' words for vLLM's finish reasons.
+_FINISH_REASONS = {
+    **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length"), "length"),
+    "completed": "stop",
+    "incomplete": "length",
+    "cancelled": "abort",
+}
+
 
 class Row(NamedTuple):
     text: str  # for the finish_reason "error", what went wrong
@@ -53,17 +61,20 @@ def _logprobs(logprobs: Any) -> list[float]:
     return [value for value in values if isinstance(value, (int, float))]
 
 
+def _finish_reason(value: Any) -> str | None:
+    reason = value.strip().lower() if isinstance(value, str) else ""
+    return _FINISH_REASONS.get(reason, reason) or None
+
+
 def _choice(choice: Mapping[str, Any], prompt: Any) -> Row:
     message = choice.get("message") or {"content": choice["text"]}
     calls = [call.get("function") or call for call in message.get("tool_calls") or ()]
     ids, logprobs = choice.get("token_ids"), _logprobs(choice.get("logprobs"))
-    reason = choice.get("finish_reason")
-    reason = reason.strip().lower() if isinstance(reason, str) else ""
     has_nan = any(map(math.isnan, logprobs))
     reasoning, content = message_texts(message)
     return Row(
         text=all_said(reasoning, content, calls),
-        finish_reason=reason or None,
+        finish_reason=_finish_reason(choice.get("finish_reason")),
         prompt=prompt if isinstance(prompt, str) else "",
         tokens=len(ids if isinstance(ids, list) else logprobs) or None,
         finite=False if has_nan else None,
@@ -81,10 +92,10 @@ def _responses_api(response: Mapping[str, Any]) -> Row:
                 reasoning.append(text)
             else:
                 answer.append(text)
-    reasons = {"completed": "stop", "incomplete": "length", "cancelled": "abort"}
+    reason = (response.get("incomplete_details") or {}).get("reason") or response.get("status")
     return Row(
         "\n".join([*reasoning, *answer]),
-        reasons.get(response.get("status", "")),
+        _finish_reason(reason),
         only_reasoning=is_only_reasoning("".join(reasoning), "".join(answer), ()),
     )
 

@@ -1,6 +1,7 @@
 """Views of generated answers, and the marked text that all views of answers share."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -8,7 +9,14 @@ from mmlab.core.errors import MmlabError
 from mmlab.generate.engines.base import Generation
 from mmlab.generate.engines.settings import Settings, format_settings
 from mmlab.generate.loops import equal_words
-from mmlab.generate.outputs import Outputs, Reading, label_generation, token_at
+from mmlab.generate.outputs import (
+    NO_FAULT_FOUND,
+    Outputs,
+    Reading,
+    label_generation,
+    loop_start_token,
+    token_at,
+)
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
@@ -18,6 +26,7 @@ MAX_ROWS = 200
 _MAX_CHARACTERS = 200_000
 _TONES: dict[str, b.Tone] = {
     "ok": "good",
+    "cut-off": "warn",
     "echo": "warn",
     "wrong-script": "warn",
     "unfinished": "info",
@@ -25,7 +34,14 @@ _TONES: dict[str, b.Tone] = {
 
 
 def tone_of(reading: Reading) -> b.Tone:
+    """Return the tone of a label. An "ok" that comes with a caveat gets no tick."""
+    if reading.label == "ok" and reading.detail:
+        return "info"
     return _TONES.get(reading.label, "bad")
+
+
+def worst_tone(readings: Iterable[Reading]) -> b.Tone:
+    return max(map(tone_of, readings), key=("good", "info", "warn", "bad").index, default="info")
 
 
 def marked_text(text: str, reading: Reading, length: int = _MAX_CHARACTERS) -> b.Marked:
@@ -33,7 +49,7 @@ def marked_text(text: str, reading: Reading, length: int = _MAX_CHARACTERS) -> b
     status = b.Status(tone_of(reading), ": ".join(filter(None, (reading.label, reading.detail))))
     if not reading.loop:
         return b.Marked([(b.shorten(text, length), False)], status)
-    start, end = reading.loop.start + reading.loop.period, reading.loop.end
+    start, end = reading.loop.first_repeat, reading.loop.end
     parts = ((text[:start], False), (text[start:end], True), (text[end:], False))
     return b.Marked([(b.shorten(part, length // 2), is_loop) for part, is_loop in parts], status)
 
@@ -93,14 +109,18 @@ def plot_tokens(answer: Generation, ax: Axes | None) -> Figure:
     _draw_entropy(entropy_ax, answer)
     reading = label_generation(answer)
     title = f"There is no loop; the output is labelled {reading.label}."
-    if loop := reading.loop:
-        start = token_at(answer, loop.start + loop.period) or 0
-        start = min(max(start, 1), len(chosen) - 1)
+    start = loop_start_token(answer, reading.loop)
+    if reading.loop and start is not None:
         ax.axvspan(start, len(chosen), color=canvas.FILLS["bad"], alpha=0.3, lw=0, label="loop")
-        title = (
-            f"The text repeats from token {start}. The chosen token's mean probability goes from "
-            f"{chosen[:start].mean():.2f} before the loop to {chosen[start:].mean():.2f} in it."
-        )
+        title = f"The loop starts at token {start}."
+        repeat = token_at(answer, reading.loop.first_repeat) or 0
+        if 0 < repeat < len(chosen):
+            title += (
+                f" The chosen token's mean probability goes from {chosen[:repeat].mean():.2f} "
+                f"before the first repeat to {chosen[repeat:].mean():.2f} after it."
+            )
+    elif reading.label == "loop":
+        title = f"The output is labelled loop: {reading.detail}."
     handles = [*ax.get_legend_handles_labels()[0], *entropy_ax.get_lines()]
     ax.legend(handles=handles, loc="upper left", ncols=3, fontsize=9, frameon=False)
     return canvas.finish(ax, title, answer, "position in the answer (tokens)", "probability")
@@ -113,7 +133,7 @@ def plot_similarity(answer: Generation, ax: Axes | None) -> Figure:
         raise MmlabError("The output has no words to compare.")
     ax = canvas.axes(ax, 4.8)
     ax.imshow(equal, cmap="Blues", vmin=0, vmax=1.1, interpolation="nearest")
-    stripes = "No stripes run beside the diagonal, so there is no loop."
+    stripes = "A repeat shows as stripes beside the diagonal. No loop was found."
     if label_generation(answer).loop:
         stripes = "The stripes beside the diagonal are the loop, and their spacing is its period."
     title, label = f"A dot marks two equal words. {stripes}", "position in the answer (words)"
@@ -123,15 +143,18 @@ def plot_similarity(answer: Generation, ax: Axes | None) -> Figure:
 @text_view(Outputs)
 def outputs_blocks(outputs: Outputs) -> list[b.Block]:
     texts, readings = outputs.texts, outputs.readings
-    faulty = [index for index, reading in enumerate(readings) if reading.label != "ok"]
+    faulty = [index for index, reading in enumerate(readings) if tone_of(reading) != "good"]
+    faulty.sort(key=lambda index: readings[index].label in NO_FAULT_FOUND)
     shown = range(len(texts)) if len(texts) <= MAX_ROWS else faulty[:MAX_ROWS]
     rows: list[list[b.Cell]] = [
         [str(index + 1), marked_text(texts[index], readings[index], 120)] for index in shown
     ]
-    banner = b.Banner("bad" if faulty else "good", "Outputs", outputs.summary)
+    banner = b.Banner(worst_tone(readings), "Outputs", outputs.summary)
     blocks: list[b.Block] = [banner, b.Table(("row", "output"), rows)]
     if len(shown) < len(texts):
-        blocks.append(b.Small(f"The first {len(shown)} faulty rows are shown."))
+        blocks.append(
+            b.Small(f"{len(shown)} rows without a tick are shown, the faulty ones first.")
+        )
     return blocks
 
 

@@ -1,6 +1,8 @@
 import json
 import math
 import random
+import re
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,9 @@ from mmlab.generate.advice import Rate
 from mmlab.generate.engines.base import Generation
 from mmlab.generate.engines.settings import Settings
 from mmlab.generate.guard import read_verdict
+from mmlab.generate.loops import diversity, find_loop
+from mmlab.generate.outputs import loop_start_token
+from tests.support.figures import words_in
 
 INTRO = "Here is what I found when I looked into the question for you. "
 COLOURS = ["red", "blue", "green", "old", "new", "big", "small", "soft", "warm", "dark", "pale", "long"]  # fmt: skip
@@ -92,15 +97,63 @@ HEALTHY = {
 }
 
 
+PARTS = [f"{c} {thing}" for thing in ("valve", "door", "pump") for c in COLOURS]
+# Right answers that repeat, and then end by themselves.
+REPETITIVE = {
+    "five equal lines": "Keep this door closed.\n" * 5,
+    "five equal lines, run together": "Keep this door closed. " * 5,
+    "twenty lines on request": "I will not talk in class.\n" * 20,
+    "blank html rows": "<table><tr><th>Date</th><th>Item</th></tr>"
+    + "<tr><td></td><td></td></tr>" * 40
+    + "</table>",
+    "blank markdown rows": "| Date | Item | Qty |\n|---|---|---|\n"
+    + "|      |      |     |\n" * 40,
+    "blank latex rows": "\\begin{tabular}{lll}\n" + " & & \\\\ \\hline\n" * 40 + "\\end{tabular}",
+    "equal cells": "| Part | Left | Right |\n" + "| N/A | N/A | N/A |\n" * 40,
+    "signature lines": "Name: __________ Date: ______\n" * 35,
+    "chinese checklist": "".join(f"{n}. {n}号阀门：外观完好，没有泄漏。\n" for n in range(1, 41)),
+    "checklist": "".join(f"{n}. Checked, and no fault was found\n" for n in range(1, 41)),
+    "checklist in prose": "".join(f"The {p} was checked and is in good order. " for p in PARTS),
+    "answer key": "".join(f"{n}. {'False' if n == 3 else 'True'}\n" for n in range(1, 21)),
+    "vacant seats": "1. Adams\n2. Baker\n3. Chen\n"
+    + "".join(f"{n}. Vacant\n" for n in range(4, 20)),
+    "attendance": "".join(f"{c} {'P ' * 31}\n" for c in COLOURS),
+    "dot leaders": "".join(f"{c} {'. ' * 60}{n}\n" for n, c in enumerate(COLOURS)),
+    "receipt": "Espresso 2.50\n" * 35 + "Total 87.50",
+    "chorus": "The ferry's gone.\n" + "Carry me home, carry me home\nOver the silver sea\n" * 8,
+    "nonsense chorus": "La la la la la la la la\n" * 8,
+}
+# Loops that the model left by itself.
+ESCAPED = {
+    "sentence": "I am so sorry about that. " * 15,
+    "line": "The tenant shall pay the rent.\n" * 40,
+    "word": "very " * 60,
+    "latex spacing": "".join("& { " + "\\qquad " * n + "} \\\\ " for n in (20, 20, 17, 22)),
+    "blank rows": "<tr><td></td><td></td></tr>" * 300,
+    "white space": " \n" * 400,
+    "reshuffled prose": "".join(
+        f"It is a {a} and {b} sky over the sea. "
+        for a, b in (random.Random(n).sample(COLOURS[:3], 2) for n in range(30))
+    ),
+    "stuck list": "\n"
+    + "".join(f"{n}. {c}\n" for n, c in enumerate(COLOURS[:4] + ["blue"] * 9, 1))
+    + "\n",
+}
+
+
 def label_of(text, **row):
     return mmlab.outputs([{"text": text, **row}]).readings[0]
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 @pytest.mark.parametrize("name", ["outputs.jsonl", "more-outputs.jsonl"])
 def test_real_generations_get_their_labels(command, name):
     path = mmlab.sample(name)
     status, answer = command("outputs", path)
-    expected = [json.loads(line)["label"] for line in path.read_text().splitlines()]
+    expected = [row["label"] for row in rows_of(path)]
     assert [row["label"] for row in answer["outputs"]] == expected
     assert status == 1
 
@@ -108,7 +161,7 @@ def test_real_generations_get_their_labels(command, name):
 @pytest.mark.parametrize("name", ["fresh-outputs.jsonl", "more-fresh-outputs.jsonl"])
 def test_nine_in_ten_real_loops_are_found_and_no_healthy_answer_is_taken_for_one(name):
     path = Path(__file__).parents[1] / "support" / name
-    labels = [json.loads(line)["label"] for line in path.read_text().splitlines()]
+    labels = [row["label"] for row in rows_of(path)]
     pairs = list(
         zip(labels, (reading.label for reading in mmlab.outputs(path).readings), strict=True)
     )
@@ -124,7 +177,73 @@ def test_loops(name):
 @pytest.mark.parametrize("finish_reason", ["length", "stop", None])
 @pytest.mark.parametrize("name", HEALTHY)
 def test_structure_is_no_loop(name, finish_reason):
-    assert label_of(HEALTHY[name], finish_reason=finish_reason).label == "ok"
+    label = label_of(HEALTHY[name], finish_reason=finish_reason).label
+    assert label == ("cut-off" if finish_reason == "length" else "ok")
+
+
+@pytest.mark.parametrize("finish_reason", ["stop", "tool_calls"])
+@pytest.mark.parametrize("name", REPETITIVE)
+def test_an_answer_that_stopped_is_no_loop_merely_because_it_repeats(name, finish_reason):
+    assert label_of(REPETITIVE[name], finish_reason=finish_reason).label == "ok"
+
+
+@pytest.mark.parametrize("finish_reason", ["length", "stop", None])
+@pytest.mark.parametrize("name", ESCAPED)
+def test_a_loop_in_mid_answer_is_found(name, finish_reason):
+    text = f"{INTRO}{ESCAPED[name]}Anyway, the capital of France is Paris, which lies on the Seine."
+    loop = label_of(text, finish_reason=finish_reason).loop
+    assert loop.end - loop.start > 0.6 * len(ESCAPED[name])
+
+
+def test_one_item_throughout_is_a_loop_only_where_different_ones_were_asked_for():
+    row = {"text": "".join(f"{n}. Rose\n" for n in range(1, 13)), "finish_reason": "stop"}
+    assert label_of(**row, prompt="List 12 flowers.").label == "loop"
+    assert label_of(**row, prompt="List the flower in each of the 12 beds.").label == "ok"
+
+
+@pytest.mark.parametrize(
+    "end", ["Index " + ". " * 30, "Name: " + "_" * 60, "<tr>" + "<td></td>" * 6]
+)
+def test_a_cut_within_one_line_of_a_form_is_no_loop(end):
+    assert label_of(INTRO + end, finish_reason="length").label == "cut-off"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {
+            "text": "".join(f"| {n} | {n * 7} | | |\n" for n in range(200)),
+            "finish_reason": "length",
+        },
+        {"text": "It began to", "finish_reason": "MAX_TOKENS"},
+        {"text": "It began to", "finish_reason": "content_filter"},
+        {"text": "It began to", "finish_reason": "a new reason"},
+        {"text": REPETITIVE["five equal lines"], "finish_reason": "stop"},
+        {"text": "अल्लेश समाफ्ट प्राण्य कानूथा", "prompt": "Translate to Hindi: Hi"},
+    ],
+)
+def test_what_is_incomplete_or_cannot_be_judged_gets_no_tick(row):
+    assert "✓" not in mmlab.text(mmlab.outputs([row]))
+    assert "✓" in mmlab.text(mmlab.outputs([{"text": "It rained.", "finish_reason": "stop"}]))
+
+
+def test_diversity_ignores_list_numbers():
+    numbered = "".join(f"{n}. Sweet Delights\n" for n in range(1, 21))
+    assert diversity([numbered]) == 2 / 39  # "sweet delights" and "delights sweet"
+
+
+@pytest.mark.parametrize("head", ["", " Well, I think that"])
+def test_the_table_and_the_figure_start_a_loop_at_the_same_token(head):
+    pieces = re.findall(r" \S+", head + " it rained" * 12)
+    answer = Generation(
+        Basis("recorded", "a made-up answer"), Settings(), "".join(pieces), "length",
+        logprobs=(-0.5,) * len(pieces), entropies=(1.0,) * len(pieces),
+        token_ends=tuple(accumulate(map(len, pieces))),
+    )  # fmt: skip
+    loop = find_loop(answer.text, "length")
+    start = loop_start_token(answer, loop)
+    assert start == loop.start_token(answer.token_ends) == len(head.split())
+    assert f"starts at token {start}." in words_in(mmlab.plot(answer, "tokens"))
 
 
 def test_a_planted_loop_is_found_with_its_start_and_period():
@@ -150,7 +269,9 @@ def test_a_planted_loop_is_found_with_its_start_and_period():
             "ok",
             "",
         ),
-        ({"text": "It began to", "finish_reason": "length"}, "ok", "cut off"),
+        ({"text": "It began to", "finish_reason": "length"}, "cut-off", "max_tokens"),
+        ({"text": "It began to", "finish_reason": "MAX_TOKENS"}, "cut-off", "by max_tokens"),
+        ({"text": "It began to", "finish_reason": "content_filter"}, "error", "content filter"),
     ],
 )
 def test_other_classes(row, label, detail):
@@ -193,7 +314,7 @@ def test_responses_and_a_batchs_output_file_are_read(tmp_path):
         (None, "length", "empty", "the reasoning used up max_tokens"),
         ("\n\n", "length", "empty", "the reasoning used up max_tokens"),
         (None, "stop", "empty", "no answer after it"),
-        ("It is", "length", "ok", "cut off"),
+        ("It is", "length", "cut-off", "max_tokens"),
     ],
 )
 def test_reasoning_is_not_an_answer(content, finish_reason, label, detail):
