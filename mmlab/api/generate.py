@@ -6,13 +6,12 @@ from typing import Any
 
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.progress import Report, reporting
-from mmlab.core.result import Basis
 from mmlab.core.trace import Trace
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.growth import Growth, measure_growth
 from mmlab.generate.guard import Classification, Classifications, is_batch, run_guard
 from mmlab.generate.id_comparison import IdComparison, run_id_comparison
-from mmlab.generate.outputs import Outputs, label_output
+from mmlab.generate.outputs import Outputs, label_rows
 from mmlab.generate.sweep import Sweep, SweepRunner, plan_settings, read_prompts, read_seeds
 from mmlab.read.generations import read_record, read_rows
 from mmlab.read.images import read_images
@@ -52,7 +51,7 @@ def sweep(
 
 
 def outputs(source: str | os.PathLike[str] | Iterable[Any] | Any) -> Outputs:
-    """Label generated texts as ok, loop, empty, gibberish, echo, wrong-script or error.
+    """Label generated texts as ok, cut-off, loop, empty, gibberish, echo, wrong-script or error.
 
     Pass one response, a list, or a JSON or JSON Lines file. Each item is a text, a row with a
     `text` key, an OpenAI response or a line of vLLM's batch output.
@@ -68,8 +67,7 @@ def outputs(source: str | os.PathLike[str] | Iterable[Any] | Any) -> Outputs:
         rows = [row for number, record in records for row in read_record(record, f"Row {number}")]
     if not rows:
         raise MmlabError('There are no outputs to read. Give rows such as {"text": "..."}.')
-    readings = tuple(label_output(*row) for row in rows)
-    return Outputs(Basis("calculated", ""), tuple(row.text for row in rows), readings)
+    return label_rows(rows)
 
 
 def classify(
