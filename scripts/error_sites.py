@@ -1,8 +1,8 @@
 """List where vLLM and transformers raise, from the syntax trees of their released wheels.
 
-    python scripts/error_sites.py [FOLDER]
+    python scripts/error_sites.py
 
-Wheels are unpacked into FOLDER (default: build/sources) and never imported. The script writes
+The wheels' Python files are parsed, and never imported. The script writes
 tests/error_sites/sites.jsonl, which the tests hold against the catalogue, and the releases that
 use each of the catalogue's wordings.
 """
@@ -10,20 +10,20 @@ use each of the catalogue's wordings.
 import ast
 import json
 import re
-import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from wheel_source import SOURCES, unpacked
+from wheel_source import unpacked
 
 from mmlab.core import known_errors as known
+from mmlab.core.releases import NEWEST
 
 ROOT = Path(__file__).parents[1]
 RELEASES = {
-    "vllm": ("0.8.0", "0.9.2", "0.11.0", "0.19.1", "0.35.0"),
+    "vllm": ("0.8.0", "0.9.2", "0.11.0", "0.19.0", "0.35.0", NEWEST.name),
     "transformers": ("4.50.0", "4.57.1", "5.25.0"),
 }
 _VLLM_MODELS = r"gemma3_mm|gemma3n_mm|gemma4_mm|mllama4?|qwen2(_5)?_vl|qwen3_vl|pixtral|mistral3"
@@ -114,12 +114,12 @@ def sites_in(package: Path, surveyed_only: bool) -> Iterator[Site]:
             yield from _sites(tree, f"{package.name}/{file}.py", "", {})
 
 
-def write_sites(folder: Path) -> None:
+def write_sites() -> None:
     """One line a distinct message, with each place that raises it and each release that has it."""
     places, releases = defaultdict(dict), defaultdict(dict)
     for package, versions in RELEASES.items():
         for version in versions:
-            for site in sites_in(unpacked(package, version, folder), surveyed_only=True):
+            for site in sites_in(unpacked(package, version), surveyed_only=True):
                 places[site.message][f"{site.file}:{site.scope}"] = None
                 releases[site.message][f"{package} {version}"] = None
     rows = (
@@ -139,11 +139,11 @@ def registered(package: Path) -> Iterator[str]:
                 yield from (key.value for key in keys if isinstance(key, ast.Constant))
 
 
-def write_wordings(folder: Path) -> None:
+def write_wordings() -> None:
     """Which vLLM releases have a wording (in any file, since code moves) or an architecture."""
 
     def messages(package: str, version: str) -> str:
-        sites = sites_in(unpacked(package, version, folder), surveyed_only=package != "vllm")
+        sites = sites_in(unpacked(package, version), surveyed_only=package != "vllm")
         return "\n".join(known.plain(site.message.replace("{}", "7")) for site in sites)
 
     by_release = {version: messages("vllm", version) for version in RELEASES["vllm"]}
@@ -156,7 +156,7 @@ def write_wordings(folder: Path) -> None:
             telling[wording] = having
     architectures = defaultdict(list)
     for version in by_release:
-        for name in registered(unpacked("vllm", version, folder)):
+        for name in registered(unpacked("vllm", version)):
             architectures[name].append(version)
     table = {"surveyed": list(by_release), "wordings": telling, "architectures": architectures}
     one_row_a_line = json.dumps(table).replace("], ", "],\n")
@@ -164,6 +164,5 @@ def write_wordings(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    sources = Path(sys.argv[1]) if sys.argv[1:] else SOURCES
-    write_sites(sources)
-    write_wordings(sources)
+    write_sites()
+    write_wordings()

@@ -1,23 +1,24 @@
 """Ask each vLLM release's own parser what it takes, and write mmlab/facts/flags.json.
 
-It also tries the command lines in tests/data/parser-verdicts.json on each parser, and notes there
-which releases accept them. Each release's answer is kept in mmlab's cache, so a second run asks
-only what is new.
+    python scripts/record_flags.py [RELEASE ...]
+
+Without a release it asks all those of the matrix. It also tries the command lines in
+tests/data/parser-verdicts.json on each parser, and notes there which releases accept them.
 """
 
 import json
 import shlex
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from record_matrix import matrix_releases
 
-from mmlab.core.flags import FORMS, TABLE
+from mmlab.core.flags import FORMS, TABLE, Parser, Spec, parsers
 from mmlab.core.progress import silent
 from mmlab.core.releases import installable
-from mmlab.core.storage import cache_folder
 from mmlab.real.child import child_environment
 from mmlab.real.install import front_end
 from mmlab.real.session import HARNESS
@@ -58,58 +59,70 @@ def ask_parser(release: str, commands: list[str]) -> dict[str, Any]:
     return answer | {"accepted": dict(zip(commands, answer["accepted"], strict=True))}
 
 
-def kept_answer(release: str, commands: list[str]) -> dict[str, Any]:
-    path = cache_folder() / "parsers" / f"{release}.json"
-    if not path.exists() or set(commands) - json.loads(path.read_text())["accepted"].keys():
-        print("Asking", release, flush=True)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(ask_parser(release, commands)))
-    return json.loads(path.read_text())
-
-
-def entry_of(flag: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Return a flag's name and its fields in the table, without those at their defaults."""
+def spec_of(flag: dict[str, Any]) -> Spec:
     long = next(spelling for spelling in flag["spellings"] if spelling.startswith("--"))
     others = [spelling for spelling in flag["spellings"] if spelling != long]
     negations = ("--no-", "--enable-", "--disable-") if flag["nargs"] == 0 else ()
-    entry = {
-        "values": VALUES[flag["nargs"]],
-        "aliases": [other for other in others if not other.startswith(negations)],
-        "off": [other for other in others if other.startswith(negations)],
-        "choices": flag["choices"],
-        "forms": [] if "word" in flag["forms"] else flag["forms"],
-    }
-    kept = {key: value for key, value in entry.items() if value and value != "one"}
-    return long[2:].replace("-", "_"), kept
+    return Spec(
+        name=long[2:].replace("-", "_"),
+        values=VALUES[flag["nargs"]],
+        aliases=tuple(other for other in others if not other.startswith(negations)),
+        off=tuple(other for other in others if other.startswith(negations)),
+        choices=tuple(flag["choices"]),
+        forms=() if "word" in flag["forms"] else tuple(flag["forms"]),
+    )
 
 
-def write_table(answers: dict[str, dict[str, Any]]) -> None:
-    rows, last_flags, last_keywords = [], {}, set()
-    for release, answer in answers.items():
-        flags, keywords = dict(map(entry_of, answer["flags"])), set(answer["keywords"])
+def parser_of(release: str, answer: dict[str, Any]) -> Parser:
+    return Parser(
+        release,
+        specs={spec.name: spec for spec in map(spec_of, answer["flags"])},
+        keywords=frozenset(answer["keywords"]),
+        takes_dotted_keys=answer["accepted"]["m --limit-mm-per-prompt.image 1"],
+        takes_model_flag=answer["accepted"]["--model m"],
+    )
+
+
+def entry_of(spec: Spec) -> dict[str, Any]:
+    """Return a flag's fields in the table, without those at their defaults."""
+    defaults = Spec(spec.name)._asdict()
+    return {key: value for key, value in spec._asdict().items() if value != defaults[key]}
+
+
+def write_table(recorded: list[Parser]) -> None:
+    rows, last = [], Parser("", {}, frozenset(), False, False)
+    for parser in recorded:
+        changed = [spec for name, spec in parser.specs.items() if last.specs.get(name) != spec]
         row = {
-            "release": release,
-            "dotted": answer["accepted"]["m --limit-mm-per-prompt.image 1"],
-            "model_flag": answer["accepted"]["--model m"],
-            "gone": sorted(last_flags.keys() - flags.keys()),
-            "flags": {name: new for name, new in flags.items() if last_flags.get(name) != new},
-            "keywords_added_or_gone": sorted(keywords ^ last_keywords),
+            "release": parser.release,
+            "dotted": parser.takes_dotted_keys,
+            "model_flag": parser.takes_model_flag,
+            "gone": sorted(last.specs.keys() - parser.specs.keys()),
+            "flags": {spec.name: entry_of(spec) for spec in sorted(changed)},
+            "keywords_added_or_gone": sorted(parser.keywords ^ last.keywords),
         }
         rows.append(json.dumps(row, separators=(",", ":")))
-        last_flags, last_keywords = flags, keywords
+        last = parser
     TABLE.write_text('{"releases":[\n' + ",\n".join(rows) + "\n]}\n")
 
 
-def main() -> None:
-    commands = list(json.loads(VERDICTS.read_text()))
-    answers = {release: kept_answer(release, commands) for release in matrix_releases()}
-    write_table(answers)
-    accepted_by = {
-        command: " ".join(name for name, answer in answers.items() if answer["accepted"][command])
-        for command in commands
+def main(asked: list[str]) -> None:
+    verdicts = json.loads(VERDICTS.read_text())
+    accepting = {command: set(names.split()) for command, names in verdicts.items()}
+    recorded = {parser.release: parser for parser in parsers()}
+    releases = matrix_releases()
+    for release in (name for name in releases if name in asked or not asked):
+        answer = ask_parser(release, list(accepting))
+        recorded[release] = parser_of(release, answer)
+        for command, names in accepting.items():
+            (names.add if answer["accepted"][command] else names.discard)(release)
+    write_table([recorded[release] for release in releases])
+    verdicts = {
+        command: " ".join(release for release in releases if release in names)
+        for command, names in accepting.items()
     }
-    VERDICTS.write_text(json.dumps(accepted_by, indent=1) + "\n")
+    VERDICTS.write_text(json.dumps(verdicts, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,8 +1,8 @@
 """Record what each vLLM release checks after its parser, from the source in its wheel.
 
-    python scripts/record_names.py [FOLDER]
+    python scripts/record_names.py [RELEASE ...]
 
-The wheels' Python files are unpacked into FOLDER (default: build/sources) and never imported.
+Without a release it records all. The wheels' Python files are parsed, and never imported.
 The script writes mmlab/facts/release_facts.json; see mmlab/core/release_facts.py for its tables.
 """
 
@@ -18,10 +18,12 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from wheel_source import SOURCES, unpacked
+from wheel_source import unpacked
 
 from mmlab.core.facts import FOLDER, read_facts
-from mmlab.core.releases import RELEASES
+from mmlab.core.release_facts import fact
+from mmlab.core.release_facts import names_in as recorded_names
+from mmlab.core.releases import RELEASES, Release
 
 BOUNDS = ("ge", "gt", "le", "lt")
 # Where a release may keep the registries of names that it looks up late.
@@ -304,8 +306,24 @@ def compact(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
+def recorded_facts(release: Release) -> dict[tuple[str, str], Any]:
+    """Return one release's facts as the file has them."""
+    return {
+        (table, name): fact(table, name, release)
+        for table in read_facts("release_facts.json")
+        for name in recorded_names(table, release)
+    }
+
+
+def main(asked: list[str]) -> None:
+    by_release = {
+        release.name: facts_of(unpacked("vllm", release.name))
+        if release.name in asked or not asked
+        else recorded_facts(release)
+        for release in RELEASES
+    }
+    write_table(by_release)
+
+
 if __name__ == "__main__":
-    folder = Path(sys.argv[1]) if sys.argv[1:] else SOURCES
-    write_table(
-        {release.name: facts_of(unpacked("vllm", release.name, folder)) for release in RELEASES}
-    )
+    main(sys.argv[1:])

@@ -1,8 +1,8 @@
 """Record the names that a report may publish, because they stand in released source code.
 
-    python scripts/record_public_names.py [FOLDER]
+    python scripts/record_public_names.py [RELEASE ...]
 
-Wheels are unpacked into FOLDER (default: build/sources) and never imported.
+The names of the given vLLM releases are added to the file. Without a release it is written anew.
 """
 
 import gzip
@@ -13,12 +13,12 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from wheel_source import SOURCES, unpacked
+from wheel_source import unpacked
 
 from mmlab.core.releases import RELEASES
 from mmlab.reports.public_names import POLICY, SOURCE_NAMES
 
-TRANSFORMERS_RELEASES = ("4.50.0", "4.53.2", "4.57.1", "5.25.0")
+TRANSFORMERS_RELEASES = ("4.50.0", "4.53.2", "4.57.1", "5.25.0", "5.27.1")
 # As installed from constraints.txt. Their files seldom move, so one release of each is enough.
 LIBRARIES = (
     *("tokenizers", "huggingface_hub", "safetensors", "torch", "torchvision", "bitsandbytes"),
@@ -32,16 +32,19 @@ _CLASS = re.compile(r"(?m)^\s*class (\w+)")
 _HUB_ID = re.compile(rf"\b(?:{'|'.join(POLICY['publishers'])})/[\w.-]*\w", re.ASCII)
 
 
-def package_folders(sources: Path) -> Iterator[Path]:
-    yield from (unpacked("vllm", release.name, sources) for release in RELEASES)
-    yield from (unpacked("transformers", version, sources) for version in TRANSFORMERS_RELEASES)
+def package_folders(asked: list[str]) -> Iterator[Path]:
+    yield from (unpacked("vllm", name) for name in asked or (release.name for release in RELEASES))
+    yield from (unpacked("transformers", version) for version in TRANSFORMERS_RELEASES)
     yield from (Path(sysconfig.get_path("purelib"), name) for name in LIBRARIES)
     yield from (Path(sysconfig.get_path("stdlib"), name) for name in STANDARD_LIBRARY)
 
 
-def record(sources: Path) -> None:
+def record(asked: list[str]) -> None:
     names: dict[str, set[str]] = {key: set() for key in ("files", "functions", "classes", "models")}
-    for folder in package_folders(sources):
+    if asked:
+        earlier = json.loads(gzip.decompress(SOURCE_NAMES.read_bytes()))
+        names = {key: set(earlier[key]) for key in names}
+    for folder in package_folders(asked):
         for path in folder.rglob("*.py"):
             name = path.relative_to(folder.parent).as_posix()
             if _NEVER_SERVES.search(name):
@@ -56,4 +59,4 @@ def record(sources: Path) -> None:
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]) if sys.argv[1:] else SOURCES)
+    record(sys.argv[1:])

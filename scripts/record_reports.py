@@ -13,7 +13,7 @@ EXAMPLE_BUGS = {
 GEMMA_HANG = {
     "request": [{"role": "user", "content": ["Describe this image.", (896, 896)]}],
     "serve": "vllm serve google/gemma-3-4b-it --max-num-batched-tokens 256",
-    "vllm": "0.35.0",
+    "vllm": "0.36.0",
     "gpu": "A100",
 }
 

@@ -1,8 +1,8 @@
 """Record what each vLLM release accepts in a request, into mmlab/facts/request_fields.json.
 
-    python scripts/record_request_fields.py [FOLDER]
+    python scripts/record_request_fields.py [RELEASE ...]
 
-Wheels are unpacked into FOLDER (default: build/sources) and parsed, never imported. Each release's
+Without a release it records all. The wheels' files are parsed, and never imported. Each release's
 row holds only what differs from the release before it, with null for what is gone. The keywords
 of the OpenAI SDK are those of the installed `openai` package.
 """
@@ -18,12 +18,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import openai
-from error_sites import ROOT, unpacked
 from openai.resources import Completions
 from openai.resources.chat import Completions as ChatCompletions
+from wheel_source import unpacked
 
 from mmlab.core.facts import FOLDER
 from mmlab.core.releases import RELEASES
+from mmlab.simulate.request.api import request_api
 
 Schema = list[dict[str, Any]]  # the alternatives of a union, as simulate/request/api.py reads them
 
@@ -41,7 +42,7 @@ LIMITS = (
 RULES = {
     "chat_template_needs_trust": "--trust-request-chat-template is not set",
     "forced_tool_needs_parser": r"tool_choice=.*} ?.? requires",
-    "refuses_boolean_count": r"isinstance\(field_value, bool\)",
+    "refuses_boolean_count": r"isinstance\(field_value, bool\)|def validate_integer_input",
     "refuses_empty_prompt": "Either prompt or prompt_embeds must be provided and non-empty",
     "refuses_long_truncation": "Please request a smaller truncation size",
     "refuses_null_tool_choice": 'if "tool_choice" in data:',
@@ -245,10 +246,13 @@ def sdk_keywords() -> dict[str, Any]:
     }
 
 
-def main(folder: Path) -> None:
+def main(asked: list[str]) -> None:
     rows, last = [], {}
     for release in RELEASES:
-        tables = record(unpacked("vllm", release.name, folder))
+        if release.name in asked or not asked:
+            tables = record(unpacked("vllm", release.name))
+        else:
+            tables = request_api(release)._asdict()
         row = {name: changes(last.get(name, {}), table) for name, table in tables.items()}
         row = {name: changed for name, changed in row.items() if changed}
         rows.append(f'"{release.name}":{json.dumps(row, separators=(",", ":"))}')
@@ -260,4 +264,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if len(sys.argv) > 1 else ROOT / "build" / "sources")
+    main(sys.argv[1:])

@@ -5,12 +5,16 @@ from pathlib import Path
 
 import uv
 
+from mmlab.real.install import cache_root
+
 SOURCES = Path(__file__).parents[1] / "build" / "sources"
 
 
-def unpacked(package: str, version: str, folder: Path) -> Path:
-    """Return the package's folder, after downloading it into `folder` if it is not there."""
-    target = folder / f"{package}-{version}"
+def unpacked(package: str, version: str) -> Path:
+    """Return the package's folder: in a release that `verify` installed, or else downloaded."""
+    for ready in cache_root().glob(f"{package}-{version}-py*/.ready"):
+        return next(ready.parent.glob(f"lib/*/site-packages/{package}"))
+    target = SOURCES / f"{package}-{version}"
     if not target.is_dir():
         install = [uv.find_uv_bin(), "pip", "install", "--target", target, "--no-cache"]
         wheel = ["--no-deps", "--only-binary", ":all:", "--python-version", "3.12"]

@@ -65,7 +65,7 @@ def verify(
     15 minutes, so later calls are fast.
 
     >>> mmlab.verify([{"role": "user", "content": ["Look", (64, 64)]}], model="gemma3").summary
-    'Real vLLM 0.35.0 schedules the request, as calculated.'
+    'Real vLLM 0.36.0 schedules the request, as calculated.'
     """
     return verify_many([request], fix=fix, progress=progress, **settings)[0]
 
@@ -85,7 +85,7 @@ def bisect(
     patch is written for the newest release, so `first` then defaults to that one.
 
     >>> request = [{"role": "user", "content": ["Look", (64, 64)]}]
-    >>> mmlab.bisect(request, model="gemma3", first="0.35.0").edges
+    >>> mmlab.bisect(request, model="gemma3", first="0.36.0").edges
     ()
     """
     with reporting(progress) as report:

@@ -36,7 +36,7 @@ def _patched_files(release: FrontEnd, scratch: Path) -> dict[str, str]:
         shutil.copyfile(release.path[-2] / name, scratch / name)
     tool = ["git", "apply"] if shutil.which("git") else ["patch", "-p1", "-F0", "-i"]
     if subprocess.run([*tool, patch], cwd=scratch, capture_output=True, check=False).returncode:
-        raise MmlabError("Could not run: the patch does not apply to this release. Use 0.35.0.")
+        raise MmlabError("Could not run: the patch does not apply to this release. Use 0.36.0.")
     return {name.removesuffix(".py").replace("/", "."): str(scratch / name) for name in names}
 
 

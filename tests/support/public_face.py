@@ -50,8 +50,8 @@ def offline_commands():
 def real_commands():
     case = mmlab.sample("gemma3-newline-control.json")
     return {
-        "verify": [case, "--vllm", "0.35.0"],
-        "bisect": [case, "--first", "0.35.0"],
+        "verify": [case, "--vllm", "0.36.0"],
+        "bisect": [case, "--first", "0.36.0"],
         "envs": [],
     }
 

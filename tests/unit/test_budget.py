@@ -65,7 +65,7 @@ def test_many_sizes_get_one_cure():
     [
         ({"vllm": "0.9.2"}, "No GPU was given"),
         ({"vllm": "0.9.2", "gpu": "Voodoo"}, "under 70 GiB"),
-        ({"vllm": "9.0.0", "gpu": "L4"}, "treated as 0.35.0"),
+        ({"vllm": "9.0.0", "gpu": "L4"}, "treated as 0.36.0"),
         ({"vllm": "0.9.2.dev357+g7f28", "gpu": "L4"}, "treated as 0.9.1"),
         ({"vllm": "0.8.5", "gpu": "A100"}, "40 GB"),
     ],

@@ -34,11 +34,11 @@ def test_every_rule_changes_in_some_release():
         ("v0.9.2+cu128", "0.9.2", True),
         ("vLLM 0.11", "0.11.0", True),
         ("0.10.1rc1", "0.10.1", True),
-        ("latest", "0.35.0", True),
+        ("latest", "0.36.0", True),
         ("0.9.3.dev7+g1", "0.9.2", False),
         ("0.12.7", "0.12.0", False),
-        ("9.2", "0.35.0", False),
-        (None, "0.35.0", False),
+        ("9.2", "0.36.0", False),
+        (None, "0.36.0", False),
     ],
 )
 def test_a_version_is_read_as_people_write_it(text, release, recorded):

@@ -11,7 +11,7 @@ import mmlab
 from tests.support import assets, families
 
 SIZES = [(640, 480), (333, 1000), (1500, 1500), (2000, 90)]
-ON = {"vllm": "0.35.0", "gpu": "L4"}
+ON = {"vllm": "0.36.0", "gpu": "L4"}
 
 
 def chat(*content, **options):
@@ -60,7 +60,7 @@ def test_ids_and_lengths_equal_the_processors(model):
 
 
 def test_diagnose_and_the_real_release_find_the_same_faults(model):
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
     serve, photo = f"vllm serve {model.folder}", {"multi_modal_data": {"image": [SIZES[0]]}}
     healthy = mmlab.diagnose(chat("Compare", SIZES[0]), serve=serve, **ON)
     assert (healthy.status, errors(healthy)) == ("not checked", [])
@@ -70,7 +70,7 @@ def test_diagnose_and_the_real_release_find_the_same_faults(model):
         ),
         "marker-missing": mmlab.diagnose({"prompt": "Describe it.", **photo}, serve=serve, **ON),
         "dtype-refused": mmlab.diagnose(
-            chat("Hi"), serve=f"{serve} --dtype bfloat16", vllm="0.35.0", gpu="V100 32GB"
+            chat("Hi"), serve=f"{serve} --dtype bfloat16", vllm="0.36.0", gpu="V100 32GB"
         ),
     }
     extra = mmlab.diagnose(chat(f"{model.placeholder} and", SIZES[0]), serve=serve, **ON)
@@ -86,7 +86,7 @@ def test_diagnose_and_the_real_release_find_the_same_faults(model):
 
 
 def test_the_profilers_item_is_not_checked_until_the_release_has_run(llava, tmp_path):
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
     PIL.Image.new("RGB", (672, 672)).save(tmp_path / "a.png")
     before = mmlab.budget((672, 672), llava, **ON)
     assert (before.outcome, before.charge, before.flags) == ("not checked", 2928, None)
@@ -95,7 +95,7 @@ def test_the_profilers_item_is_not_checked_until_the_release_has_run(llava, tmp_
     assert mmlab.worst_case(llava, **ON).summary.startswith("Not checked")
     assert mmlab.tokens(chat((672, 672)), llava).status == "not checked"
 
-    (run,) = mmlab.bisect(chat("Look", (64, 64)), model=llava, gpu="L4", first="0.35.0").runs
+    (run,) = mmlab.bisect(chat("Look", (64, 64)), model=llava, gpu="L4", first="0.36.0").runs
     after = mmlab.budget((672, 672), llava, **ON)
     assert (after.outcome, after.budget) == ("ok", run.measured.budget)
     assert mmlab.scan(tmp_path / "a.png", llava, **ON).counts == {"ok": 1}
@@ -105,7 +105,7 @@ def test_the_profilers_item_is_not_checked_until_the_release_has_run(llava, tmp_
 
 
 def test_a_failure_that_only_the_real_release_knows_is_kept(llava):
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
     config = json.loads((llava / "config.json").read_text()) | {"model_type": "unheard_of"}
     (llava / "config.json").write_text(json.dumps(config))
     request = chat("Look", (64, 64))

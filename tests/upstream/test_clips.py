@@ -170,7 +170,7 @@ def test_a_files_header_gives_what_vllms_decoder_reads(tmp_path):
         "    frames, fps = file.get(cv2.CAP_PROP_FRAME_COUNT), file.get(cv2.CAP_PROP_FPS)\n"
         "    print(*file.read()[1].shape[1::-1], frames, fps)"
     )
-    command = [assets.real_vllm("0.35.0").python, "-c", script, *paths]
+    command = [assets.real_vllm("0.36.0").python, "-c", script, *paths]
     lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
     for video, line in zip(map(read_video, paths), lines, strict=True):
         assert (*video.size, video.fps) == pytest.approx(tuple(map(float, line.split()))), (

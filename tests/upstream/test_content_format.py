@@ -82,7 +82,7 @@ def own_detection(version):
 
 
 @pytest.mark.parametrize(
-    "version", ["0.9.2", "0.35.0", *(pytest.param(e, marks=pytest.mark.slow) for e in EDGES)]
+    "version", ["0.9.2", "0.36.0", *(pytest.param(e, marks=pytest.mark.slow) for e in EDGES)]
 )
 def test_auto_chooses_as_the_release_does(version):
     theirs = list(map(own_detection(version), TEMPLATES))
@@ -102,5 +102,5 @@ def test_a_template_that_vllm_cannot_trace_brings_the_newline_fault(gemma_folder
         "{{ part.text or '<start_of_image>' }}{% endfor %}{% endif %}<end_of_turn>\n{% endfor %}"
     )
     request = [{"role": "user", "content": [(64, 64), "What is it?"]}]
-    diagnosis = mmlab.diagnose(request, model=tmp_path, vllm="0.35.0", gpu="L4")
+    diagnosis = mmlab.diagnose(request, model=tmp_path, vllm="0.36.0", gpu="L4")
     assert (diagnosis.trace.content_format, diagnosis.codes[0]) == ("string", "newline-merge")

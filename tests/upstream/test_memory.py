@@ -73,6 +73,6 @@ def test_the_estimates_range_holds_a_public_log(log, tmp_path):
     ],
 )
 def test_weights_and_cache_are_those_of_the_newest_release(name):
-    real, ours = kv_cache.run_real(name, "0.35.0"), kv_cache.calculated(name, "0.35.0")
+    real, ours = kv_cache.run_real(name, "0.36.0"), kv_cache.calculated(name, "0.36.0")
     assert kv_cache.has_the_same_cache(ours, real), (ours, real)
     assert ours["weights"] == pytest.approx(real["weights"], rel=0.015)

@@ -45,13 +45,13 @@ def assert_agreement(runs):
 def random_requests(vllm, count, gemma=GEMMA):
     rng = random.Random(f"{vllm} {count}")
     deployments = [
-        {"model": gemma, "performance_mode": "throughput" if vllm == "0.35.0" else "balanced"},
+        {"model": gemma, "performance_mode": "throughput" if vllm == "0.36.0" else "balanced"},
         {"model": gemma, "content_format": "string", "gpu": "H100"},
         {"model": GUARD, "max_model_len": 5000, "max_num_seqs": 1, "gpu": "H100"},
         {
             "model": GUARD,
-            "trust_request_mm_kwargs": vllm == "0.35.0",
-            "encoder_cache_size": 3000 if vllm == "0.35.0" else None,
+            "trust_request_mm_kwargs": vllm == "0.36.0",
+            "encoder_cache_size": 3000 if vllm == "0.36.0" else None,
             "gpu": "RTX 4090",
         },
         {"model": GEMMA, "offline": True, "dtype": "float32", "disable_chunked_mm_input": True},
@@ -145,7 +145,7 @@ FIELDS = [
 ]
 
 
-@pytest.mark.parametrize(("vllm", "refused"), [("0.9.2", 23), ("0.35.0", 24)])
+@pytest.mark.parametrize(("vllm", "refused"), [("0.9.2", 23), ("0.36.0", 24)])
 def test_a_bodys_fields_are_refused_as_calculated_and_their_fix_passes(vllm, refused):
     assets.real_vllm(vllm)
     flags = {"model": GUARD, "vllm": vllm, "gpu": "H100", "max_model_len": 5000}
@@ -162,9 +162,9 @@ def test_a_bodys_fields_are_refused_as_calculated_and_their_fix_passes(vllm, ref
 
 
 def test_the_newest_release_raises_the_newline_error_and_agrees_on_random_requests(gemma_folder):
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
     example = mmlab.diagnose(case("gemma3-newline-merge"), model=gemma_folder)
-    runs = mmlab.verify_many([example, *random_requests("0.35.0", 50, gemma_folder)])
+    runs = mmlab.verify_many([example, *random_requests("0.36.0", 50, gemma_folder)])
     assert runs[0].outcome == "error"
     assert runs[0].measured.error.startswith("Expected there to be 1 prompt placeholders")
     assert "Stand-ins written by mmlab: config." in runs[0].basis.assumptions
@@ -172,7 +172,7 @@ def test_the_newest_release_raises_the_newline_error_and_agrees_on_random_reques
 
 
 def test_the_newest_release_agrees_on_videos_and_tools(tmp_path):
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
     rng, qwen_3 = random.Random(7), {"model": "qwen3-vl", "gpu": "H100", "max_model_len": 3000}
     rates = ["", "@jpeg", "@1.5", "@29.97", "@60"]
     sizes = [
@@ -207,7 +207,7 @@ NOTICED = {
 
 
 def test_each_fault_shows_on_the_real_release_and_its_fix_passes_there():
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
     silent = ["token-drift", "marker-extra", "bos-missing", "bos-doubled", "image-truncated"]
     found = {code: diagnose_fault(code) for code in [*NOTICED, *silent]}
     fixes = [each.findings[0].passing for each in found.values()]
@@ -220,9 +220,9 @@ def test_each_fault_shows_on_the_real_release_and_its_fix_passes_there():
 
 
 def test_the_smallest_flag_and_the_nearest_sizes_are_the_real_edge():
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
     flags = {
-        "vllm": "0.35.0",
+        "vllm": "0.36.0",
         "gpu": "A100",
         "max_num_batched_tokens": 1300,
         "mm_processor_kwargs": PAN,
@@ -240,7 +240,7 @@ def test_the_smallest_flag_and_the_nearest_sizes_are_the_real_edge():
 
 
 def test_a_second_request_goes_to_the_same_processes_and_none_is_left():
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
 
     def processes_after(*content):
         assert mmlab.verify([{"role": "user", "content": content}], model=GEMMA).agrees
@@ -261,24 +261,24 @@ def test_a_second_request_goes_to_the_same_processes_and_none_is_left():
 
 @pytest.mark.parametrize("name", EXAMPLES["release"])
 def test_the_docstrings_example(name):
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
     run_example(name)
 
 
 @pytest.mark.parametrize("name", real_commands())
 def test_every_json_key_is_kept(name):
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
     assert set(FIRST["json"][name]) <= set(json_keys(name, *real_commands()[name]))
 
 
 def test_the_patch_gives_the_processors_ids_for_every_layout(gemma_folder, processors):
     import PIL.Image
 
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
     requests = [layout_request(MARKER, at, n) for at in PLACES for n in (*range(7), 29, 30, 33)]
     crops = {"multi_modal_data": {"image": [(900, 300), (64, 64)]}, "mm_processor_kwargs": PAN}
     requests.append(read_request({"prompt": f"See: {MARKER}\n{MARKER}\nok", **crops}))
-    runs = mmlab.verify_many(requests, model=gemma_folder, vllm="0.35.0", fix="complete")
+    runs = mmlab.verify_many(requests, model=gemma_folder, vllm="0.36.0", fix="complete")
     for run in runs:
         images = [PIL.Image.new("RGB", image.size) for image in run.request.images]
         kwargs = run.request.option("mm_processor_kwargs")
@@ -322,7 +322,7 @@ def test_bisect_finds_the_hangs_two_edges(command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("vllm", ["0.9.2", "0.16.0", "0.35.0"])
+@pytest.mark.parametrize("vllm", ["0.9.2", "0.16.0", "0.36.0"])
 def test_500_random_requests(vllm):
     runs = mmlab.verify_many(random_requests(vllm, 500))
     assert_agreement(runs)
@@ -337,7 +337,7 @@ OLDER = {"Gemma 4": "0.20.0", "Qwen3-VL": "0.12.0", "Qwen3.5 and later": "0.20.0
 def test_every_family_on_two_releases(newest):
     requests = []
     for family in all_families()[2:]:
-        vllm = "0.35.0" if newest else OLDER.get(family.title, "0.9.2")
+        vllm = "0.36.0" if newest else OLDER.get(family.title, "0.9.2")
         for model in family.examples():
             edge = 1540 if "mistral" in model else 900
             for size in [(640, 480), (edge, edge), (3000, 29), (20, 300), (4100, 20)]:
@@ -348,7 +348,7 @@ def test_every_family_on_two_releases(newest):
     assert_agreement(mmlab.verify_many(requests))
 
 
-@pytest.mark.parametrize(("vllm", "first"), [("0.9.2", "alternate"), ("0.35.0", "max_tokens")])
+@pytest.mark.parametrize(("vllm", "first"), [("0.9.2", "alternate"), ("0.36.0", "max_tokens")])
 def test_of_two_rejections_the_calculation_gives_the_first(vllm, first):
     assets.real_vllm(vllm)
     request = {"messages": [{"role": "user", "content": "a"}] * 2, "max_tokens": 5001}

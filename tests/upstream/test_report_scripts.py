@@ -15,7 +15,7 @@ import mmlab
 from tests.support import assets
 
 RUNNER = Path(__file__).parents[1] / "support" / "run_report_scripts.py"
-NEW, OLD = "0.35.0", "0.9.2 4.53.1"
+NEW, OLD = "0.36.0", "0.9.2 4.53.1"
 LOST = "Expected there to be 1 prompt placeholders"
 HANGS = "SystemExit: request: no answer in 120 s"
 # The release, what the no-GPU script says, and what the first script says.

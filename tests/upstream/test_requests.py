@@ -23,7 +23,7 @@ from tests.support import assets
 
 RELEASES = [
     "0.9.2",
-    "0.35.0",
+    "0.36.0",
     *(pytest.param(v, marks=pytest.mark.slow) for v in ("0.11.0", "0.19.0")),
 ]
 PROBE = Path(__file__).parents[1] / "support" / "client_probe.py"
