@@ -59,6 +59,7 @@ class Reading:
 class Outputs(Result):
     texts: tuple[str, ...]
     readings: tuple[Reading, ...]
+    ids: tuple[str | None, ...] = ()  # each row's custom_id, request_id or id
 
     @property
     def summary(self) -> str:
@@ -205,8 +206,20 @@ def label_output(
 
 def label_rows(rows: Sequence[Row]) -> Outputs:
     """Label the rows that were read from texts, responses or a file."""
-    readings = tuple(label_output(*row) for row in rows)
-    return Outputs(Basis("calculated", ""), tuple(row.text for row in rows), readings)
+    readings = tuple(
+        label_output(
+            row.text,
+            row.finish_reason,
+            row.prompt,
+            row.tokens,
+            row.finite,
+            row.mean_logprob,
+            row.only_reasoning,
+        )
+        for row in rows
+    )
+    texts, ids = tuple(row.text for row in rows), tuple(row.id for row in rows)
+    return Outputs(Basis("calculated", ""), texts, readings, ids)
 
 
 def label_generation(answer: Generation, request: Request | None = None) -> Reading:

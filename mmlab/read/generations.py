@@ -26,6 +26,7 @@ class Row(NamedTuple):
     finite: bool | None = None
     mean_logprob: float | None = None
     only_reasoning: bool = False
+    id: str | None = None  # by which the user knows the request
 
 
 def all_said(reasoning: str, content: str, calls: Iterable[Mapping[str, str]] = ()) -> str:
@@ -122,12 +123,23 @@ def _rows(record: Mapping[str, Any]) -> list[Row]:
     return [_choice(choice, record.get("prompt")) for choice in choices] or [Row("")]
 
 
+def _record_id(record: Mapping[str, Any]) -> str | None:
+    """Return the id that the client chose, or else the one that the server gave."""
+    response = record.get("response")
+    for key in ("custom_id", "request_id", "id"):
+        for source in (record, response if isinstance(response, Mapping) else {}):
+            if source.get(key) not in (None, ""):
+                return str(source[key])
+    return None
+
+
 def read_record(record: Any, where: str) -> list[Row]:
     """Return one row for a text or an object with `text`, and one for each choice of a response."""
     if isinstance(record, str):
         return [Row(record)]
     try:
-        return _rows(record.model_dump() if hasattr(record, "model_dump") else record)
+        fields = record.model_dump() if hasattr(record, "model_dump") else record
+        return [row._replace(id=_record_id(fields)) for row in _rows(fields)]
     except (AttributeError, KeyError, TypeError):
         raise MmlabError(
             f'{where} needs a "text" key that holds text, or the "choices" of a whole OpenAI '

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import zip_longest
 
 import numpy as np
 
@@ -146,11 +147,12 @@ def outputs_blocks(outputs: Outputs) -> list[b.Block]:
     faulty = [index for index, reading in enumerate(readings) if tone_of(reading) != "good"]
     faulty.sort(key=lambda index: readings[index].label in NO_FAULT_FOUND)
     shown = range(len(texts)) if len(texts) <= MAX_ROWS else faulty[:MAX_ROWS]
-    rows: list[list[b.Cell]] = [
-        [str(index + 1), marked_text(texts[index], readings[index], 120)] for index in shown
-    ]
-    banner = b.Banner(worst_tone(readings), "Outputs", outputs.summary)
-    blocks: list[b.Block] = [banner, b.Table(("row", "output"), rows)]
+    columns: dict[str, list[b.Cell]] = {"row": [str(index + 1) for index in shown]}
+    if any(outputs.ids):
+        columns["id"] = [b.shorten(outputs.ids[index] or "", 80) for index in shown]
+    columns["output"] = [marked_text(texts[index], readings[index], 120) for index in shown]
+    table = b.Table(list(columns), list(zip(*columns.values(), strict=True)))
+    blocks: list[b.Block] = [b.Banner(worst_tone(readings), "Outputs", outputs.summary), table]
     if len(shown) < len(texts):
         blocks.append(
             b.Small(f"{len(shown)} rows without a tick are shown, the faulty ones first.")
@@ -161,7 +163,7 @@ def outputs_blocks(outputs: Outputs) -> list[b.Block]:
 @table_view(Outputs)
 def outputs_table(outputs: Outputs) -> DataFrame:
     rows = [
-        (text, reading.label, reading.detail, reading.cut_off)
-        for text, reading in zip(outputs.texts, outputs.readings, strict=True)
+        (text, reading.label, reading.detail, reading.cut_off, row_id)
+        for text, reading, row_id in zip_longest(outputs.texts, outputs.readings, outputs.ids)
     ]
-    return data_frame(rows, ("text", "label", "detail", "cut_off"))
+    return data_frame(rows, ("text", "label", "detail", "cut_off", "id"))
