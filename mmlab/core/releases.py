@@ -146,6 +146,8 @@ class Release:
     # sampling_params.py and entrypoints/openai/protocol.py
     has_repetition_detection: bool = False
     returns_token_ids: bool = False
+    # models/deepseek_ocr.py: a logits processor for any model, which bans n-grams in a window
+    has_ngram_processor: bool = False
     # The wheel's own torch has kernels for compute capability 10 and above.
     runs_on_blackwell: bool = False
     # Versions of transformers that differ from what the wheel requires. 0.9.x registers "aimv2"

@@ -164,6 +164,10 @@ class Family:
         """Return the parts of an image that the encoder gets, in prompt order, if known."""
         return []
 
+    def resized_size(self, width: int, height: int) -> tuple[int, int] | None:
+        """Return the most pixels across and down that the processor keeps, if known."""
+        return None
+
     def grid_reach(self, width: Ints, height: Ints) -> tuple[Any, Any]:
         """Return the grid's width and height relative to the image's. Over 1 means padding."""
         return 1.0, 1.0

@@ -14,6 +14,7 @@ from mmlab.core.releases import Release
 from mmlab.core.trace import LOCAL_AND_GLOBAL, LayerKind
 from mmlab.models.family import CostGrid, Files, Formula, Ints, Item, TokenCounter, check_at_most
 
+_SIDE = 896  # of the square into which the image and each crop are stretched
 # What the processor writes before an image that it crops, and between the image and its crops.
 _BEFORE_IMAGE = "Here is the original image "
 _BEFORE_CROPS = " and here are some crops to help you see better "
@@ -104,6 +105,10 @@ class Gemma3(Formula):
         *crops, last = grid_of("crop", (rows, columns), size, side)
         # The last crop stops at the image's edge, and is stretched like the others.
         return [whole, *crops, replace(last, width=width - last.left, height=height - last.top)]
+
+    def resized_size(self, width: int, height: int) -> tuple[int, int]:
+        rows, columns = self.cost(width, height)[:2]
+        return columns * _SIDE, rows * _SIDE
 
     def layer_kinds(self, text_config: Mapping[str, Any]) -> tuple[LayerKind, ...]:
         usual = {"layer_types": text_config.get("layer_types") or LOCAL_AND_GLOBAL}

@@ -71,6 +71,10 @@ class Gemma4(Formula):
             rows, columns = np.minimum(rows, max_cells), np.minimum(columns, max_cells)
         return uniform_costs(np.maximum(rows, 1), np.maximum(columns, 1), 2, True)
 
+    def resized_size(self, width: int, height: int) -> tuple[int, int]:
+        rows, columns = self.cost(width, height)[:2]
+        return columns * _CELL, rows * _CELL
+
     def expansion(self, width: int, height: int) -> str:
         return f"<|image>{self.embedding_token * self.cost(width, height)[2]}<image|>"
 

@@ -108,6 +108,10 @@ class Llama4(Formula):
             np.where(fills_width, np.clip(np.floor(height * (across / width)), 1, down), down),
         )
 
+    def resized_size(self, width: int, height: int) -> tuple[int, int]:
+        across, down = self._resized(width, height, self.cost(width, height)[:2])
+        return int(across), int(down)
+
     def grid_reach(self, width: Ints, height: Ints) -> tuple[Any, Any]:
         rows, columns = self.costs(width, height)[:2]
         across, down = self._resized(width, height, (rows, columns))

@@ -52,6 +52,10 @@ class Pixtral(Formula):
     def refusal(self, width: int, height: int) -> str:
         return say("models.scaled-to-nothing", width=width, height=height)
 
+    def resized_size(self, width: int, height: int) -> tuple[int, int]:
+        rows, columns = self.cost(width, height)[:2]
+        return columns * self.cell, rows * self.cell
+
     def expansion(self, width: int, height: int) -> str:
         rows, columns = self.cost(width, height)[:2]
         return "[IMG_BREAK]".join([self.embedding_token * columns] * rows) + "[IMG_END]"

@@ -362,6 +362,10 @@ class Qwen2(Formula):
             return say("upstream.aspect-ratio", limit=_MAX_RATIO, ratio=ratio)
         return super().refusal(width, height)
 
+    def resized_size(self, width: int, height: int) -> tuple[int, int]:
+        rows, columns = self.cost(width, height)[:2]
+        return columns * self.cell, rows * self.cell
+
     def expansion(self, width: int, height: int) -> str:
         return self.embedding_token * self.cost(width, height)[2]
 

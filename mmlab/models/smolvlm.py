@@ -94,5 +94,11 @@ class SmolVlm(Formula):
         tiles = grid_of("tile", (rows, columns), (width / columns, height / rows), side)
         return [*tiles, Region("global tile", 0, 0, width, height, side, side)]
 
+    def resized_size(self, width: int, height: int) -> tuple[int, int]:
+        rows, columns = self.cost(width, height)[:2]
+        scale = self.longest_edge / max(width, height)  # stretching to whole tiles adds no detail
+        across, down = (max(1, round(side * scale)) for side in (width, height))
+        return min(across, columns * self.tile), min(down, rows * self.tile)
+
     def profiled(self, release: Release, max_model_len: int) -> tuple[Item, ...]:
         return (self.item(self.tile, self.tile),)

@@ -87,10 +87,18 @@ def _read_row(value: object) -> Request | MmlabError:
         return error
 
 
+def row_name(row: object, place: str) -> str:
+    """Return the id that a row gives itself, or else its place in the file."""
+    if not isinstance(row, dict):
+        return place
+    body = row["body"] if isinstance(row.get("body"), dict) else {}
+    names = (row.get("custom_id"), row.get("request_id"), body.get("request_id"), row.get("id"))
+    return next((str(name) for name in names if name not in (None, "")), place)
+
+
 def _read_requests(path: str) -> Iterator[Entry]:
     for place, value in read_records(path):
-        label = value.get("custom_id") if isinstance(value, dict) else None
-        yield str(label or place), _read_row(value)
+        yield row_name(value, place), _read_row(value)
 
 
 def holds_requests(source: str | os.PathLike[str]) -> bool:
