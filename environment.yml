@@ -11,7 +11,7 @@ dependencies:
   - matplotlib-base>=3.10
   # vLLM's wheel is built against one exact torch, so all three come from pip.
   - pip:
-      - vllm==0.35.0
+      - vllm==0.36.0
       - torch==2.14.0
-      - transformers<5.26
+      - transformers<5.28
       - -e .[transformers]

@@ -370,19 +370,19 @@ def test_gpu_session(lab, phone_photo):
 
 
 def test_across_releases(lab, phone_photo):
-    assets.real_vllm("0.35.0")
+    assets.real_vllm("0.36.0")
     explorer = lab.run_notebook(5)
     explorer.upload(phone_photo)
     explorer.shows("phone.jpg (4032×3024) is now image 1")
     explorer.button("Verify").dblclick()
-    explorer.shows("Real vLLM 0.35.0 raises an error, as calculated", timeout=10 * MINUTE)
+    explorer.shows("Real vLLM 0.36.0 raises an error, as calculated", timeout=10 * MINUTE)
     expect(explorer.button("Verify")).to_be_enabled()
     assert explorer.download(explorer.button("Save PNG")).startswith(b"\x89PNG")
     for act, label, value, before in [
         (explorer.type, "GPU", "H100", "A100"),
         (explorer.type, "transformers", "5.20.0", ""),
         (explorer.type, "command", "vllm serve guard4", explorer.control("command").input_value()),
-        (explorer.choose, "vLLM", "0.9.2", "0.35.0"),
+        (explorer.choose, "vLLM", "0.9.2", "0.36.0"),
     ]:
         act(label, value)
         explorer.shows("Stale")
@@ -391,7 +391,7 @@ def test_across_releases(lab, phone_photo):
         explorer.lacks("Stale")
     explorer.choose("start from", "Gemma 3: string format")
     explorer.choose("patch", "the newline patch")
-    explorer.choose("bisect from", "0.35.0")
+    explorer.choose("bisect from", "0.36.0")
     explorer.press("Bisect")
     explorer.shows("The outcome is ok", timeout=10 * MINUTE)
     explorer.shows("with mmlab's newline patch")
