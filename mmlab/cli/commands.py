@@ -88,10 +88,12 @@ def cost(args: Namespace) -> Answer:
 
 
 def outputs(args: Namespace) -> Answer:
-    """Label generations as loop, empty, gibberish, echo, wrong-script, error or ok."""
+    """Label generations as loop, empty, gibberish, echo, wrong-script, error, cut-off or ok."""
     labelled = mmlab.outputs(args.file)
     has_fault = any(reading.label != "ok" for reading in labelled.readings)
-    return _answer(labelled, {"outputs": to_plain(labelled.readings)}, has_fault)
+    readings = zip(labelled.ids, to_plain(labelled.readings), strict=True)
+    rows = [{"id": row_id, **reading} for row_id, reading in readings]
+    return _answer(labelled, {"outputs": rows}, has_fault)
 
 
 def _check_output(args: Namespace, flag: str, *endings: str) -> None:
