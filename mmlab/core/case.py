@@ -6,7 +6,7 @@ from typing import Any, Literal
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.finding import SYMPTOMS, Finding
-from mmlab.core.log import Failure
+from mmlab.core.log import Failure, Stall
 from mmlab.core.request import Request
 
 # Whose parser gets the flags. "other" is a wrapper or a config, with spellings of its own.
@@ -68,6 +68,7 @@ class Log:
     is_shortened: bool = False
     lists_all_flags: bool = False  # it has vLLM's line of non-default arguments
     has_started: bool = False  # the last start got as far as taking requests
+    stall: Stall | None = None
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,17 @@ class Failure:
     is_overcome: bool = False  # a later success in the log shows that it did no harm
 
 
+@dataclass(frozen=True)
+class Stall:
+    """The end of a log, where an engine's statistics show open requests and no tokens."""
+
+    seconds: int
+    running: int
+    waiting: int
+    kv_cache_usage: float  # from 0 to 1
+    line: str  # the last line of statistics
+
+
 def format_traceback(chain: Sequence[Raised]) -> str:
     """Return a chain of exceptions as Python prints it."""
     blocks = []

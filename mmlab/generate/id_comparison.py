@@ -163,7 +163,8 @@ def _require_same_model(engine: Engine, trace: Trace, uses_pixels: bool) -> None
             raise MmlabError(f"{loaded} splits these images differently from {traced}. {fix}")
 
 
-def _ask_server(engine: Engine, trace: Trace) -> Tokenized:
+def ask_server(engine: Engine, trace: Trace) -> Tokenized:
+    """Return whose ids the server's /tokenize gives for the trace's request."""
     try:
         ids = tuple(engine.prompt_ids(trace.request))
     except MmlabError as error:
@@ -222,5 +223,5 @@ def run_id_comparison(engine: Engine, trace: Trace, max_tokens: int) -> IdCompar
         processor=processor,
         without_images=without_images,
         vllm_fails=trace.verdict == "error",
-        server=_ask_server(engine, trace) if engine.is_server else None,
+        server=ask_server(engine, trace) if engine.is_server else None,
     )

@@ -95,6 +95,8 @@ def test_every_code_is_tested_and_documented():
         "api-key-refused",
         "field-ignored",
         "not-checked",
+        *("engine-frozen", "engine-stalled", "engine-asleep"),  # test_probe.py
+        *("request-starved", "kv-cache-full", "server-overloaded"),
         *triage.CAUSES,
         *(e.code for e in known.entries()),
     }

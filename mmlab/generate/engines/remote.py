@@ -86,6 +86,7 @@ class RemoteEngine(Engine):
         concurrency: int = 8,
         timeout: float = 120,
         retries: int = 3,
+        http_client: Any = None,
     ) -> None:
         if not re.match(r"https?://[^/]", url):
             raise MmlabError(f"{clip(redact(url))} is not a URL such as http://localhost:8000.")
@@ -101,6 +102,7 @@ class RemoteEngine(Engine):
             api_key=self._key or "none",
             timeout=timeout,
             max_retries=whole_number(retries, "retries", least=0),
+            http_client=http_client,
         )
         self._quick_client = self._client.with_options(timeout=min(5, timeout), max_retries=0)
         card = self._find_model(model)
@@ -161,18 +163,23 @@ class RemoteEngine(Engine):
             if model and isinstance(error, openai.NotFoundError):
                 return {"id": model}
             raise MmlabError(self._describe_error(error)) from None
-        if model is None and len(cards) == 1:
-            (model,) = cards
+        model = model or self._default_model(cards)
         if model in cards:
             return dict(cards[model])
         raise MmlabError(f"{self.url} serves {clip([*cards], 300)}. Pass one of them as model=.")
 
+    def _default_model(self, cards: dict[str, Any]) -> str | None:
+        return next(iter(cards)) if len(cards) == 1 else None
+
+    def _metrics_page(self) -> str:
+        url = self._root.removesuffix("/openai") + "/metrics"  # KServe has it beside /openai
+        return self._quick_client.get(url, cast_to=str)
+
     def gauges(self) -> dict[str, float]:
         """Return vLLM's gauges for running and waiting requests and cache use, over all engines."""
         totals: dict[str, float] = {}
-        url = self._root.removesuffix("/openai") + "/metrics"  # KServe has it beside /openai
         with suppress(openai.OpenAIError, ValueError):
-            for family in text_string_to_metric_families(self._quick_client.get(url, cast_to=str)):
+            for family in text_string_to_metric_families(self._metrics_page()):
                 prefix, _, name = family.name.partition(":")
                 if prefix == "vllm" and name in _GAUGES:
                     for sample in family.samples:
