@@ -12,40 +12,58 @@ from mmlab.generate.growth import Growth, measure_growth
 from mmlab.generate.guard import Classification, Classifications, is_batch, run_guard
 from mmlab.generate.id_comparison import IdComparison, run_id_comparison
 from mmlab.generate.outputs import Outputs, label_rows
-from mmlab.generate.sweep import Sweep, SweepRunner, plan_settings, read_prompts, read_seeds
+from mmlab.generate.prompt_set import read_prompts
+from mmlab.generate.sweep import Sweep
+from mmlab.generate.sweep_journal import Journal
+from mmlab.generate.sweep_plan import plan_settings, read_engines, read_seeds, resolution_grid
+from mmlab.generate.sweep_runner import SweepRunner
 from mmlab.read.generations import read_record, read_rows
 from mmlab.read.images import read_images
 
 
 def sweep(
-    engine: Engine,
+    engine: Engine | Mapping[str, Engine] | Sequence[Engine],
     request: Any = None,
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     *,
-    prompts: Mapping[str, Any] | Sequence[Any] | None = None,
+    prompts: Mapping[str, Any] | Sequence[Any] | str | os.PathLike[str] | None = None,
+    question: str | None = None,
+    expected: Any = None,
     seeds: int | Sequence[int] = 4,
     score: Callable[..., float] | None = None,
     baseline: bool | None = None,
+    save_to: str | os.PathLike[str] | None = None,
     progress: Report | bool = True,
     **shared: Any,
 ) -> Sweep:
-    """Generate answers for every combination of prompt, sampling setting and seed.
+    """Generate answers for every combination of prompt, setting and seed.
 
-    Other keywords, such as max_tokens, apply to every run, and a list of values makes a grid. With
-    a grid or `prompts`, the model's default settings are run too, unless `baseline` is False.
+    Other keywords, such as max_tokens, mm_processor_kwargs or max_image_side, apply to every run,
+    and a list of values makes a grid. With a grid or `prompts`, the model's default settings are
+    run too, unless `baseline` is False. A dict of engines runs the same sweep on each.
 
-    `score` is a function that takes an answer's text and returns a number; higher is better. If it
-    has a `prompt` argument, it also gets the prompt's name.
+    `prompts` is a dict, a JSON Lines file, or a folder of images that are each sent with
+    `question`. `expected` gives the right answers for the character error rate: a dict, a column's
+    name, or ".txt" for the files beside the images. `score` is a function that takes an answer's
+    text and returns a number; higher is better. With a `prompt` argument it also gets that name.
 
-    If the sweep is interrupted or fails, the finished runs are kept, and `error` says why.
+    If the sweep is interrupted or fails, the finished runs are kept, and `error` says why. With
+    `save_to`, each is also written to that file, and the same call later runs only the others.
 
     >>> runs = mmlab.sweep(mmlab.replay(), mmlab.sample("gemma3-translation.json"))
     >>> runs.rate("greedy", "loop")
     Rate(hits=1, total=1)
     """
-    requests = read_prompts(request, prompts)
-    plan = plan_settings(engine, requests, settings, shared, baseline)
-    runner = SweepRunner(engine, requests, plan, read_seeds(seeds), score)
+    seed_numbers, engines = read_seeds(seeds), read_engines(engine)
+    prompt_set = read_prompts(request, prompts, question, expected)
+    if settings is None and len(engines) > 1:  # the engines are the grid
+        settings = {"": {}}
+    plans = {
+        name: plan_settings(engines[name], prompt_set.requests, settings, shared, baseline)
+        for name in engines
+    }
+    journal = None if save_to is None else Journal(save_to)
+    runner = SweepRunner(engines, prompt_set, plans, seed_numbers, score, journal)
     with reporting(progress) as report:
         return runner.run(report)
 
@@ -97,18 +115,26 @@ def classify(
 
 
 def measure(
-    engine: Engine, images: Any, *, text: str = "What is this?", progress: Report | bool = True
+    engine: Engine,
+    images: Any,
+    *,
+    text: str = "What is this?",
+    mm_processor_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    max_image_side: int | Sequence[int | None] | None = None,
+    progress: Report | bool = True,
 ) -> Growth:
     """Measure the prompt tokens, time to first token and memory that each image takes.
 
-    The measured token counts are compared with mmlab's calculation.
+    The measured token counts are compared with mmlab's calculation. A list of
+    `mm_processor_kwargs` or of `max_image_side` measures each image with each of them.
 
     >>> with mmlab.load("HuggingFaceTB/SmolVLM-256M-Instruct", progress=False) as engine:
     ...     mmlab.measure(engine, [(2048, 256)]).summary
     'The prompt takes 344 to 344 tokens, as calculated for 1 of 1 sizes.'
     """
+    rows = resolution_grid(mm_processor_kwargs=mm_processor_kwargs, max_image_side=max_image_side)
     with reporting(progress) as report:
-        return measure_growth(engine, read_images(images), text, report)
+        return measure_growth(engine, read_images(images), text, rows, report)
 
 
 def compare_ids(engine: Engine, trace: Trace, *, max_tokens: int = 24) -> IdComparison:

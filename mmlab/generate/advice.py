@@ -1,16 +1,30 @@
-"""Chooses the setting with the fewest loops and the least damage, and says how certain that is."""
+"""Chooses the cheapest setting that is not measurably worse, and says how certain that is."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from mmlab.core.messages import Text, counted, join, say
 from mmlab.core.result import Basis, Result
 from mmlab.generate.engines.settings import Settings
+from mmlab.generate.runs import (
+    BROKEN,
+    Difference,
+    Estimate,
+    Measure,
+    Run,
+    badness,
+    by_prompt,
+    mean_of,
+)
 
-BROKEN = ("loop", "empty", "gibberish")  # trading one of these for another fixes nothing
 _OFF_TASK = ("echo", "wrong-script")
+_MARGIN = 0.05  # the largest loss that counts as small: of the characters, answers or best score
+_FEWEST_PROMPTS = 5  # to call a cheaper setting no worse
+_FEWEST_TRIALS = 8  # to say that nothing loops
+_MANY_SETTINGS = 8  # after which a fault that none of them fixes is unlikely to be the sampling's
 
 
 class Rate(NamedTuple):
@@ -47,110 +61,306 @@ class Price(NamedTuple):
     mean_logprob: float | None  # under the model's own distribution
 
 
-@dataclass(frozen=True)
+def _is_still_reasoning(run: Run) -> bool:
+    """Return whether max_tokens ended the run before its answer began, though it did not loop."""
+    answer = run.generation
+    in_think_tags = "<think>" in answer.text and "</think>" not in answer.text
+    has_no_answer = in_think_tags or (bool(answer.reasoning) and run.reading.label == "empty")
+    return run.reading.cut_off and has_no_answer and not run.reading.loop
+
+
+@dataclass(frozen=True, eq=False)
 class Candidate:
     """What a sweep found out about one setting."""
 
     name: str
     settings: Settings
-    labels: Sequence[str]  # one per trial
+    trials: Sequence[Run]
     price: Price
     is_baseline: bool
-    why_unsupported: str  # empty if vLLM has the setting
 
     def rate(self, *labels: str) -> Rate:
-        return Rate.of(self.labels, labels)
+        return Rate.of([run.reading.label for run in self.trials], labels)
 
-    @property
+    @cached_property
     def broken(self) -> Rate:
         return self.rate(*BROKEN)
+
+    def faults(self, measure: Measure) -> dict[str, float]:
+        """Return a measure for each prompt, with the sign that makes higher worse."""
+        sign = -1 if measure == "score" else 1
+        return {prompt: sign * value for prompt, value in by_prompt(self.trials, measure).items()}
+
+    def mean(self, measure: Measure) -> float | None:
+        return mean_of(by_prompt(self.trials, measure).values())
+
+    def rank(self, measure: Measure) -> tuple[float, float]:
+        """Rank by a measure. A mean that lacks some prompts, as when a scorer fails, comes last."""
+        faults = self.faults(measure)
+        return -len(faults), mean_of(faults.values()) or 0
+
+    def loss(self, other: "Candidate", measure: Measure) -> Estimate:
+        """Return by how much this is worse than the other, prompt by prompt."""
+        ours, theirs = self.faults(measure), other.faults(measure)
+        if not theirs or theirs.keys() - ours.keys():
+            return Estimate(*[math.inf if theirs else 0.0] * 3)
+        return Estimate.of([ours[prompt] - theirs[prompt] for prompt in theirs])
 
 
 @dataclass(frozen=True)
 class Recommendation(Result):
     headline: str
     reasons: tuple[str, ...]
-    setting: str | None = None  # None if changing the sampling is not advised
+    setting: str | None = None  # None if no setting is advised
     values: Settings | None = None
     loops: Rate | None = None
+    worse: tuple[Difference, ...] = field(default=(), repr=False)  # the worst first
+    flags: str = ""  # for `vllm serve`
+    at_once: int | None = None  # requests like the sweep's, if they have images
 
     @property
     def summary(self) -> str:
         return self.headline
 
 
-def _damage(candidate: Candidate) -> tuple[float, ...]:
-    """Rank by broken answers, then by score, then by answers off the task, then by likelihood."""
-    score, _, logprob = candidate.price
-    return (
-        candidate.broken.share,
-        math.inf if score is None else -score,
-        candidate.rate(*_OFF_TASK).share,
-        math.inf if logprob is None else -logprob,
-    )
+def not_enough_evidence(basis: Basis, why: Text, *reasons: Text) -> Recommendation:
+    return Recommendation(basis, say("sweep.not-enough-evidence", why=why), reasons)
 
 
-def _price_changes(new: Price, old: Price) -> Iterator[Text]:
-    if new.score is not None and old.score is not None:
-        yield say("sweep.score", new=new.score, old=old.score)
-    if new.diversity is not None and old.diversity is not None:
-        yield say("sweep.diversity", new=new.diversity, old=old.diversity)
-    if new.mean_logprob is not None and old.mean_logprob is not None:
-        yield say("sweep.logprob", new=new.mean_logprob, old=old.mean_logprob)
+class Advisor:
+    """Compares settings that have all answered the same prompts."""
 
+    def __init__(self, basis: Basis, candidates: list[Candidate]) -> None:
+        self._basis, self._all = basis, candidates
+        qualities: tuple[Measure, ...] = ("cer", "score")
+        self._tops = {  # the best setting by each measure of quality that the sweep has
+            measure: min(candidates, key=lambda candidate: candidate.rank(measure))
+            for measure in qualities
+            if any(candidate.faults(measure) for candidate in candidates)
+        }
+        self._judged = max((len(top.faults(m)) for m, top in self._tops.items()), default=0)
+        self._score_scale = max(abs(candidate.mean("score") or 0) for candidate in candidates)
+        has_counts = all(candidate.mean("image_tokens") is not None for candidate in candidates)
+        self._unit: Measure = "image_tokens" if has_counts else "prompt_tokens"
+        # Two engines may count one text differently, which is no saving.
+        self._resolution_varies = len({repr(c.settings.resolution()) for c in candidates}) > 1
 
-def _reasons_to_use(best: Candidate, usual: Candidate, usable: list[Candidate]) -> Iterator[Text]:
-    yield say("sweep.failure-rate", setting=best.name, rate=best.broken.in_words())
-    _, worst_case = best.broken.interval()
-    if best is not usual:
-        yield say("sweep.usual-rate", usual=usual.name, rate=usual.broken.in_words())
-        if changes := join(_price_changes(best.price, usual.price), "; "):
-            yield say("sweep.price", usual=usual.name, changes=changes)
-        if usual.broken.interval()[0] <= worst_case:
-            yield say("sweep.overlap")
-    others = [other for other in usable if other is not best and other is not usual]
-    if rivals := sum(other.broken.share <= worst_case for other in others):
-        yield say("sweep.rivals", rivals=counted(rivals, "other setting"))
-    if best.settings.greedy:
-        yield say("sweep.greedy")
+    def _cost(self, candidate: Candidate) -> float:
+        has_cost = self._resolution_varies or self._unit == "image_tokens"
+        return (candidate.mean(self._unit) or 0) if has_cost else 0
 
+    def _margin(self, measure: Measure) -> float:
+        return _MARGIN * (self._score_scale if measure == "score" else 1)
 
-def _reasons_to_keep(usual: Candidate, usable: list[Candidate]) -> Iterator[Text]:
-    yield say("sweep.failure-rate", setting=usual.name, rate=usual.broken.in_words())
-    if worse := [say("sweep.name", setting=other.name) for other in usable if other.broken.hits]:
-        yield say("sweep.others-worse", settings=join(worse, ", "))
-    if off_task := usual.rate(*_OFF_TASK).hits:
-        yield say("sweep.off-task", count=off_task)
+    def _is_no_worse(self, candidate: Candidate, other: Candidate, measure: Measure) -> bool:
+        """Return whether the loss could be chance, and is small even at the interval's far end."""
+        loss = candidate.loss(other, measure)
+        is_judged = len(other.faults(measure)) >= _FEWEST_PROMPTS
+        return loss.mean <= 0 or (
+            is_judged and loss.low <= 0 and loss.high <= self._margin(measure)
+        )
 
+    def _is_safe(self, candidate: Candidate) -> bool:
+        """Return whether a setting gives up little of the best quality, whatever it gains."""
+        return all(candidate.loss(top, m).mean <= self._margin(m) for m, top in self._tops.items())
 
-def recommend(
-    basis: Basis, candidates: list[Candidate], error: str | None, was_stopped: bool
-) -> Recommendation:
-    """Return the advice for a sweep's settings. `error` says why the sweep is incomplete."""
-    notes = [
-        say("sweep.skipped", setting=candidate.name, why=candidate.why_unsupported)
-        for candidate in candidates
-        if candidate.why_unsupported
-    ]
-    if error:
-        notes.append(say("sweep.sweep-incomplete", reason=error))
-    tried = [candidate for candidate in candidates if candidate.labels]
-    usable = [candidate for candidate in tried if not candidate.why_unsupported]
-    if not usable or (was_stopped and len(tried) < len(candidates)):
-        return Recommendation(basis, say("sweep.too-few-runs"), tuple(notes))
-    best = min(usable, key=_damage)
-    if best.broken.share >= 0.5:
+    def _damage(self, candidate: Candidate) -> tuple[object, ...]:
+        """Rank by quality, then by broken answers, answers off the task and likelihood."""
+        logprob = candidate.price.mean_logprob
+        return (
+            *map(candidate.rank, self._tops),
+            candidate.broken.share,
+            candidate.broken.total < 2,
+            0 if self._tops else -self._cost(candidate),  # nothing shows what a saving loses
+            candidate.rate(*_OFF_TASK).share,
+            len(candidate.settings.resolution()),
+            math.inf if logprob is None else -logprob,
+        )
+
+    def _best(self, safe: list[Candidate]) -> Candidate:
+        """Return the best of the settings that break no more answers than any other."""
+        cleanest = min(safe, key=lambda candidate: candidate.broken.share)
+        clean = [
+            candidate
+            for candidate in safe
+            if candidate.broken.share == cleanest.broken.share
+            or self._is_no_worse(candidate, cleanest, "broken")
+        ]
+        return min(clean, key=self._damage)
+
+    def _cheapest(self, safe: list[Candidate], best: Candidate) -> Candidate:
+        if self._judged < _FEWEST_PROMPTS:
+            return best
+        measures: tuple[Measure, ...] = (*self._tops, "broken")
+        as_good = [c for c in safe if all(self._is_no_worse(c, best, m) for m in measures)]
+        return min([best, *as_good], key=lambda c: (self._cost(c), self._damage(c)))
+
+    def _comparison(self, candidate: Candidate, other: Candidate) -> Text:
+        """Return a setting's quality beside another's, with the interval of the difference."""
+        changes = []
+        for measure in self._tops:
+            new, old = candidate.mean(measure), other.mean(measure)
+            if new is None or old is None:
+                continue
+            key = "sweep.cer" if measure == "cer" else "sweep.score"
+            changes.append(say(key, new=new, old=old))
+            _, low, high = candidate.loss(other, measure)
+            if math.isfinite(high - low) and high > low:
+                key = "sweep.cer-interval" if measure == "cer" else "sweep.score-interval"
+                changes[-1] = say(key, change=changes[-1], low=low, high=high)
+        return join(changes, "; ")
+
+    def _why_not(self, candidate: Candidate, best: Candidate) -> Text:
+        broken = say("sweep.more-broken", rate=candidate.broken.in_words())
+        is_more_broken = candidate.broken.share > best.broken.share
+        return join([self._comparison(candidate, best), broken if is_more_broken else ""], "; ")
+
+    def _worse(self, chosen: Candidate, others: list[Candidate]) -> tuple[Difference, ...]:
+        """Return the prompts that do worse with the chosen setting than with one of the others."""
+        measures: tuple[Measure, ...] = (*self._tops, "broken")
+        worst_runs = {run.prompt: run for run in sorted(chosen.trials, key=badness)}
+        worse: dict[str, Difference] = {}
+        for other in others:
+            best_runs = {run.prompt: run for run in sorted(other.trials, key=badness, reverse=True)}
+            for measure in measures:
+                ours, theirs = chosen.faults(measure), other.faults(measure)
+                losses = {p: ours[p] - theirs[p] for p in ours if ours[p] > theirs.get(p, math.inf)}
+                for prompt in sorted(losses, key=losses.__getitem__, reverse=True):
+                    difference = Difference(prompt, best_runs[prompt], worst_runs[prompt])
+                    worse.setdefault(prompt, difference)
+        return tuple(worse.values())
+
+    def _about_the_fix(self, chosen: Candidate, usual: Candidate) -> Iterator[Text]:
+        yield say("sweep.failure-rate", setting=chosen.name, rate=chosen.broken.in_words())
+        if chosen is not usual:
+            yield say("sweep.usual-rate", usual=usual.name, rate=usual.broken.in_words())
+            changes, new, old = [self._comparison(chosen, usual)], chosen.price, usual.price
+            if new.diversity is not None and old.diversity is not None:
+                changes.append(say("sweep.diversity", new=new.diversity, old=old.diversity))
+            if new.mean_logprob is not None and old.mean_logprob is not None:
+                changes.append(say("sweep.logprob", new=new.mean_logprob, old=old.mean_logprob))
+            if any(changes):
+                yield say("sweep.price", usual=usual.name, changes=join(changes, "; "))
+        worst_case = chosen.broken.interval()[1]
+        others = [other for other in self._all if other not in (chosen, usual)]
+        if not self._tops:
+            if rivals := sum(other.broken.share <= worst_case for other in others):
+                yield say("sweep.rivals", rivals=counted(rivals, "other setting"))
+            yield say("sweep.quality-unknown")
+        if chosen.settings.greedy and chosen.broken.total < _FEWEST_TRIALS:
+            yield say("sweep.greedy")
+
+    def _about_the_cost(self, chosen: Candidate, best: Candidate) -> Iterator[Text]:
+        if chosen is not best:
+            yield say("sweep.price", usual=best.name, changes=self._comparison(chosen, best))
+        if cheaper := [other for other in self._all if self._cost(other) < self._cost(chosen)]:
+            nearest = min(cheaper, key=lambda other: (-self._cost(other), self._damage(other)))
+            if self._judged >= _FEWEST_PROMPTS:
+                why = self._why_not(nearest, best)
+                yield say("sweep.cheaper-is-worse", setting=nearest.name, why=why)
+        elif self._resolution_varies and len(set(map(self._cost, self._all))) == 1:
+            yield say("sweep.same-cost")
+
+    def _about_max_tokens(self, candidate: Candidate) -> Iterator[Text]:
+        cut_off = [run for run in candidate.trials if run.reading.cut_off and not run.reading.loop]
+        if cut_off:
+            limit, total = candidate.settings.max_tokens, len(candidate.trials)
+            yield say("sweep.some-cut-off", count=len(cut_off), total=total, max_tokens=limit)
+
+    def _needs_more_tokens(self, best: Candidate) -> Recommendation | None:
+        """Return the advice to raise max_tokens, if that and not the sampling ends the answers."""
+        limit = max(candidate.settings.max_tokens for candidate in self._all)
+        has_loops = any(candidate.rate("loop").hits for candidate in self._all)
+        for candidate in [best] if has_loops else self._all:
+            count, total = sum(map(_is_still_reasoning, candidate.trials)), len(candidate.trials)
+            if candidate.settings.max_tokens == limit and count >= total / 4:
+                headline = say("sweep.raise-max-tokens", count=count, total=total, max_tokens=limit)
+                return Recommendation(self._basis, headline, ())
+        if "cer" in self._tops and best.rate("cut-off").share >= 0.5:
+            why = say("sweep.texts-cut-off")
+            return not_enough_evidence(self._basis, why, *self._about_max_tokens(best))
+        return None
+
+    def _without_a_fix(self, best: Candidate, cleanest: Candidate) -> Recommendation:
         reason = say("sweep.best-fails", setting=best.name, rate=best.broken.in_words())
-        return Recommendation(basis, say("sweep.nothing-helps"), (reason, *notes))
-    # The setting that needs a fix: the baseline if that fails, or else the one that fails most.
-    baseline = next((candidate for candidate in usable if candidate.is_baseline), None)
-    usual = max(usable, key=lambda candidate: candidate.rate("loop", "empty").share)
-    if baseline and baseline.broken.hits:
-        usual = baseline
-    elif not usual.rate("loop", "empty").hits:
-        reasons = (*_reasons_to_keep(baseline or best, usable), *notes)
-        return Recommendation(basis, say("sweep.nothing-loops"), reasons)
-    loops = best.rate("loop")
-    headline = say("sweep.use", setting=best.name, rate=loops.in_words())
-    reasons = (*_reasons_to_use(best, usual, usable), *notes)
-    return Recommendation(basis, headline, reasons, best.name, best.settings, loops)
+        if cleanest.broken.share < 0.5:
+            changes = self._comparison(cleanest, best)
+            headline = say("sweep.fix-does-harm", setting=cleanest.name, changes=changes)
+            worse = self._worse(cleanest, [best])
+            return Recommendation(self._basis, headline, (reason,), worse=worse)
+        settings = counted(len(self._all), "setting")
+        if len(self._all) < _MANY_SETTINGS:
+            return not_enough_evidence(self._basis, say("sweep.few-tried", tried=settings), reason)
+        return Recommendation(self._basis, say("sweep.nothing-helps", tried=settings), (reason,))
+
+    def _without_loops(self, usual: Candidate) -> Recommendation:
+        """Return the advice where nothing needs a fix, and quality cannot be compared."""
+        reasons = [say("sweep.failure-rate", setting=usual.name, rate=usual.broken.in_words())]
+        if worse := [say("sweep.name", setting=c.name) for c in self._all if c.broken.hits]:
+            reasons.append(say("sweep.others-worse", settings=join(worse, ", ")))
+        if off_task := usual.rate(*_OFF_TASK).hits:
+            reasons.append(say("sweep.off-task", count=off_task))
+        reasons += self._about_max_tokens(usual)
+        trials = sum(candidate.broken.total for candidate in self._all)
+        answers, tried = counted(trials, "answer"), counted(len(self._all), "setting")
+        if self._resolution_varies and not self._tops:
+            why = say("sweep.no-quality")
+        elif self._resolution_varies:
+            why = say("sweep.few-prompts", count=self._judged, needed=_FEWEST_PROMPTS)
+        elif trials < _FEWEST_TRIALS:
+            why = say("sweep.few-answers", answers=answers)
+        else:
+            headline = say("sweep.nothing-loops", answers=answers, tried=tried)
+            return Recommendation(self._basis, headline, tuple(reasons))
+        return not_enough_evidence(self._basis, why, *reasons)
+
+    def _headline(self, chosen: Candidate, best: Candidate, usual: Candidate | None) -> Text:
+        if self._judged >= _FEWEST_PROMPTS and len(set(map(self._cost, self._all))) > 1:
+            key = "sweep.image-tokens" if self._unit == "image_tokens" else "sweep.prompt-tokens"
+            cost, most = say(key, tokens=self._cost(chosen)), max(map(self._cost, self._all))
+            if self._cost(chosen) == most:
+                return say("sweep.use-costliest", setting=chosen.name, cost=cost)
+            return say("sweep.use-cheaper", setting=chosen.name, cost=cost, most=most)
+        if usual is None:
+            return say("sweep.use-best", setting=chosen.name)
+        is_certain = chosen is usual or usual.broken.interval()[0] > chosen.broken.interval()[1]
+        key = "sweep.use" if is_certain else "sweep.try"
+        return say(key, setting=chosen.name, rate=chosen.rate("loop").in_words())
+
+    def recommend(self) -> Recommendation:
+        safe = list(filter(self._is_safe, self._all)) or [min(self._all, key=self._damage)]
+        best = self._best(safe)
+        cleanest = min(self._all, key=lambda c: (c.broken.share, self._damage(c)))
+        if more_tokens := self._needs_more_tokens(best):
+            return more_tokens
+        if best.broken.share >= 0.5:
+            return self._without_a_fix(best, cleanest)
+
+        # The setting that needs a fix: the baseline if that fails, or else the one that fails most.
+        baseline = next((candidate for candidate in self._all if candidate.is_baseline), None)
+        loopiest = max(self._all, key=lambda candidate: candidate.rate("loop", "empty").share)
+        usual = loopiest if loopiest.rate("loop", "empty").hits else None
+        if baseline and baseline.broken.hits:
+            usual = baseline
+        if usual is None and (self._judged < _FEWEST_PROMPTS or len(self._all) == 1):
+            return self._without_loops(baseline or best)
+        if best.broken.total < 2:
+            return not_enough_evidence(self._basis, say("sweep.one-answer", setting=best.name))
+
+        chosen = self._cheapest(safe, best)
+        reasons = list(self._about_the_cost(chosen, best))
+        if usual:
+            reasons += self._about_the_fix(chosen, usual)
+        if cleanest not in safe and cleanest.broken.share < chosen.broken.share:
+            changes = self._comparison(cleanest, chosen)
+            reasons.append(say("sweep.cleaner-does-harm", setting=cleanest.name, changes=changes))
+        reasons += self._about_max_tokens(chosen)
+        others = [best, *self._tops.values(), *filter(None, (baseline, usual and loopiest))]
+        advice = Recommendation(self._basis, self._headline(chosen, best, usual), tuple(reasons))
+        return replace(
+            advice,
+            setting=chosen.name,
+            values=chosen.settings,
+            loops=chosen.rate("loop"),
+            worse=self._worse(chosen, others),
+        )

@@ -1,10 +1,12 @@
 """Measures prompt tokens, time and memory for each image size, beside the calculated tokens."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import psutil
 
@@ -17,6 +19,7 @@ from mmlab.core.progress import Report
 from mmlab.core.request import Request
 from mmlab.core.result import Result
 from mmlab.generate.engines.base import Engine, Generation
+from mmlab.generate.engines.body import as_sent
 from mmlab.generate.engines.settings import Settings
 from mmlab.read.request import read_request
 from mmlab.simulate.simulate import simulate
@@ -31,6 +34,9 @@ class Measurement:
     seconds: float  # to the first token
     peak_bytes: int | None  # on top of the memory already in use; None on a server
     error: str | None = None
+    image_tokens: int | None = None
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    max_image_side: int | None = None
 
 
 @dataclass(frozen=True)
@@ -90,19 +96,31 @@ def _calculated_tokens(request: Request, deployment: Deployment) -> int | None:
     return trace.total if trace and trace.tokenizer == "model" else None
 
 
-def measure_growth(engine: Engine, images: tuple[Image, ...], text: str, report: Report) -> Growth:
+def _measure(engine: Engine, image: Image, text: str, resolution: Settings) -> Measurement:
+    request = as_sent(read_request([{"role": "user", "content": [image, text]}]), resolution)
+    first_token = partial(engine.run_one, request, Settings(temperature=0, max_tokens=1))
+    started = time.perf_counter()
+    answer, peak = _with_peak_memory(engine.device, first_token)
+    seconds = time.perf_counter() - started
+    # As a flag, since not every release takes the settings from a request.
+    kwargs = engine.deployment.mm_processor_kwargs | request.processor_kwargs
+    calculated = _calculated_tokens(
+        request.without_options("mm_processor_kwargs"),
+        replace(engine.deployment, mm_processor_kwargs=kwargs),
+    )
+    measured = Measurement(
+        *image.size, calculated, answer.prompt_tokens, seconds, peak, answer.error
+    )
+    return replace(measured, image_tokens=answer.image_tokens, **resolution.resolution())
+
+
+def measure_growth(
+    engine: Engine, images: tuple[Image, ...], text: str, rows: list[Settings], report: Report
+) -> Growth:
     warm_up = read_request([{"role": "user", "content": text}])
     engine.run_one(warm_up, Settings(max_tokens=1))
     measurements = []
-    for done, image in enumerate(images):
-        report(f"Measuring {image}", done / len(images))
-        request = read_request([{"role": "user", "content": [image, text]}])
-        first_token = partial(engine.run_one, request, Settings(temperature=0, max_tokens=1))
-        started = time.perf_counter()
-        answer, peak = _with_peak_memory(engine.device, first_token)
-        seconds = time.perf_counter() - started
-        calculated = _calculated_tokens(request, engine.deployment)
-        measurements.append(
-            Measurement(*image.size, calculated, answer.prompt_tokens, seconds, peak, answer.error)
-        )
+    for done, (image, resolution) in enumerate(itertools.product(images, rows)):
+        report(f"Measuring {image}", done / (len(images) * len(rows)))
+        measurements.append(_measure(engine, image, text, resolution))
     return Growth(engine.basis, tuple(measurements))

@@ -14,9 +14,11 @@ from mmlab.core.flags import long_flag
 from mmlab.core.log import format_traceback
 from mmlab.core.request import Request
 from mmlab.core.result import CaseResult, Result
+from mmlab.generate.sweep import Sweep
 from mmlab.reports.reproduction import WRONG_OUTPUT, Reproduction
 from mmlab.reports.script import script_of
 from mmlab.reports.stored import Contents
+from mmlab.reports.sweep_script import about_images, sweep_in
 from mmlab.show import blocks as b
 from mmlab.show.catalogue import blocks_of
 
@@ -42,6 +44,11 @@ def _request_block(request: Request) -> b.Code:
     return b.Code(b.shorten(json.dumps(body, indent=1, ensure_ascii=False, default=str), 8000))
 
 
+def _written_with(contents: Contents) -> b.Small:
+    versions = ", ".join(f"{name} {value}" for name, value in contents.environment.items())
+    return b.Small(f"This report was written on {contents.created} with {versions}.")
+
+
 def _environment(contents: Contents) -> Iterator[b.Block]:
     if contents.reproduction:
         given = contents.reproduction.given
@@ -54,8 +61,7 @@ def _environment(contents: Contents) -> Iterator[b.Block]:
     else:
         yield b.Line("Not included", "the output of collect_env.py. On the server, run:")
         yield b.Code(_COLLECT_ENV, "sh")
-    versions = ", ".join(f"{name} {value}" for name, value in contents.environment.items())
-    yield b.Small(f"This report was written on {contents.created} with {versions}.")
+    yield _written_with(contents)
 
 
 def _expected(finding: Finding) -> str:
@@ -145,7 +151,9 @@ def _script(contents: Contents) -> Iterator[b.Block]:
         if reproduction and reproduction.failing:
             yield _request_block(reproduction.failing.request)
     elif script:
-        yield b.Line("To reproduce", "save this as report.py and run it. It needs no other file.")
+        sweep = None if contents.finding else sweep_in(contents.results)
+        files = (sweep and about_images(sweep)) or "It needs no other file."
+        yield b.Line("To reproduce", f"save this as report.py and run it. {files}")
         yield b.Code(script.rstrip(), "python")
     elif contents.diagnosis and contents.diagnosis.request:
         yield _request_block(contents.diagnosis.request)
@@ -182,6 +190,8 @@ def _other_result(result: Result, contents: Contents) -> b.Fold:
     if contents.finding and isinstance(result, Verification) and result.agrees:
         blocks = _without_verdict(result)
     request = getattr(result, "request", None)
+    if isinstance(result, Sweep):
+        request = result.requests[result.worst_prompt()]
     failing = contents.reproduction.failing if contents.reproduction else None
     is_in_script = failing is not None and request == failing.request
     if request and not is_in_script and not contents.diagnosis:
@@ -212,8 +222,18 @@ def _description(contents: Contents) -> Iterator[b.Block]:
             yield _other_result(result, contents)
 
 
+def _is_about_vllm(contents: Contents) -> bool:
+    """Return False for a sweep whose answers all came from something other than vLLM."""
+    versions = (version for result in contents.results for version in result.basis.versions)
+    names_vllm = any(version.partition(" ")[0] == "vLLM" for version in versions)
+    return names_vllm or bool(contents.reproduction) or not sweep_in(contents.results)
+
+
 def sections(contents: Contents) -> list[tuple[str, list[b.Block]]]:
     """Return the blocks of each field, under the label that the form gives it."""
+    if not _is_about_vllm(contents):
+        caveat = b.Line("Not confirmed on vLLM", "the script shows whether it gives these answers.")
+        return [("Results", [caveat, *_description(contents), _written_with(contents)])]
     return [
         ("Your current environment", list(_environment(contents))),
         ("🐛 Describe the bug", list(_description(contents))),
@@ -222,6 +242,14 @@ def sections(contents: Contents) -> list[tuple[str, list[b.Block]]]:
 
 def heading(contents: Contents) -> str:
     """Return the issue's title, which names the model."""
-    model = contents.reproduction.given.model if contents.reproduction else ""
+    sweep = sweep_in(contents.results)
+    model = sweep.basis.model if sweep else ""
+    if contents.reproduction:
+        model = contents.reproduction.given.model
     name = model.rpartition("/")[2]
     return contents.title if name in contents.title else f"{name}: {contents.title}"
+
+
+def tag(contents: Contents) -> str:
+    """Return what vLLM's form puts before a title, unless the report shows nothing of vLLM."""
+    return "[Bug]: " if _is_about_vllm(contents) else ""

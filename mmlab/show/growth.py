@@ -1,6 +1,7 @@
 """Views of the tokens, time and memory that were measured for each image size."""
 
 from mmlab.core.errors import MmlabError
+from mmlab.generate.engines.settings import Settings, resolution_words
 from mmlab.generate.growth import Growth, Measurement
 from mmlab.show import blocks as b
 from mmlab.show import canvas
@@ -8,12 +9,20 @@ from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import DataFrame, plot_view, records, table_view, text_view
 
 
+def _name(size: Measurement, separator: str) -> str:
+    """Return the image's size, and the resolution settings with which it was sent."""
+    settings = Settings(
+        mm_processor_kwargs=size.mm_processor_kwargs, max_image_side=size.max_image_side
+    )
+    return separator.join([f"{size.width}×{size.height}", *resolution_words(settings)])
+
+
 @text_view(Growth)
 def growth_blocks(growth: Growth) -> list[b.Block]:
     head = ("image", "calculated tokens", "measured tokens", "seconds", "extra memory (MB)")
     rows = [
         [
-            f"{size.width}×{size.height}",
+            _name(size, ", "),
             str(size.calculated_tokens or "–"),
             size.error or str(size.prompt_tokens),
             f"{size.seconds:.2f}",
@@ -46,7 +55,7 @@ def plot_growth(growth: Growth, ax: Axes | None) -> Figure:
         memory = "" if size.peak_bytes is None else f", +{size.peak_bytes / 1e6:.0f} MB"
         label = f"{size.prompt_tokens} tokens\n{size.seconds:.2f} s{memory}"
         canvas.write(ax, x, tokens[x] + max(tokens) * 0.04, label, va="bottom")
-    ax.set_xticks(range(len(sizes)), [f"{size.width}×{size.height}" for size in sizes])
+    ax.set_xticks(range(len(sizes)), [_name(size, "\n") for size in sizes], parse_math=False)
     ax.set_ylim(0, max(tokens) * 1.42)
     ax.legend(loc="upper left", ncols=2, fontsize=9, frameon=False)
     return canvas.finish(ax, growth.summary, growth, "image (px)", "prompt (tokens)")

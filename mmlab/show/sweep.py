@@ -1,5 +1,6 @@
 """Views of a sweep and of its recommendation."""
 
+import itertools
 import math
 import textwrap
 from collections.abc import Sequence
@@ -7,17 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmlab.core.messages import counted
 from mmlab.generate.advice import Rate, Recommendation
-from mmlab.generate.sweep import BASELINE, Run, Sweep, distinct_runs
+from mmlab.generate.runs import Difference, Measure, Run, badness, distinct_runs, mean_of
+from mmlab.generate.sweep import Sweep
+from mmlab.generate.sweep_plan import BASELINE
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
-from mmlab.show.generation import describe_settings, marked_text, tone_of
+from mmlab.show.generation import describe_settings, marked_text, tone_of, worst_tone
+from mmlab.show.tradeoff import finish, has_pages, has_quality, plot_page, plot_tradeoff, short_name
 
 _SEEDS_SHOWN = 4
 _SETTINGS_SHOWN = 24
 _PROMPTS_SHOWN = 8
+_PROMPTS_DRAWN = 12
+_DIFFS_SHOWN = 10
 _GROWING_SHOWN = 32
 _EXCERPT_LENGTH = 600
 _TAIL_LENGTH = 150
@@ -25,7 +32,23 @@ _STOPPED_NOTE = "a setting counts once all its seeds have finished"
 
 
 def _setting_names(sweep: Sweep) -> list[str]:
-    return [f"{name} (not in vLLM)" if name in sweep.lacking else name for name in sweep.settings]
+    return [
+        short_name(sweep, name) + (" (not in vLLM)" if name in sweep.lacking else "")
+        for name in sweep.settings
+    ]
+
+
+def _worst_prompts(sweep: Sweep, count: int) -> list[str]:
+    """Return the prompts in their order or, if there are too many, those with the worst runs."""
+    if len(sweep.requests) <= count:
+        return sweep.prompt_names
+    worst_first = (run.prompt for run in sorted(sweep.runs, key=badness, reverse=True))
+    return list(dict.fromkeys([*worst_first, *sweep.requests]))[:count]
+
+
+def _which_prompts(sweep: Sweep) -> str:
+    count = len(sweep.requests)
+    return "prompt" if count <= _PROMPTS_DRAWN else f"the {_PROMPTS_DRAWN} worst of {count} prompts"
 
 
 def _rates(sweep: Sweep, label: str) -> list[Rate]:
@@ -33,11 +56,11 @@ def _rates(sweep: Sweep, label: str) -> list[Rate]:
 
 
 def growing_blocks(sweep: Sweep) -> list[b.Block]:
-    """Return the latest words of each answer to the prompt that is running."""
+    """Return the latest words of each answer to the prompts that are running."""
     if not sweep.runs:
         return []
-    prompt = sweep.runs[-1].prompt
-    runs = distinct_runs(run for run in sweep.runs if run.prompt == prompt)
+    running = {run.prompt for run in sweep.runs if not run.finished} or {sweep.runs[-1].prompt}
+    runs = distinct_runs(run for run in sweep.runs if run.prompt in running)
     if len(runs) > _GROWING_SHOWN:
         runs.sort(key=lambda run: (run.finished, run.seed))
     rows: list[list[b.Cell]] = []
@@ -47,9 +70,9 @@ def growing_blocks(sweep: Sweep) -> list[b.Block]:
             state = "looping" if run.reading.loop else "growing"
         text = " ".join(run.generation.full_text.split())
         tail = text if len(text) <= _TAIL_LENGTH else f"… {text[-_TAIL_LENGTH:]}"
-        rows.append([run.setting, str(run.seed), b.Status(tone_of(run.reading), state), tail])
-    title = f"answer to “{prompt}”" if sweep.prompts else "answer"
-    table = b.Table(("setting", "seed", "state", title), rows)
+        name = f"{run.prompt}: {run.setting}" if sweep.prompts else run.setting
+        rows.append([name, str(run.seed), b.Status(tone_of(run.reading), state), tail])
+    table = b.Table(("setting", "seed", "state", "answer"), rows)
     return [table, *b.more(len(runs) - len(rows), "rows")]
 
 
@@ -62,12 +85,20 @@ def _rates_table(sweep: Sweep) -> b.Table:
     """Return a row per setting, without the columns that would be empty."""
     columns = {"setting": _setting_names(sweep)}
     described = {name: describe_settings(settings) for name, settings in sweep.settings.items()}
-    values = ["" if text == name else text for name, text in described.items()]
+    values = ["" if text in name else text for name, text in described.items()]
     if any(values):
         columns["values"] = values
-    for label, title in (("loop", "loops"), ("empty", "empty"), ("gibberish", "gibberish")):
+    measures: list[tuple[Measure, str, str]] = [("cer", "character error rate", ".1%")]
+    if sweep.has_images:
+        measures += [("image_tokens", "image tokens", ",.0f"), ("seconds", "seconds", ".2f")]
+    for measure, title, spec in measures:
+        means = [mean_of(sweep.by_prompt(name, measure).values()) for name in sweep.settings]
+        if any(mean is not None for mean in means):
+            columns[title] = ["–" if mean is None else format(mean, spec) for mean in means]
+    for label in ("loop", "empty", "gibberish", "cut-off"):
         rates = _rates(sweep, label)
-        if label != "gibberish" or any(rate.hits for rate in rates):
+        if label == "loop" or any(rate.hits for rate in rates):
+            title = "loops" if label == "loop" else label
             columns[f"{title} (95% interval)"] = list(map(_rate_cell, rates))
     prices = zip(*map(sweep.price, sweep.settings), strict=True)
     for title, numbers in zip(("score", "diversity", "logprob per token"), prices, strict=True):
@@ -79,7 +110,7 @@ def _rates_table(sweep: Sweep) -> b.Table:
 def _answer_blocks(runs: list[Run], prefix: str) -> list[b.Block]:
     """Return excerpts of one setting's answers to one prompt, with the faulty ones first."""
     distinct = distinct_runs(runs)
-    shown = sorted(distinct, key=lambda run: (run.reading.label == "ok", run.seed))[:_SEEDS_SHOWN]
+    shown = sorted(distinct, key=badness, reverse=True)[:_SEEDS_SHOWN]
     if not shown:
         return []
     same = " (the same on every seed)" if len(distinct) == 1 and len(runs) > 1 else ""
@@ -96,7 +127,46 @@ def _answer_blocks(runs: list[Run], prefix: str) -> list[b.Block]:
 def _tone(sweep: Sweep) -> b.Tone:
     if sweep.error:
         return "bad"
-    return "good" if all(run.reading.label == "ok" for run in sweep.runs) else "warn"
+    tone = worst_tone(run.reading for run in sweep.runs)
+    is_not_right = any(run.cer or run.score is not None for run in sweep.runs)
+    if tone == "good" and (is_not_right or sweep.engines):
+        return "info"  # the labels do not say whether an answer is good enough
+    return "warn" if tone == "bad" else tone
+
+
+def _change(difference: Difference) -> str:
+    before, after = difference.before, difference.after
+    changes = []
+    if before.cer is not None and after.cer is not None:
+        changes.append(f"character error rate {before.cer:.1%} → {after.cer:.1%}")
+    if before.score is not None and after.score is not None:
+        changes.append(f"score {before.score:.2f} → {after.score:.2f}")
+    if before.reading.label != after.reading.label:
+        changes.append(f"{before.reading.label} → {after.reading.label}")
+    return ", ".join([f"from “{before.setting}” to “{after.setting}”", *changes])
+
+
+def _difference_blocks(differences: Sequence[Difference]) -> list[b.Block]:
+    blocks: list[b.Block] = []
+    for difference in differences[:_DIFFS_SHOWN]:
+        blocks.append(b.Line(difference.prompt, _change(difference)))
+        blocks.append(b.Code(b.shorten(difference.diff, _EXCERPT_LENGTH)))
+    if rest := [difference.prompt for difference in differences[_DIFFS_SHOWN:]]:
+        blocks.append(b.Small(b.shorten(f"And {len(rest)} more: {', '.join(rest)}.", 2000)))
+    return blocks
+
+
+def _engine_blocks(sweep: Sweep) -> list[b.Block]:
+    bases = {sweep.engines[run.setting]: run.generation.basis for run in sweep.runs}
+    blocks: list[b.Block] = [b.Line(engine, str(basis)) for engine, basis in bases.items()]
+    for before, after in itertools.islice(sweep.engine_pairs(), _SETTINGS_SHOWN):
+        differences = sweep.differences(before, after)
+        title = f"“{before}” and “{after}” differ on {counted(len(differences), 'prompt')}"
+        is_greedy, inner = sweep.settings[before].greedy, _difference_blocks(differences)
+        if not is_greedy:
+            inner.insert(0, b.Small("Sampled answers differ by chance. Compare at temperature=0."))
+        blocks.append(b.Fold(title, inner, open=is_greedy))
+    return blocks
 
 
 @text_view(Sweep)
@@ -105,7 +175,9 @@ def sweep_blocks(sweep: Sweep) -> list[b.Block]:
     if sweep.stopped:
         blocks.append(b.Small(f"Loops finish last, so {_STOPPED_NOTE}."))
     blocks += [b.Line(name, f"{why}.") for name, why in sweep.lacking.items()]
-    names, prompts = list(sweep.settings)[:_SETTINGS_SHOWN], sweep.prompt_names[:_PROMPTS_SHOWN]
+    if sweep.engines:
+        blocks += _engine_blocks(sweep)
+    names, prompts = list(sweep.settings)[:_SETTINGS_SHOWN], _worst_prompts(sweep, _PROMPTS_SHOWN)
     for name in names:
         answers: list[b.Block] = []
         for prompt in prompts:
@@ -124,8 +196,18 @@ def recommendation_blocks(advice: Recommendation) -> list[b.Block]:
     blocks: list[b.Block] = [b.Banner("info", "Recommendation", advice.summary)]
     if advice.values:
         blocks.append(b.Code(describe_settings(advice.values)))
+    if advice.flags:
+        blocks += [
+            b.Line("Serve with", "these flags, which make it the default."),
+            b.Code(advice.flags, "sh"),
+        ]
     if advice.reasons:
         blocks.append(b.Line("Why", " ".join(advice.reasons)))
+    if advice.worse:
+        title = (
+            f"{counted(len(advice.worse), 'prompt')} with a worse answer, as [-before-]{{+after+}}"
+        )
+        blocks.append(b.Fold(title, _difference_blocks(advice.worse), open=True))
     return blocks + b.footer(advice.basis)
 
 
@@ -155,23 +237,24 @@ def _name_columns(ax: Axes, positions: Sequence[float], names: Sequence[str]) ->
 @plot_view(Sweep, "grid")
 def plot_grid(sweep: Sweep, ax: Axes | None) -> Figure:
     ax = _axes_with_rows(_setting_names(sweep), ax)
-    settings, prompts = list(sweep.settings), sweep.prompt_names
+    settings, prompts = list(sweep.settings), _worst_prompts(sweep, _PROMPTS_DRAWN)
     width = len(sweep.seeds) + 0.4  # of a prompt's tiles and the gap after them
     has_room = len(sweep.seeds) * len(prompts) <= 6
-    for run in sweep.runs:
+    for run in sweep.only(prompts).runs:
         tone = tone_of(run.reading)
         text = f"{b.GLYPHS[tone]} {run.reading.label}" if has_room else b.GLYPHS[tone]
         x = prompts.index(run.prompt) * width + sweep.seeds.index(run.seed)
         canvas.tile(ax, x, settings.index(run.setting), tone, text)
     if sweep.prompts:
         _name_columns(ax, [(index + 0.5) * width - 0.7 for index in range(len(prompts))], prompts)
-        xlabel = "prompt, with one tile per seed: ✓ ok, ▲ off the task, ✕ broken, • unfinished"
+        xlabel = f"{_which_prompts(sweep)}, with one tile per seed"
     else:
         ax.set_xticks(range(len(sweep.seeds)), map(str, sweep.seeds))
         canvas.bare(ax)
         xlabel = "seed"
     ax.set_xlim(-0.5, len(prompts) * width - 0.9)
-    return canvas.finish(ax, sweep.summary, sweep, xlabel)
+    legend = "✓ ok, • not judged or unfinished, ▲ cut off or off the task, ✕ broken"
+    return finish(ax, sweep.summary, sweep, f"{xlabel}\n{legend}")
 
 
 @plot_view(Sweep, "rates")
@@ -192,7 +275,7 @@ def plot_rates(sweep: Sweep, ax: Axes | None) -> Figure:
     ax.set_xticks(range(0, 101, 20))
     ax.legend(loc="upper right", fontsize=9, frameon=False)
     note = _STOPPED_NOTE if sweep.stopped else "a greedy setting is one trial per prompt"
-    return canvas.finish(ax, sweep.summary, sweep, f"share of runs (%), 95% interval; {note}")
+    return finish(ax, sweep.summary, sweep, f"share of runs (%), 95% interval; {note}")
 
 
 class _Heatmap(NamedTuple):
@@ -225,17 +308,18 @@ def _heatmap_of_grid(sweep: Sweep) -> _Heatmap | None:
 @plot_view(Sweep, "heatmap")
 def plot_heatmap(sweep: Sweep, ax: Axes | None) -> Figure:
     """Draw the loop rates over a grid's two settings, or else over settings and prompts."""
-    heatmap = None if sweep.prompts else _heatmap_of_grid(sweep)
+    heatmap = None if sweep.prompts or sweep.engines else _heatmap_of_grid(sweep)
     if heatmap:
         ax = _axes_with_rows(heatmap.rows, ax)
     else:
+        prompts = _worst_prompts(sweep, _PROMPTS_DRAWN) if sweep.prompts else []
         rates = [
-            [sweep.rate(name, "loop", prompt=prompt) for prompt in (*sweep.prompts, None)]
+            [sweep.rate(name, "loop", prompt=prompt) for prompt in (*prompts, None)]
             for name in sweep.settings
         ]
-        heatmap = _Heatmap(_setting_names(sweep), [*sweep.prompts, "all"], "prompt", rates)
+        heatmap = _Heatmap(_setting_names(sweep), [*prompts, "all"], _which_prompts(sweep), rates)
         ax = _axes_with_rows(heatmap.rows, ax, bottom=1.0)
-        ax.axvline(len(sweep.prompts) - 0.5, color="white", linewidth=4)
+        ax.axvline(len(prompts) - 0.5, color="white", linewidth=4)
     shares = np.full((len(heatmap.rows), len(heatmap.columns)), math.nan)
     for y, row in enumerate(heatmap.rates):
         for x, rate in enumerate(row):
@@ -246,7 +330,7 @@ def plot_heatmap(sweep: Sweep, ax: Axes | None) -> Figure:
     _name_columns(ax, range(len(heatmap.columns)), heatmap.columns)
     note = f"; {_STOPPED_NOTE}" if sweep.stopped else ""
     xlabel = f"{heatmap.xlabel} (cells: answers that loop{note})"
-    return canvas.finish(ax, sweep.summary, sweep, xlabel)
+    return finish(ax, sweep.summary, sweep, xlabel)
 
 
 @plot_view(Sweep, "price")
@@ -274,4 +358,26 @@ def plot_price(sweep: Sweep, ax: Axes | None) -> Figure:
     ax.set_xticks(np.arange(len(columns)) + 0.4, list(columns))
     ax.set_xlim(-0.03, len(columns))
     canvas.bare(ax)
-    return canvas.finish(ax, sweep.recommend().summary, sweep)
+    return finish(ax, sweep.recommend().summary, sweep)
+
+
+@plot_view(Sweep, "errors", when=lambda sweep: sweep.expected)
+def plot_errors(sweep: Sweep, ax: Axes | None) -> Figure:
+    """Draw the character error rate of each setting on each prompt."""
+    prompts = _worst_prompts(sweep, _PROMPTS_DRAWN)
+    ax = _axes_with_rows(_setting_names(sweep), ax, bottom=1.0)
+    shares = np.full((len(sweep.settings), len(prompts) + 1), math.nan)
+    for y, name in enumerate(sweep.settings):
+        rates = sweep.by_prompt(name, "cer")
+        for x, rate in enumerate([*map(rates.get, prompts), mean_of(rates.values())]):
+            shares[y, x] = math.nan if rate is None else rate
+            canvas.write(ax, x, y, "–" if rate is None else f"{rate:.1%}")
+    ax.imshow(np.sqrt(shares), cmap="Oranges", vmin=0, vmax=1.5, aspect="auto")
+    ax.axvline(len(prompts) - 0.5, color="white", linewidth=4)
+    _name_columns(ax, range(len(prompts) + 1), [*prompts, "mean"])
+    xlabel = f"{_which_prompts(sweep)} (cells: character error rate, 100% at most)"
+    return finish(ax, sweep.summary, sweep, xlabel)
+
+
+plot_view(Sweep, "tradeoff", when=has_quality)(plot_tradeoff)
+plot_view(Sweep, "page", when=has_pages)(plot_page)

@@ -3,7 +3,7 @@
 import ast
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -16,16 +16,11 @@ from mmlab.core.request import Request, user_turn
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.engines.faults import FAULTS
 from mmlab.generate.engines.settings import SAMPLING_NAMES, Settings, format_settings
-from mmlab.generate.sweep import (
-    BASELINE,
-    CURRENT_SWEEP,
-    ONE_PROMPT,
-    Run,
-    Sweep,
-    expand_grid,
-    output_settings,
-    split_axes,
-)
+from mmlab.generate.prompt_set import ONE_PROMPT
+from mmlab.generate.runs import Run
+from mmlab.generate.sweep import Sweep
+from mmlab.generate.sweep_plan import BASELINE, expand_grid, output_settings, split_axes
+from mmlab.generate.sweep_runner import CURRENT_SWEEP
 from mmlab.show import blocks as b
 from mmlab.show.catalogue import blocks_of
 from mmlab.show.generation import marked_text
@@ -105,6 +100,16 @@ def _without_settings(request: Request) -> Request:
     return request.without_options(*(name for name in SAMPLING_NAMES if name != "temperature"))
 
 
+def _rows_of_first_engine(sweep: Sweep) -> dict[str, Settings]:
+    """Return the settings under the names that they have before an engine's is added."""
+    first = next(iter(sweep.engines.values()), "")
+    return {
+        name.removeprefix(first).removeprefix(", ") or format_settings(settings.shown()): settings
+        for name, settings in sweep.settings.items()
+        if sweep.engines.get(name, "") == first
+    }
+
+
 def _run_name(sweep: Sweep, run: Run) -> str:
     prefix = f"{run.prompt} · " if sweep.prompts else ""
     return f"{prefix}{run.setting} · seed {run.seed}: {run.reading.label}"
@@ -182,7 +187,10 @@ class _PromptSet:
 
 class SweepExplorer(Explorer):
     def __init__(
-        self, sweep: Sweep, engine: Engine | None = None, score: Callable[..., float] | None = None
+        self,
+        sweep: Sweep,
+        engine: Engine | Mapping[str, Engine] | None = None,
+        score: Callable[..., float] | None = None,
     ) -> None:
         if engine is None:
             raise MmlabError(
@@ -190,13 +198,16 @@ class SweepExplorer(Explorer):
             )
         super().__init__(sweep)
         self._engine, self._score = engine, score
-        prompts = sweep.prompts or {ONE_PROMPT: sweep.request}
-        prompts = {name: _without_settings(request) for name, request in prompts.items()}
+        prompts = {name: _without_settings(request) for name, request in sweep.requests.items()}
         self._prompt_set = _PromptSet(self, prompts)
         self.editor = self._prompt_set.editor
-        self._shared_settings = output_settings(sweep.settings.get(BASELINE, Settings()).changed())
-        settings = self._setting_controls(sweep)
-        self._view = self.view("heatmap" if sweep.prompts else "grid", lead=1)
+        self._expected = sweep.expected
+        rows = _rows_of_first_engine(sweep)
+        baseline = rows.get(BASELINE, Settings())
+        self._shared_settings = output_settings(baseline.changed()) | baseline.resolution()
+        settings = self._setting_controls(rows, sweep.seeds)
+        kind = "heatmap" if sweep.prompts else "grid"
+        self._view = self.view("errors" if sweep.expected else kind, lead=1)
         self._view.show(sweep, Named("explorer.result", sweep))
         self._view.call = self._call()
         self.growing, self._next_redraw = w.HTML(), 0.0
@@ -208,32 +219,37 @@ class SweepExplorer(Explorer):
             self._prompt_set.widget, settings, self.note, generate, self.growing, self._result_box
         )
 
-    def _setting_controls(self, sweep: Sweep) -> Any:
-        max_tokens = max(settings.max_tokens for settings in sweep.settings.values())
+    def _setting_controls(self, rows: dict[str, Settings], seeds: tuple[int, ...]) -> Any:
+        max_tokens = max(settings.max_tokens for settings in rows.values())
         lines = [
             write_line(name, settings, max_tokens)
-            for name, settings in sweep.settings.items()
+            for name, settings in rows.items()
             if name != BASELINE
         ]
         box = w.Textarea("\n".join(lines), rows=min(len(lines), 12) + 1, layout={"width": "95%"})
         controls = {
-            "seeds": field("seeds", _write_seeds(sweep.seeds), 140),
+            "seeds": field("seeds", _write_seeds(seeds), 140),
             "max_tokens": field("max_tokens", max_tokens, 170),
-            "baseline": tick("a row with the model's defaults", BASELINE in sweep.settings),
+            "baseline": tick("a row with the model's defaults", BASELINE in rows),
             "fault": choice("fault", {"none": None} | {name: name for name in FAULTS}, None, 200),
         }
+        reveal(controls["fault"], isinstance(self._engine, Engine))
         added = [self.add(name, control) for name, control in controls.items()]
         return w.VBox([w.HTML(to_html([b.Small(_HINT)])), self.add("settings", box), row(*added)])
 
     def _detail_controls(self) -> Any:
-        """Return what is shown under the view: any answer in full, the CSV and the advice."""
+        """Return what is shown under the view: any answer in full, the files and the advice."""
         self.answer, self.advice = w.HTML(), w.HTML()
         picker = self.controls["answer"] = choice("full answer", {"…": None}, None, 560)
         picker.observe(lambda _: self._show_answer(), "value")
         save = self.controls["csv"] = button(
             "Save CSV", lambda: self._view.download.start("mmlab-sweep.csv", self.result.to_csv())
         )
-        return w.VBox([row(picker, save), self.answer, self.advice])
+        save_all = self.controls["json"] = button(
+            "Save JSON",
+            lambda: self._view.download.start("mmlab-sweep.json", self.result.to_json()),
+        )
+        return w.VBox([row(picker, save, save_all), self.answer, self.advice])
 
     def prompts(self) -> dict[str, Request]:
         return self._prompt_set.requests()
@@ -241,11 +257,12 @@ class SweepExplorer(Explorer):
     def _prompt_arguments(self) -> dict[str, Any]:
         prompts = self.prompts()
         literals = {name: literal(request) for name, request in prompts.items()}
+        expected = {name: text for name, text in self._expected.items() if name in prompts} or None
         if list(prompts) == [ONE_PROMPT]:
-            return {"request": literals[ONE_PROMPT]}
+            return {"request": literals[ONE_PROMPT], "expected": expected}
         if any(isinstance(value, Named) for value in literals.values()):
-            return {"prompts": Named("explorer.prompts()", prompts)}
-        return {"prompts": literals}
+            return {"prompts": Named("explorer.prompts()", prompts), "expected": expected}
+        return {"prompts": literals, "expected": expected}
 
     def _call(self) -> Call:
         controls, engine = self.controls, Named("engine", self._engine)

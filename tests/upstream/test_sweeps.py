@@ -104,18 +104,15 @@ def test_the_recommendation_passes_over_gibberish_and_what_vllm_lacks(lab):
     advice = lab.recommend()
     assert (advice.setting, advice.loops) == ("penalty", (0, 2))
     assert "vLLM has no dry_multiplier" in mmlab.text(advice)
-    assert "overlap" in mmlab.text(advice)
+    assert "not enough evidence to rule out chance" in advice.summary
     assert "dry (not in vLLM)" in mmlab.text(lab)
 
 
-def test_sampling_is_not_blamed_where_nothing_loops_or_nothing_helps(smol):
+def test_a_few_runs_neither_blame_nor_clear_the_sampling(smol):
     options = {"temperature": [0, 0.3], "seeds": 2, "max_tokens": 10}
-    assert (
-        "not your problem: nothing loops"
-        in mmlab.sweep(smol, FRANCE, **options).recommend().summary
-    )
+    assert "rests on 5 answers" in mmlab.sweep(smol, FRANCE, **options).recommend().summary
     mute = mmlab.sweep(smol, FRANCE, logit_bias={2: 100}, baseline=False, **options)
-    assert "not your problem: no setting" in mute.recommend().summary
+    assert "broken with 2 settings" in mute.recommend().summary
 
 
 def test_the_likelihood_is_that_of_the_unpenalised_model(smol, lab):

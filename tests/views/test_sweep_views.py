@@ -14,7 +14,9 @@ from mmlab.core.result import Basis
 from mmlab.generate.engines.base import Generation
 from mmlab.generate.engines.settings import Settings
 from mmlab.generate.outputs import label_generation
-from mmlab.generate.sweep import BASELINE, Run, Sweep
+from mmlab.generate.runs import Run
+from mmlab.generate.sweep import Sweep
+from mmlab.generate.sweep_plan import BASELINE
 from mmlab.show.canvas import to_png
 from mmlab.widgets.sweep import read_lines, write_line
 from tests.support.figures import flaws, words_in
@@ -42,8 +44,8 @@ def sweep_of(texts, seeds=8):
     [
         ({BASELINE: LOOP, "salad": SALAD, "fix": HEALTHY}, "fix", "0 of 8 (0%–32%)"),
         ({BASELINE: HEALTHY, "greedy": LOOP}, BASELINE, "With “greedy”, 8 of 8"),
-        ({BASELINE: HEALTHY, "salad": SALAD}, None, "not your problem: nothing loops"),
-        ({BASELINE: LOOP, "salad": SALAD, "mute": ""}, None, "not your problem: no setting"),
+        ({BASELINE: HEALTHY, "salad": SALAD}, None, "Nothing loops in 16 answers"),
+        ({BASELINE: LOOP, "salad": SALAD, "mute": ""}, None, "broken with 3 settings"),
     ],
 )
 def test_the_recommendation(texts, setting, words):

@@ -83,7 +83,7 @@ class Engine(ABC):
     ) -> Results:
         """Answer each request with its settings, adding the started jobs to `snapshots`.
 
-        The requests are sent as they are, so `as_sent` must have applied any resolution.
+        When a job starts, `as_sent` gives its request, so few scaled images exist at once.
         """
 
     def run_one(self, request: Request, settings: Settings) -> Generation:

@@ -1,5 +1,6 @@
 """Reads a request body for an engine, and writes it for a server as the user wrote it."""
 
+import hashlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from mmlab.core.media import Image, to_png
 from mmlab.core.messages import say
 from mmlab.core.patches import Patches, orientation_of
 from mmlab.core.request import PROMPT_OPTIONS, Message, Part, Request
+from mmlab.core.storage import to_plain
 from mmlab.generate.engines.settings import SAMPLING_NAMES, Settings
 from mmlab.read.pasted import pasted_value
 from mmlab.read.request import read_request
@@ -39,7 +41,7 @@ class _OriginalMessage(Message):
     original: Mapping[str, Any] = field(default_factory=dict)
 
 
-def _embed(image: Image) -> Image:
+def embed(image: Image) -> Image:
     try:
         return image.embedded()
     except OSError as error:
@@ -60,23 +62,44 @@ def _with_original_messages(request: Request, source: Any) -> Request:
     return replace(request, messages=messages)
 
 
-def read_body(source: Any, images: Any = None) -> Request:
-    """Return the request with its image files loaded, so that it does not depend on them."""
+def read_body(source: Any, images: Any = None, embeds: bool = True) -> Request:
+    """Return the request. With `embeds` its image files are loaded, so that it outlives them."""
     value = pasted_value(source)
     request = read_request(value, images)
     for part in request.parts:
         if part.kind == "text" and names_a_photo(part.text):
             advice = f"To send the photo, write {{'image': {part.text!r}}}."
             warnings.warn(f"{part.text!r} goes to the model as text. {advice}", stacklevel=3)
-    if any(image.path for image in request.images):
-        request = request.map_images(_embed)
+    if embeds and any(image.path for image in request.images):
+        request = request.map_images(embed)
     return _with_original_messages(request, value)
+
+
+def without_original_json(request: Request) -> Request:
+    messages = (Message(message.role, message.parts, message.extra) for message in request.messages)
+    return replace(request, messages=tuple(messages))
 
 
 def as_stored(request: Request) -> Request:
     """Return the request as a result keeps it: with its images, and without the original JSON."""
-    messages = (Message(message.role, message.parts, message.extra) for message in request.messages)
-    return replace(request, messages=tuple(messages)).map_images(_embed)
+    return without_original_json(request).map_images(embed)
+
+
+def fingerprint(request: Request) -> Any:
+    """Return JSON values that tell requests apart, with a digest in place of each image's file."""
+
+    def identify(image: Image) -> Any:
+        if not image.has_pixels:
+            return image.url or image.size
+        return hashlib.sha256(embed(image).data).hexdigest()
+
+    return to_plain(replace(request, model=None).body(identify))
+
+
+def upright_pixels(image: Image) -> PIL.Image.Image:
+    """Return the pixels, turned and mirrored as the file's EXIF tag asks."""
+    size = image.upright().size
+    return Patches(*size, 0, (), orientation_of(image)).picture(image, within=max(size))
 
 
 def scaled_size(size: tuple[int, int], max_side: int | None) -> tuple[int, int]:
@@ -93,12 +116,10 @@ def _scaled(image: Image, max_side: int) -> Image:
         raise MmlabError("max_image_side cannot scale an image that is only a URL. Give its file.")
     if max(image.size) <= max_side:
         return image
-    upright = image.upright()
-    size = scaled_size(upright.size, max_side)
+    size = scaled_size(image.upright().size, max_side)
     if not image.has_pixels:
         return Image(*size)
-    turned = Patches(*upright.size, embeddings=0, regions=(), orientation=orientation_of(image))
-    picture = turned.picture(image, max(image.size)).resize(size, PIL.Image.Resampling.LANCZOS)
+    picture = upright_pixels(image).resize(size, PIL.Image.Resampling.LANCZOS)
     return Image(*size, name=image.name, data=to_png(picture))
 
 

@@ -16,6 +16,7 @@ from mmlab.core.progress import Report, silent
 from mmlab.core.request import Request
 from mmlab.core.result import Basis
 from mmlab.generate.engines.base import Engine, Generation, Job, Results, Snapshots
+from mmlab.generate.engines.body import fingerprint
 from mmlab.generate.engines.faults import with_faults
 from mmlab.generate.engines.settings import BASIC_SETTINGS, Settings
 from mmlab.read.text import parse_value, read_text
@@ -44,10 +45,6 @@ def open_tape(path: str | os.PathLike[str]) -> Tape:
     document = storage.check_format(document, "recording", FORMAT_VERSION, path)
     tape: Tape = storage.restore(Tape, document.get("tape"), path)
     return tape
-
-
-def _request_key(request: Request) -> Any:
-    return replace(request, model=None).body(lambda image: image.size)
 
 
 def _settings_key(settings: Settings) -> dict[str, Any]:
@@ -80,9 +77,7 @@ class RecordedEngine(Engine):
     def run(
         self, jobs: Sequence[Job], report: Report = silent, snapshots: Snapshots | None = None
     ) -> Results:
-        keys = [
-            self._key("run", _request_key(request), _settings_key(row)) for request, row in jobs
-        ]
+        keys = [self._key("run", fingerprint(request), _settings_key(row)) for request, row in jobs]
         if self._live:
             for index, answer in self._live.run(jobs, report, snapshots):
                 self.tape.generations[keys[index]] = replace(answer, basis=Basis("recorded", ""))
@@ -92,7 +87,7 @@ class RecordedEngine(Engine):
             yield index, replace(self.tape.generations[key], basis=self.basis)
 
     def prompt_ids(self, request: Request) -> list[int]:
-        ids = self._value(lambda live: live.prompt_ids(request), "ids", _request_key(request))
+        ids = self._value(lambda live: live.prompt_ids(request), "ids", fingerprint(request))
         return list(ids)
 
     def score(self, ids: Sequence[int]) -> list[float]:

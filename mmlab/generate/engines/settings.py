@@ -1,7 +1,7 @@
 """The settings of one answer, with vLLM's names and meanings."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Annotated, Any, Literal, Self, get_type_hints
@@ -19,7 +19,7 @@ BASIC_SETTINGS = (*MODEL_DEFAULTS, "presence_penalty", "frequency_penalty", "max
 # These change the request, in `as_sent`, so an engine never looks at them.
 RESOLUTION_SETTINGS = ("mm_processor_kwargs", "max_image_side")
 _NOT_SAMPLING = ("max_tokens", "seed", "logprobs", "top_logprobs", "unset")
-_NOT_IN_VLLM = ("no_repeat_ngram_size", "dry_multiplier")
+NGRAM_PROCESSOR = "vllm.model_executor.models.deepseek_ocr:NGramPerReqLogitsProcessor"
 
 _Count = Annotated[int, Field(ge=0, le=2**31)]
 _Strings = Annotated[
@@ -120,6 +120,14 @@ class Settings:
         """Return the resolution settings that are used."""
         return {name: getattr(self, name) for name in RESOLUTION_SETTINGS if getattr(self, name)}
 
+    def vllm_xargs(self) -> dict[str, Any]:
+        """Return the n-gram ban as vLLM's NGRAM_PROCESSOR takes it, which needs a window."""
+        size, window = self.no_repeat_ngram_size, self.no_repeat_ngram_window
+        if size < 2 or not window:
+            return {}
+        whitelist = list(self.no_repeat_ngram_whitelist)
+        return {"ngram_size": size, "window_size": window, "whitelist_token_ids": whitelist}
+
     def changed(self) -> dict[str, Any]:
         """Return the fields that differ from their defaults and affect the choice of a token."""
         return {name: value for name, value in self.given().items() if name not in _NOT_SAMPLING}
@@ -149,6 +157,16 @@ def format_settings(values: Mapping[str, Any]) -> str:
     )
 
 
+def _leaves(values: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in values.items():
+        yield from _leaves(value) if isinstance(value, Mapping) else [f"{name}={value}"]
+
+
+def resolution_words(settings: Settings) -> list[str]:
+    """Return the resolution in short, as in ["longest_edge=512"]."""
+    return list(_leaves(settings.resolution()))
+
+
 def server_release(version: str | None) -> Release:
     """Return the release whose rules apply to a server that reports this version."""
     try:
@@ -167,11 +185,15 @@ def why_unsupported(settings: Settings, version: str | None) -> Text:
     """
     release = server_release(version)
     vllm = join([fixed("vLLM"), version])
-    problems = [
-        say("engines.no-such-setting", vllm=vllm, name=fixed(name))
-        for name in _NOT_IN_VLLM
-        if getattr(settings, name)
-    ]
+    problems = []
+    if settings.no_repeat_ngram_size and not (
+        settings.vllm_xargs() and release.has_ngram_processor
+    ):
+        problems.append(
+            say("sweep.no-ngram-ban", vllm=vllm, first=first_with("has_ngram_processor"))
+        )
+    if settings.dry_multiplier:
+        problems.append(say("engines.no-such-setting", vllm=vllm, name=fixed("dry_multiplier")))
     if settings.repetition_detection and not release.has_repetition_detection:
         first = first_with("has_repetition_detection")
         problems.append(say("engines.no-repetition-detection", vllm=vllm, first=first))
