@@ -185,5 +185,7 @@ def merge_verdicts(verdicts: Iterable[Sequence[Finding]]) -> tuple[Finding, ...]
     )
     first: dict[str, Finding] = {}
     for finding in findings:
-        first.setdefault(finding.message if finding.code == NOT_CHECKED else finding.code, finding)
+        # These two codes each stand for many causes.
+        cause = {NOT_CHECKED: finding.message, "known-bug": finding.source}.get(finding.code)
+        first.setdefault(cause or finding.code, finding)
     return tuple(first.values())

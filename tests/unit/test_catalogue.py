@@ -19,7 +19,16 @@ from tests.support.commands import parser_errors
 FOLDER = Path(__file__).parents[1] / "error_sites"
 SITES = [json.loads(line) for line in (FOLDER / "sites.jsonl").read_text().splitlines()]
 GROUPS = tomllib.loads((FOLDER / "set_aside.toml").read_text())["group"]
-OTHER_PROGRAMS_FLAGS = ("--gpus", "--ipc", "--fetch", "--vllm", "--report", "--image", "--log")
+OTHER_PROGRAMS_FLAGS = (
+    "--gpus",
+    "--ipc",
+    "--fetch",
+    "--sizes",
+    "--vllm",
+    "--report",
+    "--image",
+    "--log",
+)
 WORDINGS = [(entry, wording) for entry in known.entries() for wording in entry.says]
 
 

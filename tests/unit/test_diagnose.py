@@ -7,6 +7,7 @@ from mmlab.core import known_errors as known
 from mmlab.core.finding import CAUSES
 from mmlab.core.messages import say
 from mmlab.generate import triage
+from mmlab.simulate.known_bugs import known_bugs
 
 CASES = sorted(mmlab.sample("gemma3-translation.json").parent.glob("*.json"))
 GEMMA, GUARD, MARKER = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B", "<start_of_image>"
@@ -99,6 +100,7 @@ def test_every_code_is_tested_and_documented():
         *("request-starved", "kv-cache-full", "server-overloaded"),
         *triage.CAUSES,
         *(e.code for e in known.entries()),
+        *(bug.code for bug in known_bugs().values()),
     }
     assert {*FAULTS, *in_cases, *others} == set(CAUSES)
     page = (CASES[0].parents[2] / "docs" / "findings.md").read_text()

@@ -14,7 +14,7 @@ from mmlab.core.releases import NEWEST, RELEASES, is_recorded, transformers_rule
 from mmlab.models.model import Model
 from mmlab.models.registry import find_model
 from mmlab.simulate.command.refusal import refusal, short, use_release
-from mmlab.simulate.server import Server
+from mmlab.simulate.server import Server, releases_for
 
 
 def _too_new(model: Model, vllm: str | None) -> Finding | None:
@@ -25,7 +25,8 @@ def _too_new(model: Model, vllm: str | None) -> Finding | None:
         return None
     if version >= having[0].version:
         return None
-    title = model.family.title if model.family.has_formula else architecture
+    is_new_family = model.family.has_formula and version < releases_for(model)[0].version
+    title = model.family.title if is_new_family else architecture
     first = having[0].name
     why = say("command.model-added-later", release=vllm, model=title, first=first)
     upgrade = replace(use_release(first), text=say("command.upgrade-to", release=first))
@@ -43,8 +44,6 @@ def unsupported_model(deployment: Deployment) -> Finding | None:
 
 def _model_findings(server: Server) -> Iterator[Finding]:
     architecture = server.model.architecture
-    if server.model.family.has_formula and not server.model.folder:
-        return  # the release table has this family, or there would be no server
     if fact("architectures", architecture, server.release) == ["refused"]:
         having = releases_with("architectures", architecture)
         last = [r for r in having if fact("architectures", architecture, r) != ["refused"]]
