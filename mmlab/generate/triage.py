@@ -12,13 +12,15 @@ from mmlab.core.messages import fixed, join, say
 from mmlab.core.progress import Report
 from mmlab.core.request import Request, user_turn
 from mmlab.core.result import Result
-from mmlab.generate.advice import BROKEN
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.engines.body import body_settings
 from mmlab.generate.engines.settings import Settings
 from mmlab.generate.id_comparison import first_difference
 from mmlab.generate.outputs import label_generation
-from mmlab.generate.sweep import DEFAULT_SETTINGS, ONE_PROMPT, Sweep, SweepRunner, output_settings
+from mmlab.generate.runs import BROKEN
+from mmlab.generate.sweep import Sweep
+from mmlab.generate.sweep_plan import DEFAULT_SETTINGS, output_settings
+from mmlab.generate.sweep_runner import SweepRunner
 from mmlab.read.request import read_request
 
 # In order of precedence, since each can cause the symptoms of those after it.
@@ -214,7 +216,7 @@ def _run_sweep(engine: Engine, request: Request, as_sent: Settings, report: Repo
     for name in ("hot, min_p", "thread's advice"):
         rows[name] = Settings.of(DEFAULT_SETTINGS[name] | limits)
     seeds = tuple(dict.fromkeys((as_sent.seed, 0, 1, 2, 3)))[:4]
-    sweep = SweepRunner(engine, {ONE_PROMPT: request}, {ONE_PROMPT: rows}, seeds).run(report)
+    sweep = SweepRunner.of_one(engine, request, rows, seeds).run(report)
     if sweep.stopped:
         raise MmlabError(f"The triage's sweep did not finish. {sweep.stopped}")
     return sweep

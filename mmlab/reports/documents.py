@@ -36,7 +36,7 @@ _NOT_RECALCULATED = (
 
 
 def _markdown(contents: Contents) -> str:
-    text, left_out = f"## [Bug]: {escape(bug_form.heading(contents)[:300])}\n", 0
+    text, left_out = f"## {bug_form.tag(contents)}{escape(bug_form.heading(contents)[:300])}\n", 0
     for title, blocks in bug_form.sections(contents):
         for piece in (f"### {title}", *(to_markdown([block]) for block in blocks)):
             # Whole blocks only, so that no code fence is left open. Bytes are the stricter count.
