@@ -18,7 +18,7 @@ from mmlab.generate.engines.body import as_sent, without_original_json
 from mmlab.generate.engines.settings import NGRAM_PROCESSOR, Settings, why_unsupported
 from mmlab.generate.outputs import Reading, label_generation
 from mmlab.generate.prompt_set import ONE_PROMPT, PromptSet
-from mmlab.generate.runs import BROKEN, Run, character_error_rate
+from mmlab.generate.runs import Run, character_error_rate
 from mmlab.generate.sweep import Sweep
 from mmlab.generate.sweep_journal import Journal
 from mmlab.generate.sweep_plan import Plan, check_size, engine_row
@@ -46,6 +46,17 @@ def _with_prompt_argument(score: Scorer) -> Callable[[str, str], Any]:
         if "prompt" in names[1:]:
             return lambda text, prompt: score(text, prompt=prompt)
     return lambda text, prompt: score(text)
+
+
+def _compared(run: Run, expected: str) -> Run:
+    """Return the run with its error rate, which may clear its label or withhold its tick."""
+    cer, label = character_error_rate(run.generation.text, expected), run.reading.label
+    is_right = cer <= _RIGHT_ENOUGH and run.generation.finish_reason == "stop"
+    if label == "ok" or is_right:
+        return replace(
+            run, cer=cer, reading=Reading("ok", say("sweep.errs", cer=cer) if cer else "")
+        )
+    return replace(run, cer=cer)
 
 
 def _shared_basis(bases: list[Basis]) -> Basis:
@@ -106,10 +117,7 @@ class SweepRunner:
         if run.refused or not run.finished:
             return run
         if (expected := self._prompts.expected.get(prompt)) is not None:
-            cer = character_error_rate(answer.text, expected)
-            looks_broken = run.reading.label in (*BROKEN, "echo") and answer.finish_reason == "stop"
-            is_right = looks_broken and cer <= _RIGHT_ENOUGH
-            run = replace(run, cer=cer, reading=Reading("ok") if is_right else run.reading)
+            run = _compared(run, expected)
         if self._score is None:
             return run
         try:

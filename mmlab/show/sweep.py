@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from mmlab.generate.advice import Rate, Recommendation
 from mmlab.generate.runs import Difference, Measure, Run, badness, distinct_runs, mean_of
 from mmlab.generate.sweep import Sweep
 from mmlab.generate.sweep_plan import BASELINE
+from mmlab.read.text import IMAGE_ENDING
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
@@ -128,8 +130,8 @@ def _tone(sweep: Sweep) -> b.Tone:
     if sweep.error:
         return "bad"
     tone = worst_tone(run.reading for run in sweep.runs)
-    is_not_right = any(run.cer or run.score is not None for run in sweep.runs)
-    if tone == "good" and (is_not_right or sweep.engines):
+    is_scored = any(run.score is not None for run in sweep.runs)
+    if tone == "good" and (is_scored or sweep.engines):
         return "info"  # the labels do not say whether an answer is good enough
     return "warn" if tone == "bad" else tone
 
@@ -228,7 +230,8 @@ def _axes_with_rows(names: list[str], ax: Axes | None, bottom: float = 0.85) -> 
 
 
 def _name_columns(ax: Axes, positions: Sequence[float], names: Sequence[str]) -> None:
-    width = max(6, 60 // len(names))
+    width = max(5, int(canvas.size_of(ax)[0] * 11 / len(names)))
+    names = [canvas.legible(re.sub(f"{IMAGE_ENDING}$", "", name)) for name in names]
     labels = [textwrap.fill(name, width, max_lines=2, placeholder="…") for name in names]
     ax.set_xticks(positions, labels, parse_math=False)
     canvas.bare(ax)
@@ -253,7 +256,9 @@ def plot_grid(sweep: Sweep, ax: Axes | None) -> Figure:
         canvas.bare(ax)
         xlabel = "seed"
     ax.set_xlim(-0.5, len(prompts) * width - 0.9)
-    legend = "✓ ok, • not judged or unfinished, ▲ cut off or off the task, ✕ broken"
+    legend = (
+        "✓ ok, • not judged, not as expected or unfinished, ▲ cut off or off the task, ✕ broken"
+    )
     return finish(ax, sweep.summary, sweep, f"{xlabel}\n{legend}")
 
 

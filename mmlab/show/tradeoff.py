@@ -148,7 +148,8 @@ def plot_tradeoff(sweep: Sweep, ax: Axes | None) -> Figure:
     if sweep.has_images:
         _draw_budget(left, sweep, points, tokens)
     if is_cer:
-        left.set_ylim(0, max(1.0, left.get_ylim()[1]))
+        top = max(1.0, left.get_ylim()[1])
+        left.set_ylim(-0.05 * top, top)
     left.set_xlabel(f"{'image' if counts_images else 'prompt'} tokens per request", fontsize=10)
     right.set_xlabel("seconds per request (its share of the batch)", fontsize=10)
     quality = "character error rate (%)" if is_cer else "your score (higher is better)"

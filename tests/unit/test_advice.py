@@ -229,4 +229,5 @@ def test_equal_greedy_seeds_count_once_in_the_banner_and_in_diversity():
 def test_an_answer_that_is_cut_off_or_wrong_gets_no_tick():
     cut_off = Scripted(lambda *_: {"text": "The total is", "finish_reason": "length"})
     assert mmlab.text(mmlab.sweep(cut_off, "Hi", GREEDY)).startswith("▲")
-    assert not mmlab.text(sweep(blurry_when_small)).startswith("✓")
+    wrong = sweep(blurry_when_small).only(settings=f"mm_processor_kwargs={SMALL}")
+    assert "✓" not in mmlab.text(wrong)

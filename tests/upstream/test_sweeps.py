@@ -167,12 +167,12 @@ def test_a_stopped_sweep_keeps_its_unfinished_rows_and_counts_no_half_setting(ti
             == full.generation.token_ids[: len(run.generation.token_ids)]
             != ()
         )
-    assert (early.rate("brief", "ok").total, early.rate("ends by chance", "ok").total) == (12, 0)
+    assert (early.rate("brief", "loop").total, early.rate("ends by chance", "loop").total) == (12, 0)
     assert "interrupted" in early.error
     assert early.recommend().setting is None
     late = stopped_at(0.65)
-    assert [late.rate(name, "ok") for name in settings] == [
-        whole.rate(name, "ok", prompt="a") for name in settings
+    assert [late.rate(name, "ok", "cut-off") for name in settings] == [
+        whole.rate(name, "ok", "cut-off", prompt="a") for name in settings
     ]
 
 
