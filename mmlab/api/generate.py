@@ -56,8 +56,8 @@ def sweep(
     """
     seed_numbers, engines = read_seeds(seeds), read_engines(engine)
     prompt_set = read_prompts(request, prompts, question, expected)
-    if settings is None and len(engines) > 1:  # the engines are the grid
-        settings = {"": {}}
+    if settings is None and len(engines) > 1:  # they are the grid, and only greedy answers compare
+        settings, shared, baseline = {"": {}}, {"temperature": 0} | shared, bool(baseline)
     plans = {
         name: plan_settings(engines[name], prompt_set.requests, settings, shared, baseline)
         for name in engines

@@ -46,6 +46,7 @@ from mmlab.generate.runs import (
 )
 from mmlab.generate.serving import capacity, serve_flags
 from mmlab.generate.sweep_plan import BASELINE, engine_row
+from mmlab.read.pasted import read_deployment
 from mmlab.read.text import parse_value, read_text
 
 FORMAT_VERSION = 3  # earlier versions lack some fields, which get their defaults
@@ -218,9 +219,15 @@ class Sweep(Result):
                 twins = (other + name.removeprefix(first) for other in others)
                 yield from ((name, twin) for twin in twins if twin in self.settings)
 
+    def _where_engines_differ(self) -> set[str]:
+        """Return the prompts with different answers, among the greedy ones if there are any."""
+        pairs = list(self.engine_pairs())
+        greedy = [pair for pair in pairs if self.settings[pair[0]].greedy]
+        return {change.prompt for pair in greedy or pairs for change in self.differences(*pair)}
+
     def worst_prompt(self) -> str:
-        """Return the prompt with the worst run. Where none is bad, one on which engines differ."""
-        differing = {d.prompt for pair in self.engine_pairs() for d in self.differences(*pair)}
+        """Return the prompt with the worst run, among those on which engines differ if any do."""
+        differing = self._where_engines_differ()
         runs = [run for run in self.runs if run.setting not in self.lacking] or self.runs
         worst = max(runs, key=lambda run: (run.prompt in differing, badness(run)), default=None)
         return worst.prompt if worst else self.prompt_names[0]
@@ -246,11 +253,16 @@ class Sweep(Result):
         ]
         return Advisor(self.basis, candidates).recommend()
 
-    def _with_serving(self, advice: Recommendation, server: dict[str, Any]) -> Recommendation:
+    def _with_serving(
+        self, advice: Recommendation, serve: Any, server: dict[str, Any]
+    ) -> Recommendation:
         if advice.setting is None or advice.values is None:
             return advice
         settings, notes = advice.values, list(advice.reasons)
-        deployment = self.deployment_of(advice.setting).changed(**server)
+        deployment = self.deployment_of(advice.setting)
+        if serve:
+            deployment = read_deployment(serve).with_defaults_from(deployment)
+        deployment = deployment.changed(**server)
         samplings = {
             tuple(getattr(row, name) for name in MODEL_DEFAULTS) for row in self.settings.values()
         }
@@ -260,20 +272,21 @@ class Sweep(Result):
             notes.append(say("sweep.scale-in-client", side=settings.max_image_side))
         if xargs := settings.vllm_xargs():
             notes.append(say("sweep.send-xargs", xargs=json.dumps(xargs)))
-        if self.has_images or server:
+        if self.has_images or serve or server:
             at_once, about_server = capacity(list(self.requests.values()), settings, deployment)
             advice, notes = replace(advice, at_once=at_once), [*notes, *about_server]
         return replace(advice, reasons=tuple(notes))
 
-    def recommend(self, **server: Any) -> Recommendation:
+    def recommend(self, *, serve: Any = None, **server: Any) -> Recommendation:
         """Return the cheapest setting that is not measurably worse, if there is enough evidence.
 
-        Keywords such as `gpu`, `vllm` and vLLM's flags describe the server for which the requests
+        A `serve` command, `gpu`, `vllm` and vLLM's flags describe the server for which the requests
         that run at once are calculated.
         """
         advice = self._advice([name for name in self.settings if name not in self.lacking])
         skipped = (say("sweep.skipped", setting=n, why=why) for n, why in self.lacking.items())
-        return self._with_serving(replace(advice, reasons=(*advice.reasons, *skipped)), server)
+        advice = replace(advice, reasons=(*advice.reasons, *skipped))
+        return self._with_serving(advice, serve, server)
 
     @property
     def error(self) -> str | None:
@@ -314,8 +327,8 @@ class Sweep(Result):
         if rates := sorted(mean for mean in means if mean is not None):
             key = "sweep.cer-range" if len(rates) > 1 else "sweep.one-cer"
             sentences.append(say(key, least=rates[0], most=rates[-1]))
-        if pairs := list(self.engine_pairs()):
-            differing = {d.prompt for pair in pairs for d in self.differences(*pair)}
+        if any(self.engine_pairs()):
+            differing = self._where_engines_differ()
             prompts = counted(len(self.requests), "prompt")
             sentences.append(say("sweep.engines-differ", count=len(differing), prompts=prompts))
         return join([*sentences, self._about_labels()])

@@ -72,6 +72,8 @@ def test_the_cheapest_setting_that_is_no_worse_comes_with_its_flag_and_what_it_l
         "Qwen/Qwen2.5-VL-3B-Instruct", request=body, mm_processor_kwargs=MEDIUM, **server
     )
     assert 0 < advice.at_once == memory.load.at_once < 4096
+    command = "vllm serve Qwen/Qwen2.5-VL-3B-Instruct --max-model-len 8192 --max-num-seqs 7"
+    assert sweep(blurry_when_small).recommend(serve=command).at_once == 7
 
 
 def test_a_large_loss_on_a_few_prompts_is_not_taken_for_chance():

@@ -178,8 +178,7 @@ def test_progress_is_never_written_into_another_file(tmp_path):
 
 def test_two_engines_are_compared_prompt_by_prompt(tmp_path):
     new = Scripted(lambda text, settings: f"{'Reply' if text == 'b' else 'Answer'} to {text}")
-    options = {"temperature": 0, "seeds": 1, "baseline": False}
-    runs = mmlab.sweep({"old": echo(), "new": new}, prompts={"1": "a", "2": "b"}, **options)
+    runs = mmlab.sweep({"old": echo(), "new": new}, prompts={"1": "a", "2": "b"}, seeds=1)
     runs = mmlab.open_sweep(runs.save(tmp_path / "runs.json"))
     assert list(mmlab.table(runs).engine) == ["old", "new"] * 2
     assert [(d.prompt, d.diff) for d in runs.differences("old", "new")] == [
