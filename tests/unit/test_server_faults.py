@@ -1,6 +1,7 @@
 """Network faults, from a small server on loopback. test_vllm_server.py has the real one."""
 
 import json
+import math
 import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,6 +10,11 @@ import pytest
 
 import mmlab
 from mmlab.core import messages
+from mmlab.generate.engines import remote
+from mmlab.generate.engines.settings import Settings
+from mmlab.generate.engines.usage import Span, share_of_time
+from mmlab.generate.guard import read_verdict
+from mmlab.read.request import read_request
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"greedy": {"temperature": 0}}
@@ -34,7 +40,13 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(200 if page else 404, page or "{}")
 
     def do_POST(self):
-        self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/detokenize":
+            text = self.server.token_texts.get(body["tokens"][0])
+            return self.reply(200 if text else 404, json.dumps({"prompt": text}))
+        self.server.bodies.append(body)
+        if self.server.barrier:
+            self.server.barrier.wait(10)
         fault = self.server.script.pop(0) if self.server.script else "answer"
         choice = {
             "delta": {"content": "Hi"},
@@ -66,6 +78,7 @@ def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.script, running.finished, running.hung_up = [], threading.Event(), threading.Event()
         running.bodies, running.pause = [], 0.001
+        running.token_texts, running.barrier = {}, None
         running.url = f"http://127.0.0.1:{running.server_port}"
         running.pages = {
             "/v1/models": json.dumps(
@@ -295,3 +308,63 @@ def test_no_decision_depends_on_the_wording_of_an_error(server, monkeypatch):
     server.pages["/v1/models"] = "<html></html>"
     with pytest.raises(mmlab.MmlabError):
         mmlab.connect(server.url, "my-model")
+
+
+def job(*content, **settings):
+    return read_request([{"role": "user", "content": list(content)}]), Settings(**settings)
+
+
+def test_requests_of_different_prompts_are_in_flight_together_and_built_in_turn(
+    server, monkeypatch
+):
+    built, body_to_send = [], remote.body_to_send
+    monkeypatch.setattr(remote, "body_to_send", lambda r: built.append(r) or body_to_send(r))
+    server.barrier = threading.Barrier(3)  # no request is answered before three have come
+    jobs, snapshots = [job((64, 64), f"Page {number}") for number in range(9)], {}
+    engine = mmlab.connect(server.url, concurrency=3, retries=0)
+    for done, (index, answer) in enumerate(engine.run(jobs, snapshots=snapshots)):
+        assert (answer.text, snapshots[index]()) == ("Hi", answer)
+        assert len(built) <= done + 3
+    assert len(snapshots) == len(server.bodies) == 9
+
+
+def test_a_body_that_cannot_be_built_fails_alone(server):
+    jobs = [job("Hello"), job((64, 64, 8), "What happens?"), job((800, 400), max_image_side=80)]
+    answers = dict(mmlab.connect(server.url, concurrency=1).run(jobs))
+    assert [answers[index].finish_reason for index in range(3)] == ["stop", "error", "stop"]
+    assert read_request(server.bodies[1]).images[0].size == (80, 40)
+
+
+def test_image_tokens_are_counted_in_the_ids_that_the_server_returns(server):
+    rule, image = [9] * 40, [5, *[7] * 12, 6, *[7] * 12, 6]
+    prompts = [
+        (job((64, 64), "-" * 40), [*image, *rule], None),  # the longest run is the text's
+        (job((64, 64), "What?"), [1, *image, 8, 8], 24),
+        (job((64, 64), "-" * 40), [*image, *rule], 24),
+        (job((64, 64), "What?"), None, None),  # as before vLLM 0.10.2
+        (job("-" * 40), rule, 0),
+    ]
+    for _, ids, _ in prompts:
+        server.script.append([{"prompt_token_ids": ids}, chunk({"content": "Hi"}, "stop")])
+    answers = dict(mmlab.connect(server.url, concurrency=1).run([row[0] for row in prompts]))
+    assert [answers[index].image_tokens for index in range(5)] == [row[2] for row in prompts]
+
+
+def test_a_servers_time_is_divided_by_the_tokens_that_each_request_adds_to_a_step():
+    large, small, late = Span(0, 10, 12, 900), Span(0, 10, 16, 100), Span(20, 21, 23, 50)
+    spans = [large, small, late]
+    assert [share_of_time(span, spans) for span in spans] == pytest.approx([9 + 1, 1 + 1 + 4, 3])
+
+
+@pytest.mark.parametrize("has_detokenize", [True, False])
+def test_tokens_that_an_old_release_names_by_id_get_their_texts_or_a_note(server, has_detokenize):
+    server.token_texts = {5: "unsafe", 6: "safe"} if has_detokenize else {}
+    top = [{"token": f"token_id:{id}", "logprob": math.log(p)} for id, p in ((5, 0.6), (6, 0.2))]
+    logprobs = {"content": [top[0] | {"top_logprobs": top}]}
+    server.script.append([chunk({"content": "unsafe"}, "stop", logprobs=logprobs)])
+    answer = mmlab.connect(server.url).generate(HELLO, logprobs=True)
+    assert answer.token_ids == (5,)
+    assert ("/detokenize" in " ".join(answer.basis.assumptions)) != has_detokenize
+    if has_detokenize:
+        assert (answer.pieces, set(answer.top_logprobs[0])) == (("unsafe",), {"safe", "unsafe"})
+        assert read_verdict(answer, ()).p_unsafe == pytest.approx(0.75)

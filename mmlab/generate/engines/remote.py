@@ -1,11 +1,11 @@
 """The engine for an OpenAI-compatible server. It streams each answer, so that it notices a hang."""
 
 import json
+import math
 import os
 import re
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -26,7 +26,7 @@ from mmlab.core.request import PROMPT_OPTIONS, Request
 from mmlab.core.result import Basis
 from mmlab.core.secrets import HIDDEN, redact
 from mmlab.generate.engines.base import Engine, Generation, Job, Results, Snapshots, with_notes
-from mmlab.generate.engines.body import body_to_send
+from mmlab.generate.engines.body import as_sent, body_to_send
 from mmlab.generate.engines.settings import (
     BASIC_SETTINGS,
     Settings,
@@ -34,6 +34,7 @@ from mmlab.generate.engines.settings import (
     why_unsupported,
 )
 from mmlab.generate.engines.stream import Stream
+from mmlab.generate.engines.usage import Span, find_image_token, share_of_time
 from mmlab.read.request import read_request
 from mmlab.simulate.simulate import require_counts, simulate
 
@@ -115,6 +116,8 @@ class RemoteEngine(Engine):
         kind = "vLLM" if self.is_vllm else "the server"
         server = f"vLLM {version}" if version else f"{kind} at {urlsplit(self._root).hostname}"
         self.basis = Basis("measured", self.model, (server,))
+        self._image_token: int | None = None  # known once a prompt has shown it
+        self._token_texts: dict[int, str] = {}
 
     def _server_message(self, error: Exception) -> str:
         """Return the server's own words in an error, without the API key."""
@@ -238,7 +241,7 @@ class RemoteEngine(Engine):
         if self.is_vllm:
             body["return_tokens_as_token_ids" if ids_in_logprobs else "return_token_ids"] = True
         body |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
-        return Stream(body, settings, ids_in_logprobs)
+        return Stream(body, settings, self._detokenize)
 
     def _basis_for(self, settings: Settings) -> Basis:
         """Return the basis, with a note on any setting that this server may not apply."""
@@ -263,8 +266,29 @@ class RemoteEngine(Engine):
             budget=_check_encoder_budget(request, self.deployment),
         )
 
-    def _result(self, stream: Stream, request: Request, has_stalled: bool) -> Generation:
+    def _detokenize(self, token: int) -> str | None:
+        """Return a token's text as the server decodes it, or None if it does not."""
+        if token not in self._token_texts:
+            with suppress(MmlabError), self._post("/detokenize", {"tokens": [token]}) as reply:
+                self._token_texts[token] = str(reply["prompt"])
+        return self._token_texts.get(token)
+
+    def _count_image_tokens(self, request: Request, prompt_ids: list[int]) -> int | None:
+        """Count in the ids that the server returned. Releases without them do not expand images
+        in /tokenize either, so there the count is unknown."""
+        if not request.images:
+            return 0
+        if self._image_token is None:
+            self._image_token = find_image_token(request, prompt_ids)
+        if self._image_token is None or not prompt_ids:
+            return None
+        return prompt_ids.count(self._image_token)
+
+    def _result(self, stream: Stream, request: Request, spans: list[Span]) -> Generation:
+        """Return the answer of a stream that has ended or stalled."""
+        has_stalled = not stream.done
         answer = stream.generation(self._basis_for(stream.settings))
+        answer = replace(answer, image_tokens=self._count_image_tokens(request, stream.prompt_ids))
         if has_stalled:
             return replace(answer, finish_reason="stalled", error=self._describe_stall(request))
         if answer.finish_reason in ("abort", "error"):
@@ -274,39 +298,55 @@ class RemoteEngine(Engine):
             error = self._describe_error(stream.failure)
             finite = False if _NAN_ERROR.search(self._server_message(stream.failure)) else None
             return replace(answer, finish_reason="error", error=error, finite=finite)
-        return answer
+        return replace(answer, seconds=share_of_time(stream.span, spans))
 
     def run(
         self, jobs: Sequence[Job], report: Report = silent, snapshots: Snapshots | None = None
     ) -> Results:
-        requests = {id(request): request for request, _ in jobs}  # to encode each image once
-        prompts = {key: body_to_send(request) for key, request in requests.items()}
-        waiting = deque(enumerate(jobs))
-        running: dict[int, Stream] = {}
+        """Keep `concurrency` requests in flight. A body exists only while its request does."""
+        snapshots = {} if snapshots is None else snapshots
+        started = 0
+        prompt_of = (
+            None  # the latest body serves the next jobs too, if they differ only in sampling
+        )
+        running: dict[int, tuple[Request, Stream]] = {}
+        spans: list[Span] = []  # of the running requests, and of those that overlap them
         any_done = threading.Event()
         # The client waits longer than we do, so the gauges still count a stalled request.
         client = self._client.with_options(timeout=self.timeout + 10, max_retries=0)
         read_arguments = (client, self._client.max_retries, any_done)
         try:
-            while waiting or running:
-                while waiting and len(running) < self._concurrency:
-                    index, (request, settings) = waiting.popleft()
-                    stream = running[index] = self._new_stream(prompts[id(request)], settings)
-                    if snapshots is not None:
-                        snapshots[index] = partial(stream.generation, self.basis)
+            while started < len(jobs) or running:
+                while started < len(jobs) and len(running) < self._concurrency:
+                    index, started = started, started + 1
+                    request, settings = jobs[index]
+                    try:
+                        if prompt_of != (request, settings.resolution()):
+                            prompt = body_to_send(as_sent(request, settings))
+                            prompt_of = request, settings.resolution()
+                    except MmlabError as error:
+                        reason = error.args[0]
+                        yield index, Generation(self.basis, settings, "", "error", error=reason)
+                        continue
+                    stream = self._new_stream(prompt, settings)
+                    running[index] = request, stream
+                    spans.append(stream.span)
+                    snapshots[index] = partial(stream.generation, self.basis)
                     threading.Thread(target=stream.read, args=read_arguments, daemon=True).start()
-                any_done.wait(0.1)
+                any_done.wait(0.1 if running else 0)
                 any_done.clear()
-                for index, stream in list(running.items()):
-                    idle_seconds = time.monotonic() - stream.last_progress
-                    has_stalled = not stream.done and idle_seconds > self.timeout
-                    if stream.done or has_stalled:
-                        answer = self._result(stream, jobs[index][0], has_stalled)
-                        running.pop(index).cancel()
+                for index, (request, stream) in list(running.items()):
+                    if stream.done or time.monotonic() - stream.last_progress > self.timeout:
+                        answer = self._result(stream, request, spans)
+                        snapshots[index] = partial(replace, answer)  # lets go of the body
+                        del running[index]
+                        stream.cancel()
                         yield index, answer
-                report("Generating", 1 - (len(waiting) + len(running)) / len(jobs))
+                oldest = min((stream.span.sent for _, stream in running.values()), default=math.inf)
+                spans = [span for span in spans if span.ended > oldest]
+                report("Generating", (started - len(running)) / len(jobs))
         finally:
-            for stream in running.values():
+            for _, stream in running.values():
                 stream.cancel()
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import math
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from statistics import fmean
@@ -16,7 +16,11 @@ from mmlab.core.messages import say
 from mmlab.core.result import Basis
 from mmlab.generate.engines.base import UNFINISHED, Generation, with_notes
 from mmlab.generate.engines.settings import Settings
+from mmlab.generate.engines.usage import Span
 from mmlab.read.generations import all_said, message_texts
+
+_ID_PREFIX = "token_id:"  # with return_tokens_as_token_ids, vLLM writes each token as token_id:N
+Detokenize = Callable[[int], str | None]
 
 
 class _Token(NamedTuple):
@@ -43,6 +47,25 @@ def _read_tokens(logprobs: dict[str, Any]) -> Iterator[_Token]:
         yield _Token(piece, _logprob(value), top)
 
 
+def _with_texts(tokens: list[_Token], detokenize: Detokenize) -> list[_Token] | None:
+    """Return the tokens with texts in place of their ids, or None if a text is not available."""
+    texts = {}
+    for name in {name for token in tokens for name in (token.piece, *token.top)}:
+        text = detokenize(int(name[len(_ID_PREFIX) :])) if name.startswith(_ID_PREFIX) else name
+        if text is None:
+            return None
+        texts[name] = text
+    return [
+        # Least likely first, so that the likelier of two tokens with the same text is kept.
+        _Token(
+            texts[piece],
+            logprob,
+            {texts[name]: top[name] for name in sorted(top, key=top.__getitem__)},
+        )
+        for piece, logprob, top in tokens
+    ]
+
+
 def _retry_delay(error: Exception, attempt: int) -> float | None:
     """Return the seconds to wait before a retry, or None if a retry would not help."""
     backoff = min(8.0, 0.5 * 2.0**attempt)
@@ -59,8 +82,8 @@ def _retry_delay(error: Exception, attempt: int) -> float | None:
 class Stream:
     """One streamed request, which `read` fills in on a thread of its own."""
 
-    def __init__(self, body: dict[str, Any], settings: Settings, ids_in_logprobs: bool) -> None:
-        self._body, self.settings, self._ids_in_logprobs = body, settings, ids_in_logprobs
+    def __init__(self, body: dict[str, Any], settings: Settings, detokenize: Detokenize) -> None:
+        self._body, self.settings, self._detokenize = body, settings, detokenize
         self._response: Any = None
         self._cancelled = threading.Event()
         self._text = self._reasoning = self._finish_reason = ""
@@ -68,14 +91,17 @@ class Stream:
         self._ids: list[int] = []
         self._token_ends: list[int] = []
         self._tokens: list[_Token] = []
-        self._prompt_tokens: int | None = None
+        self.prompt_ids: list[int] = []  # vLLM returns them from 0.10.2
+        self.span = Span()
         self.last_progress = time.monotonic()
         self.failure: Exception | None = None
         self.done = False
 
     def _add_chunk(self, chunk: Any) -> None:
         usage = chunk.get("usage") or {}
-        self._prompt_tokens = usage.get("prompt_tokens", self._prompt_tokens)
+        self.prompt_ids = chunk.get("prompt_token_ids") or self.prompt_ids
+        counted = len(self.prompt_ids) or self.span.prompt_tokens
+        self.span.prompt_tokens = usage.get("prompt_tokens", counted)
         for choice in chunk.get("choices") or ():
             delta = choice.get("delta") or {"content": choice.get("text")}
             reasoning, text = message_texts(delta)
@@ -94,6 +120,7 @@ class Stream:
             self._finish_reason = choice.get("finish_reason") or self._finish_reason
             if text or reasoning or ids or logprobs or delta.get("tool_calls"):
                 self.last_progress = time.monotonic()
+                self.span.first_token = min(self.span.first_token, self.last_progress)
 
     def _open(self, client: openai.OpenAI, retries: int) -> Any:
         """Send the request. Retrying here and not in the client keeps a wait from being a stall."""
@@ -125,12 +152,14 @@ class Stream:
                 raise ConnectionError if is_stream else ValueError
         except Exception as error:  # a thread has no caller to raise to
             self.failure = error
+        self.span.ended = time.monotonic()
         self.done = True
         any_done.set()
 
     def cancel(self) -> None:
         """Close the connection, so that the server aborts the request and `read` returns."""
         self._cancelled.set()
+        self.span.ended = min(self.span.ended, time.monotonic())
         if self._response is not None and not self.done:
             with suppress(OSError, KeyError, AttributeError):
                 connection = self._response.extensions["network_stream"].get_extra_info("socket")
@@ -139,9 +168,10 @@ class Stream:
     def generation(self, basis: Basis) -> Generation:
         """Return the answer so far. Lists are copied first, since `read` may still add to them."""
         tokens, ids = list(self._tokens), list(self._ids)
-        if self._ids_in_logprobs:
-            pieces = [token.piece for token in tokens if token.piece.startswith("token_id:")]
-            ids = [int(piece.removeprefix("token_id:")) for piece in pieces]
+        ids_in_logprobs = self._body.get("return_tokens_as_token_ids")
+        if ids_in_logprobs:
+            pieces = [token.piece for token in tokens if token.piece.startswith(_ID_PREFIX)]
+            ids = [int(piece.removeprefix(_ID_PREFIX)) for piece in pieces]
         if self._finish_reason and not ids:
             basis = with_notes(basis, say("engines.no-token-ids"))
         if self._finish_reason and self.settings.logprobs and not tokens:
@@ -149,13 +179,18 @@ class Stream:
         logprobs = [token.logprob for token in tokens]
         finite = all(map(math.isfinite, logprobs)) if logprobs else None
         requested = tokens if self.settings.logprobs else []
+        with_texts = _with_texts(requested, self._detokenize) if ids_in_logprobs else requested
+        if with_texts is None:
+            basis = with_notes(basis, say("engines.no-token-texts"))
+        else:
+            requested = with_texts
         return Generation(
             basis=basis,
             settings=self.settings,
             text=self._text,
             finish_reason=self._finish_reason or UNFINISHED,
             token_ids=tuple(ids),
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=self.span.prompt_tokens,
             finite=finite,
             pieces=tuple(token.piece for token in requested),
             logprobs=tuple(token.logprob for token in requested),
