@@ -288,3 +288,8 @@ VISION_MODELS = {
 }
 # gemma2 and phi3 stand for the architectures that the engine has no special support for.
 TEXT_MODELS = ("llama", "gemma3_text", "qwen2", "qwen3", "gemma2", "phi3")
+
+
+def checkpoint(folder, name):
+    """Build any of the vision and text models by its name."""
+    return VISION_MODELS[name](folder) if name in VISION_MODELS else text_model(folder, name)

@@ -43,7 +43,8 @@ def random_cases(count=160):
     logits = torch.randn(count, VOCABULARY, generator=generator) * spreads
     logits[:, :12] += 3.5 * spreads  # the tokens that penalties meet must matter
     logits[::3] = logits[::3].bfloat16().float()
-    prompts, answers = ([rng.choices(range(12), k=6) for _ in settings] for _ in range(2))
+    prompts = [rng.choices(range(12), k=6) for _ in settings]
+    answers = [rng.choices(range(12), k=rng.choice([2, 6, 6, 9])) for _ in settings]
     return logits, settings, prompts, answers
 
 
@@ -76,6 +77,7 @@ def test_distributions_equal_those_of_vllms_sampler(tmp_path):
             0
         ]  # which may take the shortcut
         assert torch.equal(alone > 1e-20, together[index] > 1e-20), settings
+        assert (alone - together[index]).abs().sum() < 1e-4, settings
         if settings["temperature"] == 0:
             assert alone.argmax() == tokens[index], settings
             continue

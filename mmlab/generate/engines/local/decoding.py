@@ -1,222 +1,246 @@
-"""The decode loop. On CUDA its step is a graph, captured once and replayed across calls."""
+"""The decode loop. Rows of any prompts run together, and a finished row makes way for the next."""
 
-import math
-import sys
 import time
-import warnings
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from itertools import chain
+from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
+from mmlab.core.errors import MmlabError
 from mmlab.core.messages import say
-from mmlab.core.progress import Report, silent
+from mmlab.generate.engines.local.encoding import Inputs
+from mmlab.generate.engines.local.graph import GraphSteps
+from mmlab.generate.engines.local.image_features import ImageFeatures
+from mmlab.generate.engines.local.prefill import (
+    Context,
+    Prefill,
+    is_short_text,
+    run_prefill,
+    run_stacked,
+)
 from mmlab.generate.engines.local.rows import Row
 from mmlab.generate.engines.local.sampling import Sampler, batch_order
-from mmlab.generate.engines.local.steps import (
-    GeneralSteps,
-    Prefill,
-    SharedSteps,
-    Steps,
-    allocate_cache,
-    can_share_cache,
-    copy_prompt,
-    run_shared_step,
-)
+from mmlab.generate.engines.local.steps import GeneralSteps, SharedSteps, Steps, can_share_cache
 
-_MAX_ROWS = 256
+MAX_ROWS = 256
+_MAX_PROMPTS = 64
+_PREFILL_TOKENS = 2048  # after so many the batch takes a step, so that answers keep coming
+_MAX_PADDING = 0.25  # of the shortest prompt's length, when prompts are prefilled together
 _SAMPLER_BYTES = 64  # per row and vocabulary entry, with top_p
-# Up to this many rows cost about as much as one. A fixed width also makes a row's rounding the
-# same alone as in a batch.
-_GRAPH_WIDTH = 32
-_FUSED_NORMS = (
-    *("Gemma3RMSNorm", "LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"),
-    *("Llama4TextRMSNorm", "Llama4TextL2Norm", "Llama4TextWeightlessRMSNorm"),
-)
-_FUSED_ROPE = ("Gemma3Attention", "LlamaAttention", "MistralAttention")
+_MAX_KEPT_BYTES = 2**31  # a larger cache is not worth keeping for the sake of its graphs
 
 
-def _round_up(number: int, step: int) -> int:
-    return math.ceil(number / step) * step
+@dataclass
+class Prompt:
+    """The model's inputs, and the rows that answer them."""
+
+    inputs: Inputs
+    rows: list[Row]
+
+    @property
+    def length(self) -> int:
+        return int(self.inputs["input_ids"].shape[1])
 
 
-def _weight_pointers(model: Any) -> list[int]:
-    """Return where the weights are. A graph keeps reading where they were at its capture."""
-    return [tensor.data_ptr() for tensor in chain(model.parameters(), model.buffers())]
+def fail_rows(rows: Sequence[Row], error: Exception) -> None:
+    """End the rows with their request's error. Lack of memory may be due to their neighbours."""
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    reason = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+    is_ours = isinstance(error, MmlabError)
+    for row in rows:
+        row.fail(error.args[0] if is_ours else say("engines.request-failed", reason=reason))
 
 
-def _graph_width(model: Any, rows: int) -> int:
-    if rows == 1 and getattr(model, "is_quantized", False):
-        return 1  # quantized layers have a much faster kernel for a single row
-    return _round_up(rows, _GRAPH_WIDTH)
-
-
-@contextmanager
-def _fused_kernels(model: Any, kernels: Any) -> Iterator[None]:
-    """Replace the model's norms and RoPE with our kernels while the graph is captured."""
-    with ExitStack() as stack:
-        for module in model.modules():
-            name = type(module).__name__
-            if name in _FUSED_NORMS:
-                epsilon = getattr(module, "eps", None) or module.variance_epsilon
-                weights = getattr(module, "weight", None)
-                norm = partial(kernels.rms_norm, weights, epsilon, name.startswith("Gemma"))
-                stack.enter_context(patch.object(module, "forward", norm))
-            elif name in _FUSED_ROPE:
-                source = sys.modules[type(module).__module__]
-                stack.enter_context(patch.object(source, "apply_rotary_pos_emb", kernels.rotate))
-        yield
-
-
-@contextmanager
-def _forbid_sync() -> Iterator[None]:
-    """Raise if the host waits for the GPU, which during a capture would corrupt CUDA's state."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-
-
-class GraphSteps:
-    """Decodes with the shared cache by replaying a CUDA graph."""
-
-    def __init__(self, model: Any, prefill: Prefill, rows: int, max_tokens: int) -> None:
-        from mmlab.generate.engines.local import kernels  # torch brings Triton only on Linux
-
-        self._capacity = rows, _round_up(prefill.length, 512), _round_up(max_tokens, 32)
-        self._layers = allocate_cache(model, prefill, *self._capacity)
-        integers = {"dtype": torch.int64, "device": model.device}
-        self._tokens = torch.zeros(_graph_width(model, rows), 1, **integers)
-        # The prompt's length, the tokens generated, the rows in use and the shift of the positions.
-        self._counts = counts = torch.zeros(4, **integers)
-
-        def step() -> torch.Tensor:
-            attend, length = partial(kernels.attend, counts), counts[0] + counts[1]
-            logits = run_shared_step(model, self._layers, attend, self._tokens, length, counts[3])
-            counts[1].add_(1)
-            return logits
-
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(model.device), _fused_kernels(model, kernels):
-            step()  # compiles the kernels
-            with _forbid_sync():
-                step()
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-                self._logits = step()
-        self._weight_pointers = _weight_pointers(model)
-
-    def can_run(self, model: Any, prefill: Prefill, rows: int, max_tokens: int) -> bool:
-        sizes = zip((rows, prefill.length, max_tokens), self._capacity, strict=True)
-        return (
-            all(needed <= capacity for needed, capacity in sizes)
-            and _graph_width(model, rows) == len(self._tokens)
-            and _weight_pointers(model) == self._weight_pointers
-        )
-
-    def begin(self, prefill: Prefill, rows: int) -> None:
-        copy_prompt(prefill, self._layers)
-        self._counts.copy_(torch.tensor([prefill.length, 0, rows, prefill.shift]))
-        self._active_rows = torch.arange(rows, device=self._tokens.device)
-
-    def keep(self, rows: Sequence[int]) -> None:
-        self._active_rows = self._active_rows[list(rows)]
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        self._tokens.index_copy_(0, self._active_rows, tokens)
-        self._graph.replay()
-        return self._logits.index_select(0, self._active_rows)
+def _share_time(rows: Sequence[Row], started: float) -> None:
+    share = (time.perf_counter() - started) / len(rows)
+    for row in rows:
+        row.seconds += share
 
 
 class Decoder:
-    """Decodes batches with the fastest step that a model and its device allow."""
+    """Holds a model, and chooses the fastest step that it and its device allow."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self._graph: GraphSteps | None = None
+        self._kept: GraphSteps | None = None  # from the last batch
         self.why_eager = ""  # on a GPU, why no graph is used
-        if model.device.type != "cuda":
+        self.can_capture = model.device.type == "cuda"
+        if not self.can_capture:
             return
         if not can_share_cache(model):
             self.why_eager = say("engines.eager-architecture")
         elif len({parameter.device for parameter in model.parameters()}) > 1:
             self.why_eager = say("engines.eager-several-devices")
 
-    def free_graph(self) -> bool:
-        """Free the graph and its cache, and return whether there was one."""
-        had_graph, self._graph = self._graph is not None, None
-        return had_graph
+    def free_graph(self) -> None:
+        self._kept = None
 
-    def rows_that_fit(self, prefill: Prefill, max_tokens: int, free_bytes: int) -> int:
-        """Return for how many rows a whole answer can be preallocated, which may be none."""
-        tokens = max_tokens if can_share_cache(self.model) else 2 * (prefill.length + max_tokens)
-        row_bytes = tokens * prefill.bytes_per_token() + _SAMPLER_BYTES * prefill.logits.shape[1]
-        return min(_MAX_ROWS, int(0.7 * free_bytes) // row_bytes)
+    def take_steps(self, prefill: Prefill, max_bytes: int) -> Steps:
+        """Return steps for one batch alone, since a scorer may start another meanwhile."""
+        if not can_share_cache(self.model):
+            return GeneralSteps(self.model, prefill)
+        if not self.can_capture or self.why_eager:
+            return SharedSteps(self.model, prefill, max_bytes)
+        kept, self._kept = self._kept, None
+        if kept is None or not kept.has_same_weights():
+            return GraphSteps(self.model, prefill, max_bytes)
+        kept.cache.max_bytes = max_bytes
+        return kept
 
-    def _graph_steps(self, prefill: Prefill, rows: int, max_tokens: int) -> GraphSteps | None:
-        if self.model.device.type != "cuda" or self.why_eager:
-            return None
-        if not (self._graph and self._graph.can_run(self.model, prefill, rows, max_tokens)):
-            self._graph = None  # the next one needs its memory
+    def give_back(self, steps: Steps | None) -> None:
+        """Keep the graphs of a batch that has no rows left, for the next one."""
+        if not isinstance(steps, GraphSteps) or steps.why_eager:
+            return
+        if steps.cache.bytes_for(steps.cache.capacity) <= _MAX_KEPT_BYTES:
+            self._kept = steps
+
+
+class Batch:
+    """Answers a stream of prompts. It takes the next ones only when it has a free place."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        prompts: Iterator[Prompt],
+        features: ImageFeatures,
+        max_rows: int,
+        free_bytes: int,
+    ) -> None:
+        self._decoder, self._model, self._features = decoder, decoder.model, features
+        self._prompts, self._max_rows, self._max_bytes = prompts, max_rows, int(0.7 * free_bytes)
+        self._has_more = True  # prompts
+        self._tokens_since_step = 0  # that were prefilled
+        self._prefilled: deque[tuple[Prefill, list[Row]]] = deque()  # and waiting for a place
+        self._running: dict[Row, Context] = {}
+        self._steps: Steps | None = None
+        self._sampler: Sampler | None = None  # for the running rows, until they change
+
+    def _is_stackable(self, prompt: Prompt) -> bool:
+        return can_share_cache(self._model) and is_short_text(self._model, prompt.inputs)
+
+    def _stacks(self, prompts: list[Prompt]) -> list[list[Prompt]]:
+        """Group the prompts for their prefill: texts of similar length, and the others alone."""
+        stacks: list[list[Prompt]] = []
+        for prompt in sorted(filter(self._is_stackable, prompts), key=lambda text: text.length):
+            if not stacks or prompt.length > (1 + _MAX_PADDING) * stacks[-1][0].length:
+                stacks.append([])
+            stacks[-1].append(prompt)
+        return stacks + [[prompt] for prompt in prompts if not self._is_stackable(prompt)]
+
+    def _prefill(self, stack: list[Prompt]) -> None:
+        started = time.perf_counter()
+        if len(stack) > 1:
+            prefills = run_stacked(self._model, [prompt.inputs["input_ids"][0] for prompt in stack])
+        else:
+            with self._features.reused_by(self._model):
+                prefills = [run_prefill(self._model, stack[0].inputs)]
+        prefills[0].logits[0, 0].item()  # waits for the device
+        seconds = time.perf_counter() - started
+        for prompt, prefill in zip(stack, prefills, strict=True):
+            for row in prompt.rows:
+                row.seconds += seconds / len(stack)
+            self._prefilled.append((prefill, prompt.rows))
+
+    def _prefill_next(self) -> Iterator[list[Row]]:
+        """Prefill the next prompt, along with the following ones while they are short texts."""
+        prompts: list[Prompt] = []
+        for prompt in self._prompts:
+            yield [row for row in prompt.rows if row.finish_reason]
+            prompt.rows = [row for row in prompt.rows if not row.finish_reason]
+            if not prompt.rows:
+                continue
+            prompts.append(prompt)
+            self._tokens_since_step += prompt.length
+            has_enough = sum(len(taken.rows) for taken in prompts) >= self._max_rows
+            if has_enough or self._is_time_to_step() or not self._is_stackable(prompt):
+                break
+        else:
+            self._has_more = False
+        for stack in self._stacks(prompts):
             try:
-                self._graph = GraphSteps(self.model, prefill, rows, max_tokens)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # Triton, its compiler and CUDA share no error class
-                last_line = str(error).strip().split("\n")[-1][:200]
-                reason = f"{type(error).__name__}: {last_line}"
-                self.why_eager = say("engines.eager-capture-failed", reason=reason)
-                return None
-        self._graph.begin(prefill, rows)
-        return self._graph
+                self._prefill(stack)
+            except Exception as error:  # a model rejects odd inputs with errors of any class
+                rows = [row for prompt in stack for row in prompt.rows]
+                fail_rows(rows, error)
+                yield rows
 
-    def _steps(
-        self, prefill: Prefill, prompt_of_row: list[int], max_tokens: int, preallocate: bool
-    ) -> Steps:
-        if prefill.mask is not None or not preallocate or not can_share_cache(self.model):
-            return GeneralSteps(self.model, prefill, prompt_of_row)
-        graph = self._graph_steps(prefill, len(prompt_of_row), max_tokens)
-        return graph or SharedSteps(self.model, prefill, len(prompt_of_row), max_tokens)
+    def _is_time_to_step(self) -> bool:
+        return self._tokens_since_step >= _PREFILL_TOKENS
+
+    def _has_place(self) -> bool:
+        max_prompts = _MAX_PROMPTS if self._steps and self._steps.mixes_prompts else 1
+        prompts = set(self._running.values())
+        return len(self._running) < self._max_rows and len(prompts) < max_prompts
+
+    def _rows_that_fit(self, steps: Steps, prefill: Prefill, rows: list[Row]) -> int:
+        """Return how many of the rows can join with memory for their whole answers."""
+        count = min(len(rows), self._max_rows - len(self._running))
+        while count:
+            contexts = self._running | dict.fromkeys(rows[:count], prefill.context)
+            sampler_bytes = len(contexts) * _SAMPLER_BYTES * prefill.logits.shape[1]
+            if steps.bytes_needed(contexts) + sampler_bytes <= self._max_bytes:
+                return count
+            count //= 2
+        return 0 if self._running else 1  # the cache grows as needed, so a short answer may fit
+
+    def _admit(self) -> list[Row]:
+        """Start as many rows of the first prefilled prompt as fit, and return them."""
+        started, (prefill, waiting) = time.perf_counter(), self._prefilled[0]
+        steps = self._steps = self._steps or self._decoder.take_steps(prefill, self._max_bytes)
+        count = self._rows_that_fit(steps, prefill, waiting)
+        if not count:
+            return []
+        rows = sorted(waiting[:count], key=lambda row: batch_order(row.settings))
+        del waiting[:count]
+        if not waiting:
+            self._prefilled.popleft()
+        logits = prefill.logits.expand(count, -1)
+        sampler = Sampler(rows, logits.shape[1], logits.device)
+        sampler.record(logits, sampler.choose(logits))
+        _share_time(rows, started)
+        if unfinished := [row for row in rows if not row.finish_reason]:
+            steps.add(prefill, unfinished)
+            self._running |= dict.fromkeys(unfinished, prefill.context)
+            self._sampler = None
+        return rows
+
+    def _fill(self) -> Iterator[list[Row]]:
+        self._tokens_since_step = 0
+        while self._has_place():
+            if self._prefilled:
+                if not (rows := self._admit()):
+                    return
+                yield rows
+            elif self._has_more and not self._is_time_to_step():
+                yield from self._prefill_next()
+            else:
+                return
+
+    def _step(self, steps: Steps) -> list[Row]:
+        """Add a token to each running row, and return them."""
+        started = time.perf_counter()
+        rows = sorted(self._running, key=lambda row: batch_order(row.settings))
+        logits = steps.forward(rows)
+        self._sampler = self._sampler or Sampler(rows, logits.shape[1], logits.device)
+        self._sampler.record(logits, self._sampler.choose(logits))
+        if finished := [row for row in rows if row.finish_reason]:
+            steps.remove(finished)
+            self._sampler = None
+        for row in finished:
+            del self._running[row]
+        if isinstance(steps, GraphSteps):
+            self._decoder.why_eager = steps.why_eager
+        _share_time(rows, started)
+        return rows
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
-    def decode(
-        self,
-        prefill: Prefill,
-        batch: Sequence[Row],
-        report: Report = silent,
-        preallocate: bool = True,
-    ) -> Iterator[Row]:
-        """Yield each row as it finishes. `prefill` has one prompt for all rows, or one per row."""
-        last = time.perf_counter()
-        order = sorted(range(len(batch)), key=lambda index: batch_order(batch[index].settings))
-        rows = [batch[index] for index in order]
-        prompt_of_row = [0] * len(rows) if prefill.mask is None else order
-        max_tokens = max(row.settings.max_tokens for row in rows)
-        logits = prefill.logits[prompt_of_row]
-        steps = None
-        if max_tokens > 1:
-            steps = self._steps(prefill, prompt_of_row, max_tokens, preallocate)
-        sampler = Sampler(rows, logits.shape[1], logits.device)
-        while True:
-            tokens = sampler.choose(logits)
-            sampler.record(logits, tokens)
-            for row in rows:
-                row.seconds += (time.perf_counter() - last) / len(rows)
-            yield from (row for row in rows if row.finish_reason)
-            report("Generating", len(rows[0].tokens) / max_tokens)
-            last = time.perf_counter()
-            active = [index for index, row in enumerate(rows) if not row.finish_reason]
-            if not active or steps is None:
-                return
-            if len(active) < len(rows):
-                rows, tokens = [rows[index] for index in active], tokens[active]
-                sampler = Sampler(rows, logits.shape[1], logits.device)
-                steps.keep(active)
-            logits = steps.forward(tokens)
+    def run(self) -> Iterator[list[Row]]:
+        """After each piece of work, yield the rows that got a token or ended."""
+        while self._has_more or self._prefilled or self._running:
+            yield from self._fill()
+            if self._steps and self._running:
+                yield self._step(self._steps)
+        self._decoder.give_back(self._steps)

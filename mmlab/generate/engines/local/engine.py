@@ -27,21 +27,19 @@ from mmlab.generate.engines.base import (
     Job,
     Results,
     Snapshots,
-    report_part,
     with_notes,
 )
-from mmlab.generate.engines.body import server_only_fields
+from mmlab.generate.engines.body import as_sent, server_only_fields
 from mmlab.generate.engines.faults import with_faults
 from mmlab.generate.engines.local import loading
-from mmlab.generate.engines.local.decoding import Decoder
-from mmlab.generate.engines.local.encoding import Encoder, Inputs, can_stack, stack
+from mmlab.generate.engines.local.decoding import MAX_ROWS, Batch, Decoder, Prompt, fail_rows
+from mmlab.generate.engines.local.encoding import Encoder, Inputs
 from mmlab.generate.engines.local.faults import check_fault, faulty_weights
+from mmlab.generate.engines.local.image_features import ImageFeatures
+from mmlab.generate.engines.local.jobs import Group, JobQueue, group_jobs
+from mmlab.generate.engines.local.prefill import reset_mrope
 from mmlab.generate.engines.local.rows import Row
-from mmlab.generate.engines.local.steps import mrope_modules, reset_mrope, run_prefill
 from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
-
-_MAX_STACKED_PROMPTS = 32
-_MAX_STACKED_TOKENS = 8192  # in one prefill of several prompts, padding included
 
 
 def _with_answer_start(inputs: Inputs, start: Sequence[int]) -> Inputs:
@@ -153,27 +151,31 @@ class LocalEngine(Engine):
                 scores = [part.float().log_softmax(1).gather(1, target) for part, target in chunks]
                 return list(torch.cat(scores)[:, 0].tolist())
 
-    def encode(self, request: Request, rows: Sequence[Settings]) -> Inputs:
-        """Return the model's inputs, after checking that it can run the request as asked."""
-        unsupported = [*server_only_fields(request), *request.unjudged]
-        unsupported += [fixed(clip.modality) for clip in request.clips]
-        if request.uses_tools:
-            unsupported.append(fixed("tools"))
-        if any(row.repetition_detection for row in rows):
-            unsupported.append(fixed("repetition_detection"))
-        if unsupported:
-            names = join(dict.fromkeys(unsupported), ", ")
-            raise MmlabError(say("engines.needs-server", names=names))
-        inputs = self.encoder.encode(request)
-        length, max_tokens = inputs["input_ids"].shape[1], max(row.max_tokens for row in rows)
-        config = self.model.config.get_text_config()
+    def _check_settings(self, settings: Settings, length: int) -> None:
+        """Raise unless the model can run these settings after a prompt of `length` tokens."""
+        if settings.repetition_detection:
+            raise MmlabError(say("engines.needs-server", names=fixed("repetition_detection")))
+        config, max_tokens = self.model.config.get_text_config(), settings.max_tokens
         context = getattr(config, "max_position_embeddings", None)
         if context and length + max_tokens > context:
             raise MmlabError(
                 say("engines.too-long", length=length, max_tokens=max_tokens, context=context)
             )
-        if any(token >= config.vocab_size for row in rows for token in row.logit_bias):
+        if any(token >= config.vocab_size for token in settings.logit_bias):
             raise MmlabError(say("engines.invalid-logit-bias", vocab_size=config.vocab_size))
+
+    def encode(self, request: Request, rows: Sequence[Settings] = ()) -> Inputs:
+        """Return the model's inputs, after checking that it can run the request as asked."""
+        unsupported = [*server_only_fields(request), *request.unjudged]
+        unsupported += [fixed(clip.modality) for clip in request.clips]
+        if request.uses_tools:
+            unsupported.append(fixed("tools"))
+        if unsupported:
+            names = join(dict.fromkeys(unsupported), ", ")
+            raise MmlabError(say("engines.needs-server", names=names))
+        inputs = self.encoder.encode(request)
+        for settings in rows:
+            self._check_settings(settings, inputs["input_ids"].shape[1])
         return inputs
 
     def new_row(self, settings: Settings, prompt: list[int]) -> Row:
@@ -183,12 +185,7 @@ class LocalEngine(Engine):
     def run(
         self, jobs: Sequence[Job], report: Report = silent, snapshots: Snapshots | None = None
     ) -> Results:
-        if len({id(request) for request, _ in jobs}) != 1:
-            return self._run_different_prompts(jobs, report)
-        rows = [settings for _, settings in jobs]
-        return self._run_one_prompt(
-            jobs[0][0], rows, report, {} if snapshots is None else snapshots
-        )
+        return self._run(JobQueue(group_jobs(jobs)), report, {} if snapshots is None else snapshots)
 
     def continue_from(
         self, request: Request, settings: Settings, start: Sequence[int]
@@ -197,95 +194,79 @@ class LocalEngine(Engine):
 
         The given ids count as the answer's for the penalties, but not towards max_tokens.
         """
-        whole = replace(settings, max_tokens=len(start) + settings.max_tokens)
-        inputs = self.encode(request, [whole])
-        row = self.new_row(replace(settings, logprobs=False), inputs["input_ids"][0].tolist())
-        with self.running():
-            inputs = self.to_device(_with_answer_start(inputs, start))
-            row.begin_with(start)
-            if not row.finish_reason:
-                list(self._decoder.decode(run_prefill(self.model, inputs), [row]))
-        return replace(self._generation(row, row.settings), mean_logprob=None)
+        group = Group(request, {0: replace(settings, logprobs=False)}, answer_start=start)
+        answer = dict(self._run(JobQueue([group]), silent, {}))[0]
+        if answer.error:
+            raise MmlabError(answer.error)
+        return replace(answer, mean_logprob=None)
 
-    def _run_one_prompt(
-        self, request: Request, rows: Sequence[Settings], report: Report, snapshots: Snapshots
-    ) -> Results:
-        """Answer with all rows sharing one prefill, in as few batches as memory allows."""
+    def _encode_group(self, group: Group, rows: Sequence[Settings]) -> Prompt:
+        """Return the group's inputs and rows. A row that cannot run has already failed."""
         started = time.perf_counter()
-        inputs = self.encode(request, rows)
-        prompt, max_tokens = inputs["input_ids"][0].tolist(), max(row.max_tokens for row in rows)
-        waiting: dict[Settings, list[int]] = {}  # greedy rows that differ only in seed run once
-        for index, settings in enumerate(rows):
-            distinct = replace(settings, seed=0) if settings.greedy else settings
-            waiting.setdefault(distinct, []).append(index)
-        total, limit = len(waiting), self.max_batch or len(waiting)
-        with self.running():
-            inputs = self.to_device(inputs)
-            while waiting:
-                batch: list[Row] = []
-                try:
-                    prefill = run_prefill(self.model, inputs)
-                    free_bytes = loading.find_hardware(self.device).free_bytes
-                    fit = self._decoder.rows_that_fit(prefill, max_tokens, free_bytes)
-                    size = min(limit, self.max_batch or max(fit, 1))
-                    batch = [self.new_row(settings, prompt) for settings in list(waiting)[:size]]
-                    for row in batch:
-                        row.seconds = time.perf_counter() - started
-                        for index in waiting[row.settings]:
-                            snapshots[index] = partial(self._generation, row, rows[index])
-                    progress = report_part(report, total - len(waiting), len(batch), total)
-                    for row in self._decoder.decode(prefill, batch, progress, preallocate=fit > 0):
-                        for index in waiting.pop(row.settings):
-                            yield index, self._generation(row, rows[index])
-                except torch.OutOfMemoryError:
-                    if not self._decoder.free_graph() and len(batch) <= 1:
-                        raise
-                    if batch:
-                        limit = max(1, len(batch) // 2)
-
-    def _run_different_prompts(self, jobs: Sequence[Job], report: Report) -> Results:
-        """Answer the requests in padded batches, where the model and its inputs allow that."""
-        waiting: list[tuple[int, Inputs]] = []
-        # From this length on, Llama 4 scales attention by an index that includes the padding.
-        max_padded = getattr(self.model.config.get_text_config(), "floor_scale", math.inf)
-        for index, (request, settings) in enumerate(jobs):
-            report("Generating", (index - len(waiting)) / len(jobs))
-            inputs = self.encode(request, [settings])
-            length = inputs["input_ids"].shape[1]
-            is_too_long = length + settings.max_tokens >= max_padded
-            if is_too_long or mrope_modules(self.model) or not can_stack(inputs):
-                yield index, self.run_one(request, settings)
-                continue
-            lengths = [length, *(other["input_ids"].shape[1] for _, other in waiting)]
-            is_full = len(waiting) >= (self.max_batch or _MAX_STACKED_PROMPTS)
-            if is_full or max(lengths) * len(lengths) > _MAX_STACKED_TOKENS:
-                yield from self._run_stacked(waiting, jobs)
-                waiting = []
-            waiting.append((index, inputs))
-        yield from self._run_stacked(waiting, jobs)
-
-    def _run_stacked(self, prompts: list[tuple[int, Inputs]], jobs: Sequence[Job]) -> Results:
-        """Answer the prompts as one batch, or as two halves if that runs out of memory."""
-        if len(prompts) <= 1:
-            for index, _ in prompts:
-                yield index, self.run_one(*jobs[index])
-            return
-        rows = {
-            index: self.new_row(jobs[index][1], inputs["input_ids"][0].tolist())
-            for index, inputs in prompts
-        }
-        with self.running():
-            batch = self.to_device(stack([inputs for _, inputs in prompts]))
+        try:
+            if group.is_too_large:
+                raise MmlabError(say("engines.out-of-memory", model=self.plan.model))
+            inputs = self.encode(as_sent(group.request, rows[0]))
+            ids = inputs["input_ids"][0].tolist()
+            inputs = self.to_device(_with_answer_start(inputs, group.answer_start))
+        except Exception as error:  # a processor rejects odd inputs with errors of any class
+            failed = [self.new_row(settings, []) for settings in rows]
+            fail_rows(failed, error)
+            return Prompt({}, failed)
+        seconds = time.perf_counter() - started
+        prompt = Prompt(inputs, [self.new_row(settings, ids) for settings in rows])
+        for row in prompt.rows:
+            row.seconds = seconds
+            row.begin_with(group.answer_start)
             try:
-                done = list(self._decoder.decode(run_prefill(self.model, batch), [*rows.values()]))
-            except torch.OutOfMemoryError:
-                done = []
-        if done:
-            for index, row in rows.items():
-                yield index, self._generation(row, row.settings)
-        else:
-            yield from self._run_stacked(prompts[: len(prompts) // 2], jobs)
-            yield from self._run_stacked(prompts[len(prompts) // 2 :], jobs)
+                self._check_settings(row.settings, prompt.length)
+            except MmlabError as error:
+                fail_rows([row], error)
+        return prompt
+
+    def _prompts(self, queue: JobQueue) -> Iterator[Prompt]:
+        """Encode each group when the batch asks for it."""
+        while queue.waiting:
+            group = queue.waiting[0]  # it keeps its turn if its encoding runs out of memory
+            distinct = list(group.distinct_jobs())
+            prompt = self._encode_group(group, [group.jobs[indices[0]] for indices in distinct])
+            queue.waiting.popleft()
+            for row, indices in zip(prompt.rows, distinct, strict=True):
+                queue.started[row] = group, indices
+            yield prompt
+
+    def _answers(self, queue: JobQueue, row: Row, snapshots: Snapshots) -> Results:
+        """Yield the answers of a row's jobs if it has finished, and else note where they stand."""
+        if not row.finish_reason:
+            for index, settings in queue.jobs_of(row):
+                snapshots[index] = partial(self._generation, row, settings)
+            return
+        for index, settings in queue.jobs_of(row):
+            answer = self._generation(row, settings)
+            snapshots[index] = partial(replace, answer)  # lets go of the row and its prompt
+            yield index, answer
+        queue.finish(row)
+
+    def _run(self, queue: JobQueue, report: Report, snapshots: Snapshots) -> Results:
+        """Answer the jobs in a batch. If memory runs out, its rows restart in a smaller one."""
+        max_rows = limit = self.max_batch or MAX_ROWS
+        features = ImageFeatures()
+        with self.running():
+            while queue.waiting:
+                free_bytes = loading.find_hardware(self.device).free_bytes
+                prompts = self._prompts(queue)
+                try:
+                    for rows in Batch(self._decoder, prompts, features, limit, free_bytes).run():
+                        for row in rows:
+                            yield from self._answers(queue, row, snapshots)
+                        report("Generating", queue.fraction_done())
+                except torch.OutOfMemoryError:
+                    width = min(limit, len(queue.started))
+                    queue.restart()
+                    self._decoder.free_graph()
+                    if limit == 1:
+                        queue.waiting[0].is_too_large = True
+                    limit = max_rows if limit == 1 else max(1, width // 2)
 
     def _count_image_tokens(self, prompt: Sequence[int]) -> int | None:
         """Return how many of the ids the model replaces with image embeddings."""
@@ -296,6 +277,8 @@ class LocalEngine(Engine):
 
     def _generation(self, row: Row, settings: Settings) -> Generation:
         basis = self.basis
+        if row.error:
+            return Generation(basis, settings, "", row.finish_reason, error=row.error)
         if self._decoder.why_eager:
             basis = with_notes(basis, say("engines.eager", why=self._decoder.why_eager))
         finite = not any(map(math.isnan, row.logprobs))

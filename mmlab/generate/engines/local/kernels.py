@@ -28,31 +28,33 @@ def _attend_to(keys, values, first, last, query, best, total, mixed, scale, TILE
 
 @triton.jit(do_not_specialize=["window", "prompt_room", "answer_room"])
 def _attention(
-    queries, keys, values, prompt_keys, prompt_values, answer_keys, answer_values, out, counts,
+    queries, keys, values, prompt_keys, prompt_values, answer_keys, answer_values, out,
+    positions, prompt_lengths, prompt_slots, answer_slots,
     scale, window, prompt_room, answer_room,
     CHUNKED: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
-    row, head = tl.program_id(0), tl.program_id(1)
-    slot = (row * tl.num_programs(1) + head).to(tl.int64)
-    prompt, step = tl.load(counts).to(tl.int32), tl.load(counts + 1).to(tl.int32)
-    in_use = row < tl.load(counts + 2)  # the other rows only pad the batch
-    position = prompt + step
+    row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    slot = (row * heads + head).to(tl.int64)
+    position = tl.load(positions + row).to(tl.int32)
+    prompt = tl.load(prompt_lengths + row).to(tl.int32)
+    prompt_slot, answer_slot = tl.load(prompt_slots + row), tl.load(answer_slots + row)
+    in_use = answer_slot >= 0  # the other rows only pad the batch, and stand at position 0
+    step = position - prompt
     first = position - position % window if CHUNKED else tl.maximum(position - window + 1, 0)
-    first = tl.where(in_use, first, position)
 
     dims, lanes = tl.arange(0, WIDTH), tl.arange(0, LANES)[:, None]
     offsets = (slot * GROUP + lanes) * WIDTH + dims[None, :]
     query = tl.load(queries + offsets, lanes < GROUP, 0.0)
     key, value = tl.load(keys + slot * WIDTH + dims), tl.load(values + slot * WIDTH + dims)
-    own = slot * answer_room * WIDTH
+    own = (tl.maximum(answer_slot, 0) * heads + head) * answer_room * WIDTH
     tl.store(answer_keys + own + step * WIDTH + dims, key, in_use)
     tl.store(answer_values + own + step * WIDTH + dims, value, in_use)
 
     best = tl.sum(query.to(tl.float32) * key.to(tl.float32)[None, :], 1) * scale
     total = tl.full([LANES], 1.0, tl.float32)
     mixed = tl.zeros([LANES, WIDTH], tl.float32) + value.to(tl.float32)[None, :]
-    shared = ((head + 1) * prompt_room - prompt) * WIDTH
+    shared = ((prompt_slot * heads + head + 1) * prompt_room - prompt) * WIDTH
     best, total, mixed = _attend_to(
         prompt_keys + shared, prompt_values + shared, first, prompt,
         query, best, total, mixed, scale, TILE,
@@ -64,17 +66,19 @@ def _attention(
     tl.store(out + offsets, mixed / total[:, None], lanes < GROUP)
 
 
-def attend(counts, layer, query, keys, values, scale):
-    """Store a token's keys and values, and attend. `counts` is as in `GraphSteps`."""
+def attend(places, layer, query, keys, values, scale):
+    """Store a token's keys and values, and attend. `places` holds tensors on the device."""
     rows, heads, _, width = keys.shape
     group = query.shape[1] // heads
     out = values.new_empty(rows, 1, heads * group, width)
-    is_hopper = torch.cuda.get_device_capability(keys.device) == (9, 0)  # Hopper's shared memory
+    # Hopper has more shared memory. Triton's interpreter runs on the CPU.
+    is_hopper = keys.is_cuda and torch.cuda.get_device_capability(keys.device) == (9, 0)
     tile = (32768 if is_hopper else 8192) // (width * values.element_size())
     _attention[rows, heads](
         query.to(values.dtype).contiguous(), keys.to(values.dtype).contiguous(),
-        values.contiguous(), *layer.prompt, *layer.answer, out, counts,
-        scale, layer.window, layer.prompt.shape[2], layer.answer.shape[3],
+        values.contiguous(), *layer.prompts, *layer.answers, out,
+        places.positions, places.prompt_lengths, places.prompt_slots, places.answer_slots,
+        scale, layer.window, layer.prompts.shape[3], layer.answers.shape[3],
         layer.chunked, group, max(16, triton.next_power_of_2(group)), width,
         min(max(tile, 16), 64), num_stages=3 if is_hopper else 2,
     )  # fmt: skip

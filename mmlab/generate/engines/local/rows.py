@@ -26,7 +26,10 @@ class Row:
         self.entropies: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.finish_reason = ""
+        self.error: str | None = None
         self.max_length = settings.max_tokens
+        # All of its prompt's encoding and prefill, as if no other row shared them, and an equal
+        # share of each step that it took part in.
         self.seconds = 0.0
         self._searched = 0  # no stop string ends within this many characters
         self._stop_offset: int | None = None
@@ -35,6 +38,11 @@ class Row:
     def text(self) -> str:
         has_stop_id = self.tokens and self.tokens[-1] in self._stop_ids
         return self._decode(self.tokens[:-1] if has_stop_id else self.tokens)[: self._stop_offset]
+
+    @property
+    def position(self) -> int:
+        """The number of tokens before its last one, which is the next step's input."""
+        return len(self.prompt) + len(self.tokens) - 1
 
     def _find_stop_string(self) -> int | None:
         """Return the offset of the stop string that the new text completes first, if any."""
@@ -48,6 +56,9 @@ class Row:
             if start >= 0:
                 starts_by_end.setdefault(start + len(stop), start)
         return starts_by_end[min(starts_by_end)] if starts_by_end else None
+
+    def fail(self, error: str) -> None:
+        self.finish_reason, self.error = "error", error
 
     def begin_with(self, start: Sequence[int]) -> None:
         """Take given tokens as the answer's first. They do not count towards max_tokens."""

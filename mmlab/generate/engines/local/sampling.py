@@ -110,12 +110,17 @@ def batch_order(settings: Settings) -> tuple[bool, bool]:
     return not settings.greedy, settings.top_p < 1
 
 
+def _padded(lists: Sequence[list[int]]) -> list[list[int]]:
+    longest = max(map(len, lists))
+    return [ids[:1] * (longest - len(ids)) + ids for ids in lists]
+
+
 class Sampler:
-    """Samples for rows that are sorted by `batch_order` and have equally many tokens so far."""
+    """Samples for rows that are sorted by `batch_order`. Either all have tokens, or none has."""
 
     def __init__(self, rows: Sequence[Row], vocab_size: int, device: Any) -> None:
         self._rows, self._vocab_size, self._device = rows, vocab_size, device
-        self._step = len(rows[0].tokens)
+        self._step = 0  # tokens that it has added to each row
         self._scores = torch.empty(len(rows), math.ceil(vocab_size / _BLOCK), _BLOCK, device=device)
         self._spare = torch.empty(self._scores.numel(), device=device)
         self._prepare_penalties()
@@ -139,16 +144,29 @@ class Sampler:
         self._repetition = self._column(rows, "repetition_penalty", 1)
         self._frequency = self._column(rows, "frequency_penalty", 0)
         self._presence = self._column(rows, "presence_penalty", 0)
-        # The prompt's ids, then the answer's. Padding repeats the last id, which changes nothing.
-        prompts = [[token for token in set(row.prompt) if token < self._vocab_size] for row in rows]
-        self._answer_start = start = max(map(len, prompts))
-        history = [
-            ids + ids[-1:] * (start - len(ids)) + row.tokens
-            for ids, row in zip(prompts, rows, strict=True)
-        ]
-        capacity = start + max(row.max_length for row in rows)
+        # The prompts' ids, then the answers'. Each is padded on the left with its own first id,
+        # which changes only the frequency penalty.
+        prompts = [[] for _ in rows] if self._repetition is None else [*map(self._prompt_ids, rows)]
+        has_penalties = any(
+            column is not None for column in (self._repetition, self._frequency, self._presence)
+        )
+        answers = [row.tokens if has_penalties else [] for row in rows]
+        history = self._tensor(
+            [
+                [*ids, *answer]
+                for ids, answer in zip(_padded(prompts), _padded(answers), strict=True)
+            ],
+            torch.int64,
+        )
+        self._answer_start, self._history_end = max(map(len, prompts)), history.shape[1]
+        longest = max(map(len, answers))
+        self._answer_padding = self._tensor([[longest - len(ids)] for ids in answers], torch.int64)
+        capacity = self._history_end + max(row.max_length - len(row.tokens) for row in rows)
         self._history = torch.empty(len(rows), capacity, dtype=torch.int64, device=self._device)
-        self._history[:, : start + self._step] = self._tensor(history, torch.int64)
+        self._history[:, : self._history_end] = history
+
+    def _prompt_ids(self, row: Row) -> list[int]:
+        return [token for token in set(row.prompt) if token < self._vocab_size]
 
     def _prepare_biases(self) -> None:
         """Collect logit_bias and min_tokens as (index in the scores, amount, step when it ends)."""
@@ -156,18 +174,19 @@ class Sampler:
         for index, row in enumerate(self._rows):
             offset, settings = index * self._scores[0].numel(), row.settings
             for token, amount in settings.logit_bias.items():
-                biases.append((offset + token, amount, row.max_length))
-            if settings.min_tokens > self._step:
+                biases.append((offset + token, amount, row.max_length - len(row.tokens)))
+            if (missing := settings.min_tokens - len(row.tokens)) > 0:
                 banned = [
                     token for token in row.banned_until_min_tokens if token < self._vocab_size
                 ]
-                biases += [(offset + token, -math.inf, settings.min_tokens) for token in banned]
+                biases += [(offset + token, -math.inf, missing) for token in banned]
         dtypes = (torch.int64, torch.float32, torch.int64)
         self._biases = list(map(self._tensor, zip(*biases, strict=True), dtypes))
 
     def _prepare_draws(self, rows: Sequence[Row]) -> None:
         self._random_keys = self._tensor([row.random_key for row in rows], torch.int64)[:, None]
         self._counters = torch.arange(self._scores.shape[1] + _BLOCK, device=self._device)
+        self._first_steps = self._tensor([len(row.tokens) for row in rows], torch.int64)[:, None]
         temperatures = [max(row.settings.temperature, _MIN_TEMPERATURE) for row in rows]
         self._temperature = self._tensor(temperatures)[:, None, None]
         self._min_p = self._column(rows, "min_p", 0)
@@ -203,14 +222,15 @@ class Sampler:
         if self._biases:
             indices, amounts, ends = self._biases
             scores.view(-1).index_add_(0, indices, amounts.where(ends > self._step, 0))
-        history = self._history[:, : self._answer_start + self._step]
+        history = self._history[:, : self._history_end + self._step]
         answer = history[:, self._answer_start :]
         if self._repetition is not None:
             old = scores.gather(1, history)
             new = (old / self._repetition).where(old > 0, old * self._repetition)
             scores.scatter_(1, history, new)
         if self._frequency is not None:
-            scores.scatter_add_(1, answer, -self._frequency.expand_as(answer))
+            counts = torch.arange(answer.shape[1], device=self._device) >= self._answer_padding
+            scores.scatter_add_(1, answer, -self._frequency * counts)
         if self._presence is not None:
             scores.scatter_(1, answer, scores.gather(1, answer) - self._presence)
         self._penalise_repeats(scores)
@@ -244,7 +264,7 @@ class Sampler:
 
     def _draw(self, weights: Tensor) -> Tensor:
         """Draw a block and then a token in it, by exponential races, which rounding seldom tips."""
-        counters = self._counters + self._step * len(self._counters)
+        counters = self._counters + (self._first_steps + self._step) * len(self._counters)
         noise = _exponential_noise(self._random_keys, counters)
         block = (weights.sum(2) / noise[:, _BLOCK:]).argmax(1, keepdim=True)
         offset = (_select_block(weights, block) / noise[:, :_BLOCK]).argmax(1, keepdim=True)
@@ -260,7 +280,7 @@ class Sampler:
             sampled = slice(self._greedy_rows, None)
             draws = self._draw(self.to_weights(scores[sampled], maxima[sampled]))
             tokens[sampled] = draws.where(best[sampled].isfinite(), tokens[sampled])  # NaN: id 0
-        self._history[:, self._answer_start + self._step] = tokens[:, 0]
+        self._history[:, self._history_end + self._step] = tokens[:, 0]
         self._step += 1
         return tokens
 
@@ -275,7 +295,7 @@ class Sampler:
         if not row.settings.greedy:
             weights = self.to_weights(blocks, blocks.amax(2)).flatten()[: self._vocab_size]
             scores = scores.div_(self._temperature[0, 0]).masked_fill_(weights == 0, -math.inf)
-        self._history[:, self._answer_start + self._step] = token
+        self._history[:, self._history_end + self._step] = token
         self._step += 1
         row.add(token, 0.0)
         return scores.log_softmax(0)
