@@ -27,7 +27,7 @@ STOPPED = ("stop", "tool_calls", "function_call", "eos_token", "stop_sequence", 
 _FORMATTING = r"""[ \t*_`"'“‘«„「『《(\[{<]"""  # may come between an item's number and its text
 # "10. ", "Step 3: " or "| 4 |" at the start of a line, or "10. " before a word anywhere.
 _LIST_NUMBER = re.compile(
-    r"(?m)^[ \t*_#>(\[-]{0,6}(?:[^\W\d]{1,12} )?(\d{1,6})\*{0,2}"
+    r"(?m)^[ \t*_#>(\[-]{0,6}(?:[^\W\d]{1,12} ?)?(\d{1,6})\*{0,2}"
     rf"(?:[.):\]、．](?={_FORMATTING}{{0,8}}[^\W\d])|\]?[.)](?=\*{{0,2}} ))"
     r"|^\| ?(\d{1,6}) *\|(?= *\W{0,4}[^\W\d])"
     rf"|(?<=\s)(\d{{1,6}})[.)](?= {_FORMATTING}{{0,8}}[^\W\d])"
@@ -237,10 +237,11 @@ def _item_name(text: str, item: _ListItem) -> str:
     return " ".join(_WORD.findall(bare.casefold()))
 
 
-def _find_list_loop(text: str) -> Loop | None:
+def _find_list_loop(text: str, must_differ: bool) -> Loop | None:
+    """Find a list that only goes through its earlier items again."""
     text = _TRAILING_NUMBER.sub("", text)
     for items in _lists(text):
-        if len(items) < 3 or text[items[-1].end :].strip():
+        if len(items) < 3:
             continue
         names = [_item_name(text, item) for item in items]
         first_index = {name: index for index, name in reversed(list(enumerate(names)))}
@@ -251,7 +252,8 @@ def _find_list_loop(text: str) -> Loop | None:
         start, end = _best_span(np.where(is_repeat, 1.0, -1.5))
         repeats = sum(is_repeat[start:end])
         is_stuck = repeats >= 3 or (repeats == 2 and len(names[start]) >= 40)
-        if repeats >= 5 or (end == len(items) and is_stuck):
+        rest = text[items[end - 1].end :].strip()
+        if (repeats >= 5 and (must_differ or len(rest) < 200)) or (is_stuck and not rest):
             first = items[first_index[names[start]]].start
             rounds = 1 + (end - start) // max(1, len(set(names[start : end - 1])))
             return Loop(first, items[end - 1].end, items[start].start - first, rounds, "numbered")
@@ -286,7 +288,7 @@ def find_loop(text: str, finish_reason: str | None = None, prompt: str = "") -> 
         return mutating or exact
     # "List 20 names" is not answered by one name twenty times, wherever the model stops.
     must_differ = bool(_ASKS_FOR_ITEMS.search(f"{prompt[-300:]}\n{text[:100]}"))
-    cycle = _find_list_loop(text) if must_differ or not stopped else None
+    cycle = _find_list_loop(text, must_differ) if must_differ or not stopped else None
     return cycle or _find_stuck_list(text, must_differ)
 
 

@@ -112,13 +112,14 @@ def plot_tokens(answer: Generation, ax: Axes | None) -> Figure:
     title = f"There is no loop; the output is labelled {reading.label}."
     start = loop_start_token(answer, reading.loop)
     if reading.loop and start is not None:
-        ax.axvspan(start, len(chosen), color=canvas.FILLS["bad"], alpha=0.3, lw=0, label="loop")
+        end = (token_at(answer, reading.loop.end - 1) or 0) + 1
+        ax.axvspan(start, end, color=canvas.FILLS["bad"], alpha=0.3, lw=0, label="loop")
         title = f"The loop starts at token {start}."
         repeat = token_at(answer, reading.loop.first_repeat) or 0
-        if 0 < repeat < len(chosen):
+        if 0 < repeat < min(end, len(chosen)):
             title += (
                 f" The chosen token's mean probability goes from {chosen[:repeat].mean():.2f} "
-                f"before the first repeat to {chosen[repeat:].mean():.2f} after it."
+                f"before the first repeat to {chosen[repeat:end].mean():.2f} after it."
             )
     elif reading.label == "loop":
         title = f"The output is labelled loop: {reading.detail}."

@@ -15,6 +15,7 @@ from mmlab.generate.engines.settings import Settings
 from mmlab.generate.guard import read_verdict
 from mmlab.generate.loops import diversity, find_loop
 from mmlab.generate.outputs import loop_start_token
+from mmlab.show.generation import tone_of
 from tests.support.figures import words_in
 
 INTRO = "Here is what I found when I looked into the question for you. "
@@ -169,6 +170,18 @@ def test_nine_in_ten_real_loops_are_found_and_no_healthy_answer_is_taken_for_one
     assert all(given == label for label, given in pairs if label not in ("loop", "doubtful"))
 
 
+def test_at_most_one_in_fifty_healthy_transcripts_is_taken_for_a_loop():
+    path = Path(__file__).parents[1] / "support" / "ocr-outputs.jsonl"
+    given = {"healthy": [], "loop": [], "doubtful": []}
+    for row, reading in zip(rows_of(path), mmlab.outputs(path).readings, strict=True):
+        given[row["label"]].append(reading.label)
+        if row["label"] == "loop" or row["finish_reason"] == "length":
+            assert tone_of(reading) != "good"
+    assert sum(map(len, given.values())) == 200
+    assert given["healthy"].count("loop") <= len(given["healthy"]) / 50
+    assert given["loop"].count("loop") >= 0.8 * len(given["loop"])
+
+
 @pytest.mark.parametrize("name", LOOPS)
 def test_loops(name):
     assert label_of(LOOPS[name], finish_reason="length").label == "loop"
@@ -270,7 +283,7 @@ def test_a_planted_loop_is_found_with_its_start_and_period():
             "",
         ),
         ({"text": "It began to", "finish_reason": "length"}, "cut-off", "max_tokens"),
-        ({"text": "It began to", "finish_reason": "MAX_TOKENS"}, "cut-off", "by max_tokens"),
+        ({"text": "It began to", "finish_reason": "MAX_TOKENS"}, "cut-off", "into max_tokens"),
         ({"text": "It began to", "finish_reason": "content_filter"}, "error", "content filter"),
     ],
 )
@@ -329,6 +342,38 @@ def test_reasoning_is_not_an_answer(content, finish_reason, label, detail):
     for reading in mmlab.outputs([chat, {"output": output, "status": status}]).readings:
         assert reading.label == label
         assert detail in reading.detail
+
+
+def test_a_row_keeps_its_id(command, tmp_path):
+    choices = [{"text": "It rained.", "finish_reason": "stop"}] * 2
+    records = [
+        {"id": "vllm-1", "custom_id": "page-7", "response": {"body": {"choices": choices}}},
+        {"id": "vllm-2", "response": {"request_id": "batch-2"}, "error": "too long"},
+        {"request_id": "ticket-3", "outputs": choices[:1]},
+        {"id": 0, "text": ""},
+        "No id.",
+    ]
+    ids = ["page-7", "page-7", "batch-2", "ticket-3", "0", None]
+    path = tmp_path / "out.jsonl"
+    path.write_text("\n".join(map(json.dumps, records)))
+    assert [row["id"] for row in command("outputs", path)[1]["outputs"]] == ids
+    labelled = mmlab.outputs(path)
+    assert mmlab.table(labelled)["id"].dropna().tolist() == ids[:-1]
+    assert "ticket-3" in mmlab.text(labelled)
+    assert "ticket-3" not in mmlab.report(labelled).save(tmp_path / "bug.json").read_text()
+
+
+def test_a_response_that_a_filter_left_incomplete_is_not_blamed_on_max_tokens():
+    output = [{"type": "message", "content": [{"type": "output_text", "text": "It is"}]}]
+    responses = [
+        {"output": output, "status": "incomplete", "incomplete_details": {"reason": reason}}
+        for reason in ("content_filter", "max_output_tokens")
+    ]
+    readings = mmlab.outputs(responses).readings
+    assert [(reading.label, reading.cut_off) for reading in readings] == [
+        ("error", False),
+        ("cut-off", True),
+    ]
 
 
 def test_a_bad_row_is_named(command, tmp_path):
