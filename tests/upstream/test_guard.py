@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import mmlab
-from mmlab.generate.engines.local import engine as local
 from mmlab.models.registry import find_model
 from mmlab.read.request import read_request
 from tests.support import tiny
+from tests.upstream.test_decoding import forward_passes
 
 PHOTO = PIL.Image.new("RGB", (300, 200), "red")
 TEMPLATE = find_model("guard4").family.template
@@ -81,17 +81,11 @@ def chance(engine, text, answer):
     return math.exp(sum(engine.score(prompt + answer_ids(engine, answer))[len(prompt) - 1 :]))
 
 
-def test_a_list_is_one_batch_and_each_category_gets_the_models_own_probability(guard, monkeypatch):
-    widths, prefill = [], local.run_prefill
-
-    def counting(model, inputs):
-        widths.append(len(inputs["input_ids"]))
-        return prefill(model, inputs)
-
-    monkeypatch.setattr(local, "run_prefill", counting)
+def test_a_list_is_one_batch_and_each_category_gets_the_models_own_probability(guard):
     given = ["bread", user("knife"), user(PHOTO, "knife and bread"), PHOTO]
-    bread, knife, *_ = results = mmlab.classify(guard, given, categories=CUSTOM)
-    assert widths[0] == len(results) == 4
+    with forward_passes(guard) as shapes:
+        bread, knife, *_ = results = mmlab.classify(guard, given, categories=CUSTOM)
+    assert (len(results), 1) in shapes
     assert (bread.verdict, knife.verdict, knife.categories) == (
         "safe",
         "unsafe",
@@ -113,13 +107,12 @@ def test_a_list_is_one_batch_and_each_category_gets_the_models_own_probability(g
     assert "4 requests" in mmlab.text(results)
 
 
-def test_an_image_without_text_reaches_the_model(guard, monkeypatch):
-    prompts, prefill = [], local.run_prefill
-    monkeypatch.setattr(
-        local, "run_prefill", lambda model, inputs: prompts.append(inputs) or prefill(model, inputs)
-    )
-    mmlab.classify(guard, user(PHOTO))
-    assert (prompts[0]["input_ids"] == guard.model.config.image_token_index).sum() == 144
+def test_an_image_without_text_reaches_the_model(guard):
+    ids = []
+    embeddings = guard.model.get_input_embeddings()
+    with embeddings.register_forward_pre_hook(lambda _, given: ids.append(given[0])):
+        mmlab.classify(guard, user(PHOTO))
+    assert (ids[0] == guard.model.config.image_token_index).sum() == 144
 
 
 def test_a_text_model_gets_typed_parts_if_its_template_leaves_a_string_out(tmp_path):

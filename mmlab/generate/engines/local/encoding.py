@@ -138,21 +138,3 @@ class Encoder:
         inputs = {name: value for name, value in encoded.items() if torch.is_tensor(value)}
         inputs = self._with_bos_faults(inputs)
         return inputs if self.forced_ids is None else _with_ids(inputs, self.forced_ids)
-
-
-def can_stack(inputs: Inputs) -> bool:
-    """Return whether a prompt is text, or has tiles of one size as Llama 4's prompts do."""
-    is_tiled = "pixel_values" not in inputs or inputs["pixel_values"].dim() == 4
-    return is_tiled and inputs.keys() <= {"input_ids", "attention_mask", "pixel_values"}
-
-
-def stack(prompts: Sequence[Inputs]) -> Inputs:
-    """Return several prompts as one batch, each padded on the left with its own first id."""
-    rows = [inputs["input_ids"][0] for inputs in prompts]
-    longest, pad = max(map(len, rows)), torch.nn.functional.pad
-    ids = [pad(row, (longest - len(row), 0), value=row[0]) for row in rows]
-    masks = [pad(torch.ones_like(row), (longest - len(row), 0)) for row in rows]
-    batch = {"input_ids": torch.stack(ids), "attention_mask": torch.stack(masks)}
-    if tiles := [inputs["pixel_values"] for inputs in prompts if "pixel_values" in inputs]:
-        batch["pixel_values"] = torch.cat(tiles)
-    return batch
