@@ -14,7 +14,7 @@ from mmlab.core.progress import Report
 from mmlab.core.request import Request
 from mmlab.core.result import Basis
 from mmlab.generate.engines.base import Engine, Generation, Snapshots, with_notes
-from mmlab.generate.engines.body import as_sent, without_original_json
+from mmlab.generate.engines.body import without_original_json
 from mmlab.generate.engines.settings import NGRAM_PROCESSOR, Settings, why_unsupported
 from mmlab.generate.outputs import Reading, label_generation
 from mmlab.generate.prompt_set import ONE_PROMPT, PromptSet
@@ -183,10 +183,7 @@ class SweepRunner:
             return
         engine, earlier, total = self._engines[name], len(self._finished), len(self._tasks)
         tasks = (self._tasks[number] for number in self._pending)
-        jobs = [
-            (as_sent(self._prompts.requests[task.prompt], task.settings), task.settings)
-            for task in tasks
-        ]
+        jobs = [(self._prompts.requests[task.prompt], task.settings) for task in tasks]
 
         def report_runs(text: str, fraction: float | None) -> None:
             share = (earlier + len(jobs) * (fraction or 0)) / total

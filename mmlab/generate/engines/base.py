@@ -10,7 +10,7 @@ from mmlab.core.errors import MmlabError
 from mmlab.core.progress import Report, silent
 from mmlab.core.request import Request
 from mmlab.core.result import Basis, Result
-from mmlab.generate.engines.body import as_sent, body_settings, read_body
+from mmlab.generate.engines.body import body_settings, read_body
 from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
 from mmlab.read.generations import all_said
 
@@ -87,7 +87,7 @@ class Engine(ABC):
         """
 
     def run_one(self, request: Request, settings: Settings) -> Generation:
-        return dict(self.run([(as_sent(request, settings), settings)]))[0]
+        return dict(self.run([(request, settings)]))[0]
 
     def generate(self, request: Any, *, images: Any = None, **settings: Any) -> Generation:
         """Answer messages, a request body or a raw prompt. `settings` override the body's."""

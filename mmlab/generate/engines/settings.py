@@ -16,7 +16,7 @@ from mmlab.core.releases import NEWEST, RELEASES, Release, find_release, first_w
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # Always sent to vLLM and listed in a table. The others appear only when they are used.
 BASIC_SETTINGS = (*MODEL_DEFAULTS, "presence_penalty", "frequency_penalty", "max_tokens")
-# These change the request, in `as_sent`, so an engine never looks at them.
+# These change the request and not the sampling. `as_sent` is the one place that applies them.
 RESOLUTION_SETTINGS = ("mm_processor_kwargs", "max_image_side")
 _NOT_SAMPLING = ("max_tokens", "seed", "logprobs", "top_logprobs", "unset")
 NGRAM_PROCESSOR = "vllm.model_executor.models.deepseek_ocr:NGramPerReqLogitsProcessor"
