@@ -10,6 +10,7 @@ from mmlab.core.messages import Text, join, say
 from mmlab.diagnosis import limit_fixes, request_fixes
 from mmlab.diagnosis.limit_fixes import LIMIT_CODES, SIZE_CODES, serve_with
 from mmlab.diagnosis.memory_fixes import memory_fixes, outgrows_memory
+from mmlab.simulate.known_bugs import KNOWN_BUG
 from mmlab.simulate.memory.verdict import MEMORY_CODES
 from mmlab.simulate.server import releases_for
 from mmlab.simulate.simulate import vary
@@ -124,6 +125,8 @@ def with_fix(finding: Finding, simulation: Simulation) -> Finding:
     is_calculated = finding.code in simulation.codes and finding.how != "real vLLM"
     if finding.code == NOT_CHECKED or not (is_calculated or finding.changes):
         return finding
+    if finding.how == KNOWN_BUG and finding.severity == "note":  # not worth a search
+        return finding
     solution = _search(finding, simulation, _candidates(finding, simulation))
     if not solution and is_calculated:
         solution = _search(finding, simulation, _upgrades(simulation))
@@ -137,6 +140,15 @@ def with_fix(finding: Finding, simulation: Simulation) -> Finding:
     if finding.code in SIZE_CODES and (cheaper := limit_fixes.cheaper_images(simulation)):
         sentences.append(cheaper)
     return replace(finding, fix=join(sentences))
+
+
+def own_fix(finding: Finding, simulation: Simulation) -> str:
+    """Return the first change that ends this finding alone, or else its advice."""
+    for change in _candidates(finding, simulation):
+        with contextlib.suppress(MmlabError):
+            if _is_gone(finding, _apply(change, simulation)):
+                return say("fix.first", step=change.text)
+    return finding.fix
 
 
 def workaround(simulation: Simulation) -> str | None:

@@ -16,6 +16,7 @@ from mmlab.models.family import price
 from mmlab.models.tokenizers import estimate_tokens
 from mmlab.simulate.clips import CountedClip, byte_findings, count_clips, unchecked_clips
 from mmlab.simulate.command.features import check_prompt_format
+from mmlab.simulate.known_bugs import Conditions, check_known_bugs
 from mmlab.simulate.prompt import choose_renderer
 from mmlab.simulate.prompt_checks import check_prompt
 from mmlab.simulate.request.checks import check_request
@@ -236,6 +237,9 @@ def calculate(
         stopped, progress = run_scheduler(costs, prompt.gaps, server, limits)
         if stopped:
             findings.append(stopped)
+    findings += check_known_bugs(
+        Conditions(server, limits, case.request and request, costs, prompt.gaps)
+    )
     if startup.memory.finding:  # last, so that it hides no other stop
         findings.append(startup.memory.finding)
     findings += [*startup.memory.unchecked_findings, *unchecked_clips(request, clips, server)]

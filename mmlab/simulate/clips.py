@@ -1,4 +1,4 @@
-"""A request's videos and audio clips: what each costs, and which are too large for vLLM."""
+"""What a request's videos and audio clips cost, and which media are too large for vLLM."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from mmlab.core.deployment import VARIABLES
 from mmlab.core.errors import NotCovered
 from mmlab.core.finding import Finding, finding, not_checked
-from mmlab.core.media import Audio, AudioCost, Cost, ImageCost, Video, VideoCost
+from mmlab.core.media import Audio, AudioCost, Cost, Video, VideoCost
 from mmlab.core.messages import join, say
 from mmlab.core.request import Request
 from mmlab.models.clip_rule import ClipRule, Received
@@ -157,15 +157,15 @@ def unchecked_clips(
 def _decoded_bytes(cost: Cost) -> int:
     if isinstance(cost, VideoCost):
         return 3 * cost.width * cost.height * cost.loaded_frames
-    return 3 * cost.width * cost.height if isinstance(cost, ImageCost) else 0
+    return 4 * cost.width * cost.height  # as Pillow stores RGB; audio has no pixels
 
 
 def byte_findings(request: Request, costs: Sequence[Cost], server: Server) -> Iterator[Finding]:
     """Yield a finding for the first byte limit that the request's media exceed."""
     videos = [cost for cost in costs if isinstance(cost, VideoCost)]
-    if not videos or not server.model.takes("video"):
+    if not costs or (videos and not server.model.takes("video")):
         return
-    formula, largest = server.family_for(request).video, max(videos, key=_decoded_bytes)
+    formula = server.family_for(request).video if videos else None
     needs = {
         "max_decode_bytes": 0 if request.attached else sum(map(_decoded_bytes, costs)),
         "max_preprocessing_bytes": sum(map(formula.tensor_bytes, videos)) if formula else 0,
@@ -175,6 +175,7 @@ def byte_findings(request: Request, costs: Sequence[Cost], server: Server) -> It
         limit = default if given is None else given
         if default and 0 < limit < need:
             ours, vllms = _BYTE_MESSAGES[name]
+            largest = max(videos or costs, key=_decoded_bytes)
             megabytes = {"need": need / 1e6, "limit": limit / 1e6}
             message = say(ours, medium=largest.label, variable=VARIABLES[name], **megabytes)
             error, index = say(vllms, limit=limit), costs.index(largest)

@@ -11,6 +11,7 @@ from mmlab.core.result import Basis
 from mmlab.core.trace import Trace
 from mmlab.models.family import Item
 from mmlab.simulate.clips import clip_notes
+from mmlab.simulate.known_bugs import KNOWN_BUG
 from mmlab.simulate.memory.verdict import MemoryCheck
 from mmlab.simulate.server import Server
 
@@ -119,6 +120,9 @@ class Simulation:
         startup, limits, trace = self.startup, self.limits, self.trace
         if startup.memory.finding:
             return self.without_memory.behaviour
+        if self.stop and self.stop.how == KNOWN_BUG:  # these need the model or its real KV cache
+            others = tuple(finding for finding in self.findings if finding.how != KNOWN_BUG)
+            return replace(self, findings=others).behaviour
         behaviour = Behaviour(self.outcome, self.stop.error if self.stop else None)
         if startup.fails:
             return behaviour

@@ -102,7 +102,11 @@ class Loader:
         wanted = max(video.frames / video.fps * self._get("fps"), self._get("min_frames"))
         count = int(min(wanted, self._get("max_frames"), video.frames))
         if self.name == "qwen2_vl":  # which takes whole pairs
-            count -= count % 2
+            count = max(1, count - count % 2)
+            # It calls torch.arange, where a step that was rounded down gives one more frame.
+            step = video.frames / count
+            starts = (int(index * step) for index in range(math.ceil(video.frames / step)))
+            return tuple(min(start, video.frames - 1) for start in starts)
         return tuple(np.linspace(0, video.frames - 1, max(1, count)).round().astype(int).tolist())
 
     def load(self, video: Video) -> Frames:
