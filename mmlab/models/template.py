@@ -19,6 +19,7 @@ from mmlab.core.releases import Release
 from mmlab.models.files import read_json, read_template
 
 Turn = Mapping[str, Any]  # a message as a chat template sees it
+_RECENT_PROMPTS = 16  # a search for a fix, or an upgrade, renders the same messages again
 
 
 def _dotted(node: nodes.Node | None) -> str:
@@ -149,6 +150,7 @@ class ChatTemplate:
             ) from error
         self._special_tokens = special_tokens
         self._formats: dict[Release, str] = {}
+        self._recent_prompts: dict[str, str] = {}
         self.knows_developer = "'developer'" in source.replace('"', "'")
 
     def content_format(self, release: Release) -> str:
@@ -159,10 +161,18 @@ class ChatTemplate:
 
     def render(self, turns: Sequence[Turn], **options: Any) -> str:
         """Return the prompt, or raise TemplateRefusal."""
+        variables = {**self._special_tokens, **options, "messages": turns}
+        key = repr(variables)
+        if (prompt := self._recent_prompts.get(key)) is not None:
+            return prompt
         try:
-            return self._template.render({**self._special_tokens, **options, "messages": turns})
+            prompt = self._template.render(variables)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise TemplateRefusal(str(error)) from error
+        if len(self._recent_prompts) >= _RECENT_PROMPTS:
+            self._recent_prompts.clear()
+        self._recent_prompts[key] = prompt
+        return prompt
 
 
 @lru_cache(maxsize=8)

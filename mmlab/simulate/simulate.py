@@ -69,7 +69,7 @@ def vary(simulation: Simulation, request: Request | None = None, **flags: Any) -
 def with_request(simulation: Simulation, request: Request) -> Simulation:
     """Simulate another request on the same server, with its own text and not a count of it."""
     case = replace(simulation.case, request=request, gaps=None)
-    return vary(replace(simulation, case=case))
+    return _with_recording(calculate(case, simulation.server, simulation.startup, image_tokens=0))
 
 
 def with_counted_text(simulation: Simulation, gaps: tuple[int, ...] | None = None) -> Simulation:
