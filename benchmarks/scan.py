@@ -1,4 +1,4 @@
-"""A scan of photos against the processor, and its growth from 10,000 to 100,000 items."""
+"""A scan of photos against the processor, and its growth to 100,000 photos or requests."""
 
 import os
 import tempfile
@@ -9,6 +9,7 @@ import transformers
 
 import mmlab
 from benchmarks.timing import command, seconds
+from scripts.write_sample_traffic import write_traffic
 from tests.support import assets
 
 
@@ -19,7 +20,18 @@ def linked(folder: Path, originals: list[Path], count: int) -> Path:
     return folder
 
 
+def upgrade() -> None:
+    serve = "vllm serve meta-llama/Llama-Guard-4-12B --limit-mm-per-prompt image=4"
+    options = ("--serve", f"{serve} --max-model-len 16384", "--gpu", "L40S", "--from", "0.9.2")
+    with tempfile.TemporaryDirectory() as scratch:
+        for count in (10_000, 100_000):
+            traffic = write_traffic(Path(scratch, "traffic.jsonl"), count)
+            taken, megabytes = command("scan", traffic, *options, "--csv", Path(scratch, "out.csv"))
+            print(f"an upgrade of {count:,} requests: {taken:.1f} s, {megabytes:.0f} MB")
+
+
 def main() -> None:
+    upgrade()
     processor = transformers.AutoProcessor.from_pretrained(assets.llama_folder())
     with tempfile.TemporaryDirectory() as scratch:
         sizes = [(4032, 3024), (3024, 4032), (1920, 1080), (6000, 4000), (2048, 2048)]

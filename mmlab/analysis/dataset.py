@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from mmlab.core.finding import NOT_CHECKED, Finding, not_checked
-from mmlab.core.media import Image, Medium
+from mmlab.core.media import Medium
 from mmlab.core.messages import say
 from mmlab.core.request import Request
 from mmlab.diagnosis.limit_fixes import SIZE_CODES
@@ -30,6 +30,11 @@ def cached_by_size(work: Callable[[Request | Medium], T]) -> Callable[[Request |
 class Item(NamedTuple):
     simulation: Simulation
     problem: Finding | None  # what stops the item, spoils it, or keeps it from being judged
+    findings: tuple[Finding, ...]  # all of them, the server's too
+
+
+def is_fault(finding: Finding) -> bool:
+    return finding.severity == "error" or finding.outcome in ("hang", "rejected")
 
 
 class DatasetJudge:
@@ -48,8 +53,6 @@ class DatasetJudge:
     def judge(self, item: Request | Medium) -> Item:
         if isinstance(item, Request):
             return self._judge_request(item)
-        if isinstance(item, Image):
-            item = Image(*self._base.server.as_received(item).size)
         return self._judge_medium(item)
 
     def verdict(self, more: Iterable[Finding] = ()) -> tuple[Finding, ...]:
@@ -86,15 +89,12 @@ class DatasetJudge:
             for finding in findings
             if finding.code == NOT_CHECKED and finding.message not in self._about_server
         ]
-        faults = [
-            finding
-            for finding in (*self._input_findings, *findings)
-            if finding.severity == "error" or finding.outcome in ("hang", "rejected")
-        ]
-        kind = frozenset(f"{finding.code} {finding.severity}" for finding in findings)
+        with_input = (*self._input_findings, *findings)
+        faults = list(filter(is_fault, with_input))
+        kind = frozenset(f"{f.code} {f.severity} {f.source}" for f in findings)
         # There are few kinds of error, but any number of things that were not checked.
         if len(self._verdicts) < _MOST_EXAMPLES:
             kind |= {finding.message for finding in unchecked if finding.image is None}
         if kind not in self._verdicts:
             self._verdicts[kind] = (*judge(simulation), *unchecked)
-        return Item(simulation, next(iter(faults + unchecked), None))
+        return Item(simulation, next(iter(faults + unchecked), None), with_input)

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from mmlab.analysis.dataset import DatasetJudge, cached_by_size
+from mmlab.analysis.upgrade import Difference, ReleaseChange, Upgrade
 from mmlab.core.behaviour import Limits
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, NotCovered
@@ -57,6 +58,12 @@ class Scan(CaseResult):
     unit: str = "tile"  # what the model's grid counts
     tiles: dict[int, int] = field(default_factory=dict, repr=False)  # images by their tiles
     items: tuple[Scanned, ...] = field(default=(), repr=False)  # the first MOST_KEPT
+    from_vllm: str | None = None  # the release that it was compared with
+    changes: tuple[ReleaseChange, ...] = field(default=(), repr=False)
+
+    @property
+    def new_faults(self) -> tuple[ReleaseChange, ...]:
+        return tuple(change for change in self.changes if change.kind == "new fault")
 
     @property
     def percentiles(self) -> dict[int, int]:
@@ -74,8 +81,19 @@ class Scan(CaseResult):
     def total(self) -> int:
         return sum(self.counts.values())
 
+    def _upgrade_answer(self) -> str:
+        items = counted(self.total, "item")
+        figures = {"old": self.from_vllm, "new": self.deployment.vllm, "items": items}
+        if not self.changes:
+            return say("upgrade.no-change", **figures)
+        faults = counted(len(self.new_faults), "new fault")
+        others = counted(len(self.changes) - len(self.new_faults), "other change")
+        return say("upgrade.answer", faults=faults, others=others, **figures)
+
     @property
     def answer(self) -> str:
+        if self.from_vllm:
+            return self._upgrade_answer()
         figures = {"passing": self.counts.get("ok", 0), "items": counted(self.total, "item")}
         faults = [
             Text("{count:,} {code}", count=count, code=code)
@@ -91,13 +109,15 @@ class _Judged(NamedTuple):
     row: Scanned  # without its name, since all items of one size share it
     tiles: tuple[int, ...]  # of each image
     is_beyond_flags: bool = False
+    difference: Difference = Difference()
 
 
 class _Scanner:
     """Turns items into rows, counts them, and raises the limits as far as failing items need."""
 
-    def __init__(self, simulation: Simulation, text_tokens: int) -> None:
+    def __init__(self, simulation: Simulation, text_tokens: int, upgrade: Upgrade | None) -> None:
         self.dataset = DatasetJudge(simulation, text_tokens)
+        self.upgrade = upgrade
         self.flags: dict[str, Any] = {}
         self.histogram: Counter[int] = Counter()
         self.failing: Counter[int] = Counter()
@@ -105,9 +125,9 @@ class _Scanner:
         self.beyond_flags = 0
         self._judge_once = cached_by_size(self._judge)
 
-    def add(self, name: str, item: Request | Medium) -> Scanned:
-        """Count an item and return its row, or raise if the item cannot be read."""
-        row, tiles, is_beyond_flags = self._judge_once(item)
+    def add(self, name: str, item: Request | Medium) -> tuple[Scanned, list[str]]:
+        """Count an item and return its row and its changes' codes, or raise if it is unreadable."""
+        row, tiles, is_beyond_flags, difference = self._judge_once(item)
         if row.total_tokens:
             self.histogram[row.image_tokens] += 1
         for count in tiles:
@@ -118,7 +138,9 @@ class _Scanner:
             self.failing[row.image_tokens] += 1
         if is_beyond_flags:
             self.beyond_flags += 1
-        return replace(row, name=name)
+        if self.upgrade:
+            self.upgrade.count(name, difference)
+        return replace(row, name=name), [cause.code for cause in difference.causes]
 
     def _raise_limits(self, simulation: Simulation, problem: Finding) -> bool:
         """Add the flags that admit this item, and return False if no flag does."""
@@ -129,7 +151,11 @@ class _Scanner:
         return more is not None
 
     def _judge(self, item: Request | Medium) -> _Judged:
-        simulation, problem = self.dataset.judge(item)
+        judged = self.dataset.judge(item)
+        row = self._row(judged.simulation, judged.problem)
+        return row._replace(difference=self.upgrade.compare(item, judged)) if self.upgrade else row
+
+    def _row(self, simulation: Simulation, problem: Finding | None) -> _Judged:
         costs = simulation.costs
         sizes = " ".join(
             cost.size_text.replace("×", "x").replace(" ", "") for cost in costs[:_MOST_SIZES_NAMED]
@@ -171,11 +197,16 @@ def scan_entries(
     entries: Iterable[Entry],
     simulation: Simulation,
     text_tokens: int,
-    on_row: Callable[[Scanned], object],
+    on_row: Callable[[Scanned, list[str]], object],
     holds_requests: bool,
+    old_server: Simulation | None = None,
 ) -> Scan:
-    """Send each entry to the simulation's server, in place of its own request."""
-    scanner = _Scanner(simulation, text_tokens)
+    """Send each entry to the simulation's server, in place of its own request.
+
+    `on_row` gets each row, and the codes of what changes for it since `old_server`.
+    """
+    upgrade = Upgrade(old_server, simulation, text_tokens) if old_server else None
+    scanner = _Scanner(simulation, text_tokens, upgrade)
     counts: Counter[str] = Counter()
     unread: Counter[str] = Counter()
     first_unread: dict[str, Scanned] = {}
@@ -185,9 +216,9 @@ def scan_entries(
         try:
             if isinstance(item, MmlabError):
                 raise item
-            row = scanner.add(name, item)
+            row, changed = scanner.add(name, item)
         except MmlabError as error:
-            row = _unread_row(name, error)
+            row, changed = _unread_row(name, error), []
             unread[row.code] += 1
             first_unread.setdefault(row.code, row)
         counts[row.code or "ok"] += 1
@@ -195,11 +226,13 @@ def scan_entries(
             problems.append(row)
         if len(items) < MOST_KEPT:
             items.append(row)
-        on_row(row)
+        on_row(row, changed)
     if not counts:
         raise MmlabError(
             "There is nothing to scan. Give a folder of images or videos, or a JSON Lines file."
         )
+    if upgrade and not upgrade.compared:  # which must not pass for "no new fault"
+        raise MmlabError(f"No item could be compared. {problems[0].name}: {problems[0].detail}")
     unread_findings = (
         _unread_finding(row, unread[code], holds_requests) for code, row in first_unread.items()
     )
@@ -217,4 +250,6 @@ def scan_entries(
         unit=simulation.server.family.unit,
         tiles=dict(sorted(scanner.tiles.items())),
         items=tuple(items),
+        from_vllm=old_server.server.deployment.vllm if old_server else None,
+        changes=upgrade.changes() if upgrade else (),
     )

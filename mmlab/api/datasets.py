@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from mmlab.analysis.dataset import DatasetJudge, cached_by_size
@@ -15,13 +15,16 @@ from mmlab.api.calculate import NO_MODEL, ModelName
 from mmlab.core.case import Case, spread
 from mmlab.core.deployment import whole_number
 from mmlab.core.errors import MmlabError
+from mmlab.core.messages import say
 from mmlab.core.progress import Report, reporting
+from mmlab.core.releases import NEWEST, vllm_version
 from mmlab.core.request import Request, user_turn
 from mmlab.core.storage import atomic_file
 from mmlab.diagnosis.verdict import judge
 from mmlab.read.case import read_case
 from mmlab.read.dataset import Entry, SkippedFiles, holds_requests, read_dataset
 from mmlab.read.media import read_media
+from mmlab.read.url_sizes import UrlSizes
 from mmlab.simulate.simulate import require_counts, simulate
 from mmlab.simulate.simulation import Simulation
 
@@ -36,15 +39,23 @@ def _spreadsheet_safe(value: Any) -> Any:
 
 
 @contextmanager
-def _csv_writer(path: Source | None) -> Iterator[Callable[[Scanned], object]]:
+def _csv_writer(
+    path: Source | None, with_changes: bool
+) -> Iterator[Callable[[Scanned, list[str]], object]]:
     if path is None:
-        yield lambda row: None
+        yield lambda row, changes: None
         return
     # The byte-order mark tells Excel that this is UTF-8.
     with atomic_file(path, "x", encoding="utf-8-sig", errors="replace", newline="") as file:
         writer = csv_module.writer(file)
-        writer.writerow(column.name for column in fields(Scanned))
-        yield lambda row: writer.writerow(map(_spreadsheet_safe, astuple(row)))
+        columns = [column.name for column in fields(Scanned)]
+        writer.writerow([*columns, "changes"] if with_changes else columns)
+
+        def write(row: Scanned, changes: list[str]) -> None:
+            cells = [_spreadsheet_safe(getattr(row, column)) for column in columns]
+            writer.writerow([*cells, " ".join(changes)] if with_changes else cells)
+
+        yield write
 
 
 def _with_progress(entries: Iterator[Entry], report: Report) -> Iterator[Entry]:
@@ -52,6 +63,24 @@ def _with_progress(entries: Iterator[Entry], report: Report) -> Iterator[Entry]:
         if count % 100 == 0:
             report(f"Scanned {count:,}", None)
         yield entry
+
+
+def _releases_compared(case: Case, from_vllm: str, vllm: str | None) -> tuple[Case, Case]:
+    """Return the case on the old release and on the new one, which by default is the newest."""
+    deployment = case.deployment
+    if not str(from_vllm).strip():  # such as a shell variable that is not set
+        raise MmlabError("Name the release that you upgrade from, such as 0.9.2.")
+    old, new = str(vllm_version(str(from_vllm))), str(vllm_version(deployment.vllm))
+    if new == old and not vllm:  # the command names the release that runs today
+        new = NEWEST.name
+    return (
+        replace(case, deployment=deployment.changed(vllm=old, transformers=None)),
+        replace(case, deployment=deployment.changed(vllm=new)),
+    )
+
+
+def _server_alone(case: Case) -> Simulation:
+    return require_counts(simulate(replace(case, request=None, gaps=(0,))))
 
 
 def scan(
@@ -62,6 +91,10 @@ def scan(
     vllm: str | None = None,
     transformers: str | None = None,
     gpu: str | None = None,
+    from_vllm: str | None = None,
+    images: Any = None,
+    sizes: Any = None,
+    fetch: bool = False,
     text_tokens: int = 100,
     csv: Source | None = None,
     progress: Report | bool = True,
@@ -72,6 +105,11 @@ def scan(
     Each file in a folder counts as one request with `text_tokens` tokens of text. If `csv` is a
     path, one row for each item is written to it.
 
+    With `from_vllm`, `changes` lists what an upgrade from that release to `vllm` changes.
+
+    An image that is only a URL gets its size from `sizes` (a dict by URL, or a CSV file), or else
+    from a download if `fetch` is true, or else from `images`, which is one size for all of them.
+
     >>> mmlab.scan(mmlab.sample("house.png"), "guard4", vllm="0.9.2", gpu="A100").counts
     {'encoder-hang': 1}
     """
@@ -79,6 +117,7 @@ def scan(
     versions: dict[str, Any] = {"vllm": vllm, "transformers": transformers, "gpu": gpu}
     case = read_case(model=model, serve=serve, trust_remote_code=trust_remote_code, **versions)
     skipped = SkippedFiles()
+    url_sizes = UrlSizes(images, sizes, fetch)
     entries = read_dataset(source, skipped.add)
     if not case.deployment.model:
         head = list(itertools.islice(entries, _ROWS_SEARCHED_FOR_MODEL))
@@ -87,11 +126,19 @@ def scan(
             raise MmlabError(NO_MODEL)
         case = replace(case, deployment=replace(case.deployment, model=names[0]))
         entries = itertools.chain(head, entries)
-    server_alone = require_counts(simulate(replace(case, request=None, gaps=(0,))))
-    with reporting(progress) as report, _csv_writer(csv) as write:
-        entries = _with_progress(entries, report)
-        scanned = scan_entries(entries, server_alone, text_tokens, write, holds_requests(source))
-    return replace(scanned, basis=scanned.basis.with_notes(skipped.note))
+    old_server = None
+    if from_vllm is not None:
+        old_case, case = _releases_compared(case, from_vllm, vllm)
+        old_server = _server_alone(old_case)
+    server, has_requests = _server_alone(case), holds_requests(source)
+    with reporting(progress) as report, _csv_writer(csv, bool(old_server)) as write:
+        entries = _with_progress(url_sizes.apply(entries), report)
+        scanned = scan_entries(entries, server, text_tokens, write, has_requests, old_server)
+    notes = [skipped.note, *url_sizes.notes]
+    if old_server:
+        notes += old_server.server.release_notes
+        notes.append("" if case.deployment.gpu else say("upgrade.no-gpu"))
+    return replace(scanned, basis=scanned.basis.with_notes(*notes))
 
 
 def _is_dataset(request: Any) -> bool:

@@ -81,6 +81,8 @@ def _read_row(value: object) -> Request | MmlabError:
         return value
     if isinstance(value, str):
         return MmlabError(say("read.row-is-text"))
+    if isinstance(value, dict):  # these name the row, and are not sent
+        value = {key: item for key, item in value.items() if key not in ("custom_id", "id")}
     try:
         return read_request(value)
     except MmlabError as error:
@@ -91,7 +93,8 @@ def row_name(row: object, place: str) -> str:
     """Return the id that a row gives itself, or else its place in the file."""
     if not isinstance(row, dict):
         return place
-    body = row["body"] if isinstance(row.get("body"), dict) else {}
+    inner = (row.get(key) for key in ("body", "request", "extra_body"))
+    body = next((value for value in inner if isinstance(value, dict)), {})
     names = (row.get("custom_id"), row.get("request_id"), body.get("request_id"), row.get("id"))
     return next((str(name) for name in names if name not in (None, "")), place)
 

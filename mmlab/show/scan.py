@@ -1,20 +1,26 @@
 """The views of a scan: its problems, a row an item, and the distribution of its cost."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mmlab.analysis.scan import Scan, Scanned
+from mmlab.analysis.upgrade import Kind
 from mmlab.core.errors import MmlabError
 from mmlab.core.messages import counted
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import DataFrame, plot_view, records, table_view, text_view
-from mmlab.show.verdict import verdict_blocks
+from mmlab.show.verdict import headline, verdict_blocks
 
 _MAX_ROWS = 10  # for each kind of problem
+_MAX_NAMES = 5
+_MAX_BARS = 20
+_TONES: dict[Kind, b.Tone] = {"new fault": "bad", "changed": "warn", "fixed": "good"}
+_HATCHES: dict[Kind, str] = {"new fault": "///", "changed": "", "fixed": ".."}
 
 
 def _percentile(scan: Scan, percent: int) -> str:
@@ -30,9 +36,58 @@ def _tile_counts(scan: Scan) -> str:
     )
 
 
+def _some_names(names: Sequence[str], count: int) -> str:
+    shown = [b.shorten(name, 80) for name in names[:_MAX_NAMES]]
+    rest = count - len(shown)
+    return ", ".join(shown) + (f" and {rest:,} more" if shown and rest else "")
+
+
+def _problem_blocks(scan: Scan, code: str) -> list[b.Block]:
+    """Return the items that have one code, with each different message once."""
+    names_by_detail: dict[str, list[str]] = {}
+    for item in scan.problems:
+        if item.code == code:
+            names_by_detail.setdefault(item.detail, []).append(item.name)
+    if not names_by_detail:
+        return []
+    groups, count = list(names_by_detail.items())[:_MAX_ROWS], scan.counts[code]
+    rows = [[_some_names(names, len(names)), detail] for detail, names in groups]
+    more = b.more(count - sum(len(names) for _, names in groups), "in the CSV")
+    return [b.Fold(f"{code}: {count:,}", [b.Table((), rows), *more], open=True)]
+
+
+def _change_blocks(scan: Scan) -> list[b.Block]:
+    blocks: list[b.Block] = []
+    for change in scan.changes:
+        label = f"{change.code} ({change.kind}, {change.count:,} of {scan.total:,})"
+        tone = "info" if change.kind == "fixed" else _TONES[change.kind]  # only a verdict ticks
+        blocks.append(b.Banner(tone, label, change.message))
+        if change.kind != "fixed":
+            blocks.append(b.Line("Advice", change.fix))
+        if change.rows and change.count < scan.total:
+            blocks.append(b.Line("Rows", _some_names(change.rows, change.count)))
+    return blocks
+
+
 @text_view(Scan)
 def scan_blocks(scan: Scan) -> list[b.Block]:
-    blocks = verdict_blocks(scan, "Scan")
+    if not scan.from_vllm:
+        return [*verdict_blocks(scan, "Scan"), *_cost_blocks(scan), *b.footer(scan.basis)]
+    new_messages = {change.message for change in scan.changes}
+    new_codes = {change.code for change in scan.new_faults}
+    lasting = [
+        b.Line(f"{finding.code} ({finding.severity})", f"{finding.message} {finding.fix}")
+        for finding in scan.findings
+        if finding.message not in new_messages and finding.code not in new_codes
+    ]
+    blocks = [headline(scan, "Scan"), *_change_blocks(scan)]
+    if lasting:
+        blocks.append(b.Fold(f"Also on vLLM {scan.deployment.vllm}", lasting, open=True))
+    return blocks + b.footer(scan.basis)
+
+
+def _cost_blocks(scan: Scan) -> list[b.Block]:
+    blocks: list[b.Block] = []
     if scan.flags:
         label = "Flags that admit " + ("the rest" if scan.beyond_flags else "them all")
         blocks.append(b.Line(label, scan.deployment.spell(scan.flags)))
@@ -43,12 +98,9 @@ def scan_blocks(scan: Scan) -> list[b.Block]:
         blocks.append(b.Line("Image tokens per item", ", ".join(percentiles)))
     if scan.tiles:
         blocks.append(b.Line(f"Images by {scan.unit}s", _tile_counts(scan)))
-    for code, count in scan.counts.items():
-        rows = [[item.name, item.detail] for item in scan.problems if item.code == code][:_MAX_ROWS]
-        if rows:
-            more = b.more(count - len(rows), "in the CSV")
-            blocks.append(b.Fold(f"{code}: {count:,}", [b.Table((), rows), *more], open=True))
-    return blocks + b.footer(scan.basis)
+    for code in scan.counts:
+        blocks += _problem_blocks(scan, code)
+    return blocks
 
 
 @table_view(Scan)
@@ -61,6 +113,24 @@ def scan_table(scan: Scan) -> DataFrame:
             stacklevel=5,  # the caller of mmlab.table
         )
     return records(items, Scanned)
+
+
+@plot_view(Scan, "changes", when=lambda scan: scan.changes)
+def plot_changes(scan: Scan, ax: Axes | None) -> Figure:
+    changes = scan.changes[:_MAX_BARS]
+    ax = canvas.axes(ax, 1.4 + 0.32 * len(changes))
+    for kind, tone in _TONES.items():
+        places = [place for place, change in enumerate(changes) if change.kind == kind]
+        if places:
+            style: dict[str, Any] = {"color": canvas.FILLS[tone], "hatch": _HATCHES[kind]}
+            counts = [changes[place].count for place in places]
+            bars = ax.barh(places, counts, label=kind, **style)
+            ax.bar_label(bars, fmt="{:,.0f}", fontsize=8, padding=3)
+    ax.set_yticks(range(len(changes)), [change.code for change in changes])
+    ax.set(xlim=(0, scan.total * 1.1), ylim=(len(changes) - 0.4, -0.6))
+    ax.locator_params("x", integer=True)
+    canvas.legend_above(ax, columns=3)
+    return canvas.finish(ax, scan.answer, scan, f"items affected, of {scan.total:,}")
 
 
 @plot_view(Scan, "distribution")
