@@ -299,7 +299,7 @@ def test_repetition(lab, phone_photo):
     rows = list(csv.DictReader(io.StringIO(saved, newline="")))
     assert {(row["setting"], row["seed"]) for row in rows} == {("mine", "0"), ("mine", "1")}
     assert "my own" in {row["prompt"] for row in rows}
-    explorer.shows(f"None of {len(rows)} runs loops")
+    explorer.shows(f"No loop or empty text in {len(rows) // 2} answers")
     explorer.control("full answer").select_option(index=1)
     assert "max_tokens=3" in explorer.copied_code()
     lab.look(explorer.box, "3")
@@ -307,7 +307,7 @@ def test_repetition(lab, phone_photo):
     explorer.shows("phone.jpg (4032×3024)")
     explorer.shows("Stale")
     explorer.lacks("Save CSV")
-    lab.reopened_view(f"None of {len(rows)} runs loops")
+    lab.reopened_view(f"No loop or empty text in {len(rows) // 2} answers")
 
 
 LIVE_SWEEP = """

@@ -233,6 +233,8 @@ class RemoteEngine(Engine):
         if not self.is_vllm:  # other servers reject fields that they do not know
             omitted |= set(_VLLM_SETTINGS) - settings.changed().keys()
         body = prompt | {name: value for name, value in fields.items() if name not in omitted}
+        if xargs := settings.vllm_xargs():
+            body["vllm_xargs"] = (prompt.get("vllm_xargs") or {}) | xargs
         if settings.logprobs or self.is_vllm:  # the sampled tokens' logprobs give mean_logprob
             top = settings.top_logprobs if settings.logprobs else 0
             is_chat = "messages" in prompt
