@@ -105,7 +105,7 @@ def _check_output(args: Namespace, flag: str, *endings: str) -> None:
         raise MmlabError(
             f"--{flag} takes a name that ends in {', '.join(endings)}, not {clip(path)}."
         )
-    for name in ("request", "source", "serve", "log", "images"):
+    for name in ("request", "source", "serve", "log", "images", "sizes"):
         value = getattr(args, name, None) or []
         for word in value if isinstance(value, list) else [value]:
             source = "/dev/stdin" if word == "-" else os.path.expanduser(word)
@@ -176,11 +176,16 @@ def scan(args: Namespace) -> Answer:
     _check_output(args, "csv", ".csv")
     _check_output(args, "plot", ".png")
     options = _attributes(args, *_DEPLOYMENT_ARGUMENTS, "text_tokens", "csv")
+    options |= _attributes(args, "from_vllm", "images", "sizes", "fetch")
     result = mmlab.scan(args.source, args.model, **options)
     _save_plot(args, result)
     keys = ("counts", "histogram", "problems", "flags", "beyond_flags", "tiles", "percentiles")
     has_failed = any(row.code != NOT_CHECKED for row in result.problems)
-    return _verdict(result, to_plain(_attributes(result, "total", *keys)), has_failed)
+    data = to_plain(_attributes(result, "total", *keys))
+    if not result.from_vllm:
+        return _verdict(result, data, has_failed)
+    data |= to_plain(_attributes(result, "from_vllm", "changes"))
+    return _verdict(result, data)._replace(fault=bool(result.new_faults))
 
 
 def memory(args: Namespace) -> Answer:

@@ -98,9 +98,15 @@ def build_parser() -> argparse.ArgumentParser:
     scan = command(commands.scan)
     scan.add_argument("source", help="a folder of images or videos, or JSON Lines of requests")
     _deployment_flags(scan)
+    what = "list what an upgrade from this release changes, and exit 1 only for a new fault"
+    scan.add_argument("--from", dest="from_vllm", metavar="V", help=what)
+    what = "one size for all images that are only URLs"
+    scan.add_argument("--image", dest="images", action="append", metavar="SIZE_OR_FILE", help=what)
+    scan.add_argument("--sizes", metavar="CSV", help="rows of URL,WIDTH,HEIGHT")
+    scan.add_argument("--fetch", action="store_true", help="download the images that are only URLs")
     scan.add_argument("--text-tokens", type=int, default=100, metavar="N", help="beside each image")
     scan.add_argument("--csv", metavar="FILE", help="write one row for each item")
-    scan.add_argument("--plot", metavar="PNG", help="draw the distribution of cost")
+    scan.add_argument("--plot", metavar="PNG", help="draw the cost, or with --from the changes")
 
     memory = command(commands.memory)
     what = "a request, JSON Lines of requests or a folder of images, to count how many run at once"

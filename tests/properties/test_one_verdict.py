@@ -147,7 +147,8 @@ def test_a_hundred_photos_are_counted_without_spelling_out_their_tokens():
         return mmlab.diagnose(request, model="qwen2.5-vl")
 
     one, hundred = diagnose(1), diagnose(100)
-    assert (hundred.errors[0].code, hundred.trace) == ("context-overflow", None)
+    codes = [error.code for error in hundred.errors]
+    assert (codes, hundred.trace) == (["media-too-large", "context-overflow"], None)
     per_photo = one.fit.cost.length + 2  # with the tokens that open and close it
     assert hundred.fit.total == one.trace.total + 99 * per_photo
 
