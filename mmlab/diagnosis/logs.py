@@ -12,19 +12,17 @@ from mmlab.core.facts import read_facts
 from mmlab.core.finding import Finding, Severity, not_checked
 from mmlab.core.finding import finding as new_finding
 from mmlab.core.known_errors import Match, recognise
-from mmlab.core.log import Failure, Frame, Raised
+from mmlab.core.log import Failure, Frame, Raised, Stall
 from mmlab.core.messages import Text, counted, fixed, say
 from mmlab.diagnosis.narrowing import Context, narrow
 from mmlab.simulate.server import Server
 
+FULL_KV_CACHE = 0.95  # the share in use from which the cache is taken to hold requests up
 _MOST_FAILURES = 300  # distinct ones that are looked up: the first half and the last
 _LONGEST_QUOTE = 400
 _LIBRARY = re.compile(r".*(?:(?:site|dist)-packages/|/lib/python[\d.]+/|/(?=vllm/\w))(.+)")
 _VLLM_SIGN = re.compile(r"(?i)vllm|openai|/v1/|EngineCore")
-_IDLE = re.compile(
-    r"prompt throughput: 0\.0 .*generation throughput: 0\.0 .*"
-    r"(?:Running|Waiting|Pending): ([1-9]\d{0,8}) reqs"
-)
+_LONGEST_STEP = 120  # seconds without throughput that a long prefill could explain
 _DEFAULT_MODELS = ("facebook/opt-125m", "Qwen/Qwen3-0.6B")
 _ENGINE_RUNS = ("LLM engine (", "Application startup complete", "generation throughput")
 _LAST_TO_FAIL = ("engine-died", "server-unreachable")  # any other failure leads to these
@@ -200,7 +198,7 @@ def _most_telling(groups: dict[_Group, list[Finding]]) -> tuple[list[Finding], l
     return _first_of_each_code(stated), _first_of_each_code(consequences[:1])
 
 
-def _stall(log: Log) -> Finding | None:
+def _endless_wait(log: Log) -> Finding | None:
     """Return the finding for a log that ends while vLLM is waiting for something."""
     last = log.lines[-1] if log.lines else ""
     if "No available shared memory broadcast block" in last:
@@ -212,14 +210,22 @@ def _stall(log: Log) -> Finding | None:
     return None
 
 
-def _idle_requests(log: Log) -> Finding | None:
+def _stalled_requests(stall: Stall | None) -> Finding | None:
     """Return the finding for a log whose last statistics show requests but no progress."""
-    statistics = next((line for line in reversed(log.lines) if "generation throughput" in line), "")
-    if idle := _IDLE.search(statistics[:_LONGEST_QUOTE]):
-        message = say("log.idle", requests=counted(int(idle[1]), "request"))
-        fix = say("verdict.hang-next-step")
-        return _from_log("unknown-error", message, statistics, "warning", fix=fix)
-    return None
+    if stall is None:
+        return None
+    requests = counted(stall.running + stall.waiting, "request")
+    is_long = stall.seconds >= _LONGEST_STEP
+    if is_long:
+        duration = counted(stall.seconds // 60, "minute")
+        code, message = "engine-stalled", say("log.stalled", requests=requests, duration=duration)
+    else:
+        code, message = "unknown-error", say("log.idle", requests=requests)
+    if stall.kv_cache_usage >= FULL_KV_CACHE:
+        message = say("log.kv-cache-full", finding=message, usage=stall.kv_cache_usage)
+        code = "kv-cache-full"
+    fix = {"fix": say("verdict.hang-next-step")} if code == "unknown-error" else {}
+    return _from_log(code, message, stall.line, "error" if is_long else "warning", **fix)
 
 
 def _silent_faults(case: Case) -> Iterator[Finding]:
@@ -272,7 +278,7 @@ def read_log_findings(case: Case, server: Server | None) -> Logged:
         groups[group].append(_known_error(Context(match, "", case, server), match.quote))
 
     findings, consequences = _most_telling(groups)
-    idle = _idle_requests(log)
+    idle = _stalled_requests(log.stall)
     timed_out = any(finding.code == "request-timeout" for finding in consequences)
-    findings += [*_silent_faults(case), *filter(None, [_stall(log), idle]), *_unread(log)]
+    findings += [*_silent_faults(case), *filter(None, [_endless_wait(log), idle]), *_unread(log)]
     return Logged(findings, consequences, case.symptom or ("hangs" if timed_out or idle else None))

@@ -16,6 +16,7 @@ from mmlab.core.secrets import Secrets
 from mmlab.read import log_facts
 from mmlab.read.log_failures import find_failures
 from mmlab.read.log_lines import Line, split_lines
+from mmlab.read.log_stalls import find_stall
 from mmlab.read.text import is_path, read_text
 
 # What each start prints once, in this order. The engine's line comes once for each engine.
@@ -164,6 +165,7 @@ def read_log(*texts: str, secrets: Secrets | None = None) -> Log:
         is_understood=bool(has_signs or any(recognise("\n".join(remarks)))),
         is_shortened=any(len(text) > limits.LOG_CHARS for text in texts),
         is_given=True,
+        stall=find_stall(lines[timeline.last_start :]),
         lists_all_flags=any(log_facts.NON_DEFAULT_ARGS in line for line in latest),
         **facts,
     )

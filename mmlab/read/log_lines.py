@@ -49,6 +49,7 @@ class Line(NamedTuple):
     text: str
     level: str = ""
     process: str = ""  # workers write at the same time, so their tracebacks interleave
+    prefix: str = ""  # with the time, if the line has one
 
 
 def _without_colour(line: str) -> str:
@@ -63,7 +64,7 @@ def _without_prefix(line: Line) -> Line:
     level = prefix["level"] or _LETTERS.get(prefix["letter"]) or line.level
     if not level and _PYTHON_WARNING.search(line.text):
         level = "WARNING"
-    return Line(line.text[prefix.end() :], level, prefix["process"] or line.process)
+    return Line(line.text[prefix.end() :], level, prefix["process"] or line.process, prefix[0])
 
 
 def clean_line(line: str) -> str:
