@@ -16,6 +16,7 @@ from mmlab.core import limits
 from mmlab.core.case import spread
 from mmlab.core.deployment import whole_number
 from mmlab.core.errors import MmlabError
+from mmlab.core.finding import SEVERITIES, finding
 from mmlab.core.media import Image
 from mmlab.core.request import user_turn
 from mmlab.core.trace import Trace
@@ -30,6 +31,7 @@ from mmlab.simulate.simulation import Simulation
 
 ModelName = str | os.PathLike[str]
 NO_MODEL = "Name the model, or give the serve command."
+_PROBE_SECONDS = 2
 
 
 def _simulate_media(
@@ -47,6 +49,20 @@ def _simulate_media(
     if not case.deployment.model:
         raise MmlabError(NO_MODEL)
     return require_counts(simulate(replace(case, gaps=gaps, knows_flags=True)))
+
+
+def _with_server_state(diagnosis: Diagnosis, engine: Any) -> Diagnosis:
+    """Add what a probe finds, since no calculation shows that a running server is stuck."""
+    from mmlab.api.probe import probe  # slow to import
+
+    try:
+        measured = probe(engine, seconds=_PROBE_SECONDS, progress=False).findings
+    except MmlabError as error:
+        measured = (finding("server-unreachable", error.args[0], how="measured"),)
+    findings = sorted(
+        (*measured, *diagnosis.findings), key=lambda finding: SEVERITIES.index(finding.severity)
+    )
+    return replace(diagnosis, findings=tuple(findings))
 
 
 def diagnose(
@@ -70,7 +86,7 @@ def diagnose(
     - `request`: a request body or a list of messages. It can also be text, a file or a list of
       them, holding a Python script, a curl or serve command, a manifest, a log or a whole issue.
     - `serve`: a `vllm serve` command, a YAML config or Kubernetes manifest (as text or a file),
-      or an engine from `connect`.
+      or an engine from `connect`. Its server is then probed with two requests for one token.
     - `log`: a log, a traceback or collect_env's output, as text, a file or a list of them.
 
     If the request has image URLs, pass their sizes or files as `images`, or `fetch=True` to
@@ -98,7 +114,8 @@ def diagnose(
         transformers=transformers,
         gpu=gpu,
     )
-    return diagnose_case(replace(case, symptom=symptom or case.symptom))
+    diagnosis = diagnose_case(replace(case, symptom=symptom or case.symptom))
+    return _with_server_state(diagnosis, serve) if getattr(serve, "is_server", False) else diagnosis
 
 
 def tokens(

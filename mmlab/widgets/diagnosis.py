@@ -1,4 +1,4 @@
-"""The explorer of a diagnosis: paste, read, verify, report."""
+"""The explorer of a diagnosis: paste, read, verify, probe, report."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -72,12 +72,16 @@ class _ReportPanel(Panel):
         self._file = ("", b"")
         self.body.children = [self._preview, self.download.widget]
 
+    @property
+    def shrinks(self) -> bool:
+        return bool(self._shrink.value)
+
     def call_for(self, results: Sequence[Named]) -> Call:
-        """Return the call for a report. Only the diagnosis, which comes first, can be shrunk."""
+        """Return the call for a report."""
         shrink, ending = self._shrink.value, self._ending.value
         call = api(
             "report",
-            *(results[:1] if shrink else results),
+            *results,
             shrink=shrink or None,
             keep_text=self._keep_text.value or None,
             keep_images=self._keep_images.value or None,
@@ -137,6 +141,8 @@ class DiagnosisExplorer(Explorer):
         self._source = w.HTML()
         self._forget = self.controls["forget"] = button("Remove the files", self._drop_files)
         view, self._run = self.view(plot), self.view("runs", lead=1)
+        self._url = self.add("url", field("server URL", "", 340, "http://localhost:8000"))
+        self._probed = self.view("counters", lead=1)
         self._attachment = _ReportPanel(self)
         self.quick(self._call, view)
         self.lay_out(
@@ -147,6 +153,8 @@ class DiagnosisExplorer(Explorer):
             row(self._source, self._forget),
             self.note,
             view.widget,
+            row(self._url, self.slow("Probe", self._probe, self._probed)),
+            self._probed.widget,
             self._attachment.choices,
             row(
                 self.slow("Verify", self._verify, self._run),
@@ -167,13 +175,14 @@ class DiagnosisExplorer(Explorer):
     def report(self, **options: Any) -> CurrentReport:
         """Return a report that follows this explorer. It takes the options of `mmlab.report`.
 
-        It saves the diagnosis that is on the screen at that moment, even after a later paste.
+        It saves the diagnosis that is on the screen at that moment, even after a later paste, and
+        the probe if there is one.
         """
 
         def make_report() -> Report:
             with self._lock:  # a paste may still be being diagnosed on another thread
-                diagnosis = self.result
-            return report(diagnosis, **options)
+                results = [self.result, *(named.value for named in self._current_probe())]
+            return report(*results, **options)
 
         return CurrentReport(make_report)
 
@@ -229,8 +238,30 @@ class DiagnosisExplorer(Explorer):
             raise MmlabError("A real run needs a request. Paste one.")
         return api("verify", self._call())
 
+    def _probe(self) -> Call:
+        """Probe with the reader's own request, if there is one, and never with the example's."""
+        url = text_in(self._url)
+        if not url:
+            raise MmlabError("Type your server's URL. If it needs a key, set VLLM_API_KEY.")
+        if not self._has_own_input() or self.is_stale or self.result.request is None:
+            return api("probe", url)
+        deployment = self.result.deployment
+        has_command = bool(self.result.reading and self.result.reading.launcher != "other")
+        return api(
+            "probe",
+            url,
+            Named("explorer.result.request", self.result.request),
+            serve=Named("explorer.result.deployment", deployment) if has_command else None,
+            gpu=deployment.gpu,
+        )
+
+    def _current_probe(self) -> list[Named]:
+        is_current = self._probed.call and not self._probed.is_stale
+        return [Named("probe", self._probed.result)] if is_current else []
+
     def _attach(self) -> Call:
-        results = [Named("diagnosis", self.result)]
-        if self._run.call and not self._run.is_stale:
+        results = [Named("diagnosis", self.result), *self._current_probe()]
+        # A real run is of the whole request, so it does not go with a shrunk one.
+        if self._run.call and not self._run.is_stale and not self._attachment.shrinks:
             results.append(Named("run", self._run.result))
         return self._attachment.call_for(results)

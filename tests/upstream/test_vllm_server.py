@@ -1,4 +1,4 @@
-"""A real vLLM server on the CPU, through `serve` and `connect`. The last test kills it."""
+"""A real vLLM server on the CPU, through `serve`, `connect` and `probe`. The last test kills it."""
 
 import json
 import sys
@@ -8,8 +8,10 @@ import psutil
 import pytest
 
 import mmlab
+from mmlab.generate.probe.watch import silence_that_means_frozen
 from tests.support import assets
 from tests.support.docstrings import run_example
+from tests.support.scheduler_server import open_requests, wait_until
 
 RAIN = [{"role": "user", "content": "Write a poem about rain."}]
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
@@ -25,7 +27,7 @@ FLAGS = {"dtype": "float32", "enforce_eager": True, "enable_chunked_prefill": Fa
 @pytest.fixture(scope="module")
 def server():
     assets.hub_model(assets.SMOL_LM)
-    flags = FLAGS | {"python": assets.cpu_vllm_python(), "env": CPU}
+    flags = FLAGS | {"python": assets.cpu_vllm_python(), "env": CPU, "max_num_seqs": 4}
     with run_example("serve", flags=flags)["server"] as engine:
         family = psutil.Process(engine.pid).children(recursive=True)
         yield engine
@@ -120,6 +122,63 @@ def test_outputs_reads_vllms_own_responses(server):
         "gibberish",
         "gibberish",
     ]
+
+
+def long_requests(server, count):
+    return open_requests(server, RAIN, count, server.api_key, max_tokens=900, ignore_eos=True)
+
+
+def requests_in(server):
+    gauges = server.gauges()
+    return gauges["num_requests_running"], gauges["num_requests_waiting"]
+
+
+def test_probe_finds_an_idle_server_healthy(server, command, monkeypatch):
+    run_example("probe", url=server.url, api_key=server.api_key)
+    status, error = command("probe", server.url)
+    assert (status, "rejected the API key" in error) == (2, True)
+
+    monkeypatch.setenv("VLLM_API_KEY", server.api_key)
+    request = json.dumps({"messages": FRANCE, "max_tokens": 500})
+    status, answer = command("probe", server.url + "/v1", request, "--seconds", 1)
+    assert (status, answer["state"], answer["findings"]) == (0, "healthy", [])
+    assert (answer["request_outcome"], answer["tokenized"]["matches"]) == ("answered", "both")
+    first, *_, last = answer["counters"]
+    assert last["generated_tokens"] - first["generated_tokens"] == 3
+    assert mmlab.diagnose(FRANCE, serve=server).errors == ()
+
+
+def test_probe_notices_ids_that_are_not_the_processors(server, gemma_folder):
+    probe = mmlab.probe(server, FRANCE, serve=f"vllm serve {gemma_folder}", seconds=0.2)
+    assert (probe.state, probe.tokenized.matches) == ("healthy", "neither")
+    assert probe.findings[0].code == "token-drift"
+
+
+def test_probe_tells_a_busy_server_from_one_with_more_load_than_it_takes(server):
+    with long_requests(server, 2):
+        wait_until(lambda: requests_in(server) == (2, 0))
+        assert mmlab.probe(server, seconds=2).state == "healthy"
+        with long_requests(server, 10):
+            wait_until(lambda: requests_in(server) == (4, 8))
+            probe = mmlab.probe(server, seconds=2)
+            assert (probe.state, probe.errors[0].code) == ("overloaded", "server-overloaded")
+            assert max(reading.waiting for reading in probe.counters) == 9
+            wait_until(lambda: requests_in(server) == (4, 8))  # its own request is cancelled
+    wait_until(lambda: requests_in(server) == (0, 0))
+
+
+def test_probe_finds_a_stopped_engine_frozen(server):
+    processes = psutil.Process(server.pid).children(recursive=True)
+    (engine,) = [process for process in processes if "EngineCore" in process.name()]
+    engine.suspend()
+    try:
+        hasty = mmlab.probe(server, timeout=1)
+        probe = mmlab.probe(server, timeout=silence_that_means_frozen(hasty.counters[-1]))
+    finally:
+        engine.resume()
+    assert (hasty.state, hasty.errors[0].code) == ("unknown", "request-timeout")
+    assert (probe.state, probe.errors[0].code) == ("frozen", "engine-frozen")
+    assert mmlab.probe(server, seconds=0.5).state == "healthy"
 
 
 def test_a_failed_start_gives_the_logs_cause():

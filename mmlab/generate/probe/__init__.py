@@ -1,0 +1,1 @@
+"""Asks a running server what state it is in."""
