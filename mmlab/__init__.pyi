@@ -20,6 +20,7 @@ from .api.generate import compare_ids as compare_ids
 from .api.generate import measure as measure
 from .api.generate import outputs as outputs
 from .api.generate import sweep as sweep
+from .api.probe import probe as probe
 from .api.show import html as html
 from .api.show import plot as plot
 from .api.show import table as table

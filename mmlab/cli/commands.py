@@ -114,11 +114,15 @@ def _check_output(args: Namespace, flag: str, *endings: str) -> None:
     check_writable(path)
 
 
-def _case_arguments(args: Namespace) -> dict[str, Any]:
+def _check_report(args: Namespace) -> None:
     if args.report:
         from mmlab.reports.report import ENDINGS
 
         _check_output(args, "report", *ENDINGS)
+
+
+def _case_arguments(args: Namespace) -> dict[str, Any]:
+    _check_report(args)
     names = (*_DEPLOYMENT_ARGUMENTS, "model", "images", "fetch")
     request = [sys.stdin.read() if word == "-" else word for word in args.request] or None
     log = [sys.stdin.read() + "\n\n" if word == "-" else Path(word) for word in args.log or ()]
@@ -169,6 +173,20 @@ def bisect(args: Namespace) -> Answer:
     ]
     data = {"edges": to_plain(bisection.edges), "runs": runs, "searched": bisection.searched}
     return _answer(bisection, data, any(run.state != "ok" or run.errors for run in bisection.runs))
+
+
+def probe(args: Namespace) -> Answer:
+    """Tell whether your running server is healthy, overloaded, frozen or starved."""
+    _check_report(args)
+    _check_output(args, "plot", ".png")
+    request = sys.stdin.read() if args.request == "-" else args.request
+    names = ("model", "api_key", "serve", "gpu", "images", "send", "seconds", "timeout")
+    result = mmlab.probe(args.url, request, **_attributes(args, *names))
+    _save_report(args, result)
+    if len(result.counters) > 1:  # without counters there is still a verdict to print
+        _save_plot(args, result)
+    keys = ("state", "counters", "pings", "request_outcome", "tokenized")
+    return _verdict(result, to_plain(_attributes(result, *keys)))
 
 
 def scan(args: Namespace) -> Answer:

@@ -106,6 +106,8 @@ def _observed(finding: Finding, given: Deployment, contents: Contents) -> Iterat
         yield from _logged(finding)
     if run:
         yield from _measured(run, contents.has_neutral_text)
+    elif finding.how == "measured":
+        yield b.Line("Observed on the running server", finding.message)
     elif not finding.is_logged:
         yield from _calculated(finding)
     if not finding.is_logged and finding.evidence not in ("", finding.error):

@@ -22,6 +22,7 @@ from mmlab.core.request import Message, Part, Request
 from mmlab.core.result import CaseResult, Result, rewrite
 from mmlab.core.secrets import HIDDEN
 from mmlab.core.trace import Trace
+from mmlab.generate.probe.probe import Probe
 from mmlab.models.family import Family
 from mmlab.models.names import hint_for
 from mmlab.models.shape import shape_of
@@ -258,6 +259,9 @@ def without_text(result: Result) -> Any:
         return with_note(replace(result, runs=runs), say("report.ran-the-original"))
     if not isinstance(result, CaseResult):
         return result
+    if isinstance(result, Probe) and result.request and result.deployment:
+        neutral, _ = _fit_neutral_text(Case(result.request, result.deployment), result.request)
+        return with_note(_replace_words(result, neutral, None), say("report.ran-the-original"))
     if not isinstance(result, (Diagnosis, Trace, Verification)) or result.request is None:
         return _replace_words(result, NeutralText(result.basis.model), None)
 
@@ -293,7 +297,7 @@ class PromptWords:
         texts: list[str] = []
         for result in results:
             for run in result.runs if isinstance(result, Bisection) else [result]:
-                if isinstance(run, (Diagnosis, Trace, Verification)) and run.request:
+                if isinstance(run, (Diagnosis, Trace, Verification, Probe)) and run.request:
                     texts += texts_of(run.request)
         self._words = " ".join(_WORD.findall(" ".join(dict.fromkeys(texts)).lower()))
 

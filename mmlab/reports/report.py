@@ -24,6 +24,7 @@ from mmlab.core.errors import MmlabError, clip
 from mmlab.core.result import Result
 from mmlab.core.storage import check_writable, write_atomically
 from mmlab.core.trace import Trace
+from mmlab.generate.probe.probe import Probe
 from mmlab.models.names import LOCAL_MODEL
 from mmlab.reports.documents import NO_GPU, write_file
 from mmlab.reports.images import with_pixels
@@ -142,6 +143,8 @@ def _diagnosis_of(result: Result | None) -> Diagnosis | None:
         result = next((run for run in result.runs if run.state != "ok"), result.runs[0])
     elif isinstance(result, WorstCase):
         result = result.fit
+    elif isinstance(result, Probe) and result.blames_request and result.deployment:
+        return diagnose_case(Case(result.request, result.deployment))
     if isinstance(result, (Trace, Fit, Verification)):
         return diagnose_case(Case(result.request, result.deployment))
     return result if isinstance(result, Diagnosis) else None
@@ -184,7 +187,9 @@ def _flattened(arguments: Sequence[Any]) -> list[Result]:
     return results
 
 
-def _shrunk(result: Result) -> Diagnosis:
+def _shrunk(result: Result) -> Result:
+    if isinstance(result, Probe):  # what a server did cannot be recalculated
+        return result
     if diagnosis := _diagnosis_of(result):
         return smallest_case(diagnosis)
     raise MmlabError("shrink only works on diagnoses. Leave the other results out.")

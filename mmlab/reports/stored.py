@@ -31,6 +31,7 @@ from mmlab.generate.growth import Growth
 from mmlab.generate.guard import Classification, Classifications
 from mmlab.generate.id_comparison import IdComparison
 from mmlab.generate.outputs import Outputs
+from mmlab.generate.probe.probe import Probe
 from mmlab.generate.sweep import Sweep
 from mmlab.generate.triage import Triage
 from mmlab.read.text import parse_value, read_text
@@ -47,6 +48,7 @@ KINDS: dict[str, type[Result]] = {
     kind.__name__: kind
     for kind in (
         *(Diagnosis, Trace, Fit, BudgetMap, Scan, Memory, WorstCase, Verification, Bisection),
+        Probe,
         *(Costs, Comparison, NewlineGrid, Matrix, Generation, Sweep, Recommendation, Triage),
         *(Outputs, Classification, Classifications, IdComparison, Growth),
     )

@@ -42,6 +42,7 @@ _FILES = {
     "Growth": "growth",
     "IdComparison": "id_comparison",
     "Outputs": "generation",
+    "Probe": "probe",
     "Recommendation": "sweep",
     "Sweep": "sweep",
     "Triage": "triage",

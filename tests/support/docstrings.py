@@ -7,7 +7,7 @@ import mmlab
 EXAMPLES = {
     "release": ["verify", "verify_many", "bisect"],
     "model": ["load", "best_engine", "classify", "measure", "compare_ids"],
-    "server": ["serve", "connect"],  # test_vllm_server.py runs these
+    "server": ["serve", "connect", "probe"],  # test_vllm_server.py runs these
 }
 EXAMPLES["offline"] = sorted({*mmlab.__all__} - {"MmlabError"}.union(*EXAMPLES.values()))
 

@@ -7,7 +7,7 @@ FINDINGS = {
     "3": ["Likely cause: attention-config"],
     "4": ["hangs forever"],
     "5": ["hang at 0.8.4", "schedules the request, as calculated"],
-    "6": ["--max-num-batched-tokens 2467", "item-over-batch"],
+    "6": ["--max-num-batched-tokens 2467", "item-over-batch", "starving 1 request"],
 }
 
 

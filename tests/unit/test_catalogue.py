@@ -20,6 +20,9 @@ FOLDER = Path(__file__).parents[1] / "error_sites"
 SITES = [json.loads(line) for line in (FOLDER / "sites.jsonl").read_text().splitlines()]
 GROUPS = tomllib.loads((FOLDER / "set_aside.toml").read_text())["group"]
 OTHER_PROGRAMS_FLAGS = (
+    "--pid",
+    "--send",
+    "--serve",
     "--gpus",
     "--ipc",
     "--fetch",
