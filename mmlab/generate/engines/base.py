@@ -27,6 +27,8 @@ class Generation(Result):
     token_ids: tuple[int, ...] = field(default=(), repr=False)
     prompt_tokens: int | None = None
     image_tokens: int | None = None  # the image embeddings among the prompt tokens
+    # The job's own work, whatever ran beside it. Locally: its whole encoding and prefill, and an
+    # equal share of each step. On a server: its share of the time in flight, by tokens.
     seconds: float | None = field(default=None, compare=False)
     finite: bool | None = None  # whether all logits were finite; None if the engine does not say
     error: str | None = None

@@ -1,6 +1,7 @@
 """Makes a model reuse what its vision encoder gave for the same pixels."""
 
 import hashlib
+import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,15 +37,22 @@ class ImageFeatures:
 
     def __init__(self, max_bytes: int = 2**28) -> None:
         self._max_bytes = max_bytes
-        self._features: OrderedDict[bytes, Any] = OrderedDict()
+        self._features: OrderedDict[bytes, tuple[Any, float]] = OrderedDict()  # with their seconds
+        self.seconds_saved = 0.0
 
     def _encode_once(self, encode: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
         key = fingerprint(tensors)
         if key in self._features:
             self._features.move_to_end(key)
-            return self._features[key]
-        features = self._features[key] = encode(*args, **kwargs)
+            features, seconds = self._features[key]
+            self.seconds_saved += seconds
+            return features
+        started = time.perf_counter()
+        features = encode(*args, **kwargs)
+        if tensors[0].is_cuda:
+            torch.cuda.synchronize(tensors[0].device)
+        self._features[key] = features, time.perf_counter() - started
         if getattr(features, "pooler_output", None) is not None:
             # The language model gets only the pooled features, which are far smaller.
             features.last_hidden_state = torch.empty(0)
