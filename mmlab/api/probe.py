@@ -81,7 +81,7 @@ def probe(
         case, body = _read_request(request, images, serve or known, gpu)
 
     hint = body.model if body else None
-    server = ProbedServer(url.strip(), model, api_key, timeout or DEFAULT_TIMEOUT, hint)
+    server = ProbedServer(url, model, api_key, timeout or DEFAULT_TIMEOUT, hint)
     with server, reporting(progress) as report:
         watch = Watch(server, seconds, timeout, report)
         return probe_with_request(watch, case, body, send) if case and body else probe_server(watch)

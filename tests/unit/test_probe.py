@@ -96,6 +96,12 @@ def test_it_sends_two_small_requests_and_nothing_else(server):
     assert [(body["prompt"], body["max_tokens"]) for body in server.bodies] == [("Hi", 1)] * 2
 
 
+def test_a_local_server_is_asked_directly_under_any_of_its_urls(server, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", server.url)  # which would get whole URLs as paths
+    for path in ("/metrics", "/v1/chat/completions"):
+        assert mmlab.probe(server.url + path, seconds=0.1).state == "healthy"
+
+
 @pytest.mark.parametrize("fault", [404, 401, 302, "<html>Sign in</html>", "python_info 1.0\n"])
 def test_without_metrics_there_is_no_tick(server, fault):
     server.faults["/metrics"] = fault
@@ -261,7 +267,9 @@ def test_diagnose_gives_a_stuck_server_no_tick(server, monkeypatch):
     monkeypatch.setattr(watch, "DEFAULT_TIMEOUT", 0.5)
     engine = mmlab.connect(server.url)
     server.faults["/v1/completions"] = "silent"
-    assert mmlab.diagnose(HELLO, serve=engine).errors[0].code == "engine-frozen"
+    frozen = mmlab.diagnose(HELLO, serve=engine)
+    assert frozen.errors[0].code == "engine-frozen"
+    assert b"Observed on the running server" in mmlab.report(frozen).to_bytes(".md")
     server.metrics["kv_cache_usage_perc"] = 1.0
     assert mmlab.diagnose(HELLO, serve=engine).errors[0].code == "kv-cache-full"
     server.faults["/v1/models"] = 502

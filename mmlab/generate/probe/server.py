@@ -1,5 +1,6 @@
 """The probe's connection to a server. It follows no redirect, and leaves no request open."""
 
+import re
 import socket
 import threading
 import time
@@ -17,6 +18,7 @@ from mmlab.generate.engines.stream import Stream
 from mmlab.generate.probe.counters import Counters, read_counters
 
 _CONNECTED = ("connection.connect_tcp.complete", "connection.start_tls.complete")
+_LOOPBACK = re.compile(r"https?://(?:localhost|127\.0\.0\.1|\[::1\])(?:[:/]|$)")
 _GATEWAY_STATUSES = (502, 504)
 
 
@@ -45,8 +47,11 @@ class ProbedServer(RemoteEngine):
         """`hint` is a model's name that is used if the server has it."""
         self._hint = hint
         self._sockets: list[socket.socket] = []
+        url = re.sub(r"/(?:metrics|health)/?$", "", url.strip())
         http_client = openai.DefaultHttpxClient(
-            follow_redirects=False, event_hooks={"request": [self._trace]}
+            follow_redirects=False,
+            trust_env=not _LOOPBACK.match(url),  # a proxy's loopback is another machine's
+            event_hooks={"request": [self._trace]},
         )
         try:
             super().__init__(
