@@ -1,8 +1,10 @@
 """The sweep against one batched `generate` call on a GPU, with random weights in full shapes."""
 
+import PIL.Image
 import torch
 import transformers
 
+import mmlab
 from benchmarks.sweep import TOKENS, plain_generate, sweeps
 from benchmarks.timing import seconds
 from mmlab.generate.engines.local.engine import LocalEngine
@@ -65,6 +67,48 @@ def compare(engine: LocalEngine) -> None:
         )
 
 
+def pages(count: int) -> list[list[dict]]:
+    """Return requests about different images, which have 2 to 7 tiles for Guard."""
+    sizes = ((336, 672), (672, 672), (1008, 672), (1008, 336))
+    gradient = PIL.Image.radial_gradient("L").convert("RGB")
+    images = (gradient.rotate(number).resize(sizes[number % 4]) for number in range(count))
+    return [[{"role": "user", "content": [image, "Transcribe this page."]}] for image in images]
+
+
+def generate_pages(engine: LocalEngine, requests: list[list[dict]], tokens: int) -> None:
+    """Run `generate` on padded batches of 32, since all the images at once do not fit."""
+    processor, model = engine.processor, engine.model
+    for start in range(0, len(requests), 32):
+        contents = [request[0]["content"] for request in requests[start : start + 32]]
+        chats = [
+            [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
+            for _, text in contents
+        ]
+        inputs = processor(
+            images=[[image] for image, _ in contents],
+            text=processor.apply_chat_template(chats, add_generation_prompt=True, tokenize=False),
+            add_special_tokens=False,
+            padding=True,
+            padding_side="left",
+            return_tensors="pt",
+        ).to(model.device, model.dtype)
+        model.generate(**inputs, do_sample=False, max_new_tokens=tokens, eos_token_id=None).cpu()
+
+
+def compare_pages(engine: LocalEngine, count: int, tokens: int = TOKENS) -> None:
+    requests = pages(count)
+    prompts = {str(number): request for number, request in enumerate(requests)}
+    greedy = {"greedy": {"temperature": 0, "ignore_eos": True, "max_tokens": tokens}}
+
+    def sweep() -> None:
+        runs = mmlab.sweep(engine, prompts=prompts, settings=greedy, seeds=1, baseline=False)
+        assert not runs.error, runs.error
+
+    generate_pages(engine, requests[:2], 2)
+    theirs, ours = seconds(lambda: generate_pages(engine, requests, tokens)), seconds(sweep)
+    print(f"  {count} different images: {ours:.2f} s, {theirs / ours:.1f}× generate's speed")
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         print("No GPU, so these figures are missing.")
@@ -73,3 +117,5 @@ def main() -> None:
     for name in ("gemma3-4b", "guard4"):
         with random_engine(name) as engine:
             compare(engine)
+            for count in (32, 320):
+                compare_pages(engine, count)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 import weakref
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,8 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import mmlab
 from mmlab.core.request import Request
-from mmlab.generate.engines.local import loading
-from mmlab.generate.engines.local.prefill import run_prefill
+from mmlab.generate.engines.local import loading, prefill
 from mmlab.generate.engines.local.rows import Row
 from mmlab.generate.engines.local.sampling import Sampler
 from mmlab.generate.engines.local.steps import SharedSteps
@@ -78,7 +78,10 @@ def forward_passes(engine):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", FAMILIES)
-def test_greedy_tokens_equal_generates_alone_and_in_a_mixed_batch(tmp_path, name, device):
+def test_greedy_tokens_equal_generates_alone_and_in_a_mixed_batch(
+    tmp_path, monkeypatch, name, device
+):
+    monkeypatch.setattr(prefill, "_MIN_SAVED_TOKENS", 1)  # so that short texts share their start
     folder = tiny.checkpoint(tmp_path, name)
     requests = mixed_requests(name in tiny.VISION_MODELS)
     lengths = [30, 30, 7, 12, 5, 16, 9, 11][: len(requests)]
@@ -140,9 +143,9 @@ class Spy(TorchDispatchMode):
 def watch_a_step(engine, seeds):
     """The meta device holds no values, so whatever the host learns has to pass the spy."""
     with torch.no_grad():
-        prefill = run_prefill(engine.model.cpu(), {"input_ids": torch.tensor([[1, 50, 60]])})
+        prompt = prefill.run_prefill(engine.model.cpu(), {"input_ids": torch.tensor([[1, 50, 60]])})
     model = type(engine.model)(engine.model.config).to("meta")
-    for layer in prefill.cache.layers:
+    for layer in prompt.cache.layers:
         layer.keys, layer.values = layer.keys.to("meta"), layer.values.to("meta")
     kinds = [*list(MIXED.values())[1:], MIXED["short"] | {"logprobs": True, "min_tokens": 3}]
     rows = [
@@ -150,8 +153,8 @@ def watch_a_step(engine, seeds):
     ]
     for row in rows:
         row.add(70, 0.0)
-    steps = SharedSteps(model, prefill, 2**30)
-    steps.add(prefill, rows)
+    steps = SharedSteps(model, prompt, 2**30)
+    steps.add(prompt, rows)
     sampler = Sampler(rows, model.config.vocab_size, "meta")
     with torch.inference_mode(), Spy() as spy:
         logits = steps.forward(rows)
@@ -242,6 +245,24 @@ def test_each_image_is_encoded_once_for_each_resolution(gemma):
         answers = dict(gemma.run(jobs))
     assert tiles == [1, 5, 1, 5]
     assert [answers[index].image_tokens for index in range(8)] == [4, 20] * 4
+
+
+def test_a_job_is_charged_for_its_image_even_if_another_had_it_encoded(gemma, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def take(seconds):
+        return lambda *_: now.__setitem__(0, now[0] + seconds)
+
+    jobs = [(ask(PHOTO, "What?"), greedy(3)), (ask(PHOTO, "Why?"), greedy(3))]
+    jobs.append((ask("No image"), greedy(4)))
+    with (
+        gemma.model.model.vision_tower.register_forward_hook(take(100)),
+        gemma.model.register_forward_hook(take(3)),
+    ):
+        answers = dict(gemma.run(jobs))
+    # Its image, its prefill, and its share of each step.
+    assert [answers[index].seconds for index in range(3)] == [105, 105, 3 + 1 + 1 + 3]
 
 
 def test_jobs_are_encoded_when_their_turn_comes_and_are_freed_afterwards(gemma, monkeypatch):

@@ -9,10 +9,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from mmlab.generate.engines.local.cache import LayerCache, Places
+from mmlab.generate.engines.local.cache import LayerCache, Places, round_up
 from mmlab.generate.engines.local.prefill import run_model
 
 Attend = Callable[[LayerCache, Tensor, Tensor, Tensor, float], Tensor]
+_TOKEN_STEP = 16  # a CPU's small matrix products are slow on a remainder
 
 
 class _CacheAdapter(transformers.Cache):  # type: ignore[misc]
@@ -73,9 +74,12 @@ class _Reading:
     """Which tokens of which slot each row attends to. A slot's rows share one matrix product."""
 
     def __init__(
-        self, slots: Sequence[int], starts: Sequence[int], ends: Sequence[int], device: Any
+        self, slots: Sequence[int], starts: Sequence[int], ends: Sequence[int], cached: Tensor
     ) -> None:
-        self._first, self._last = min(*starts, max(ends) - 1), max(ends)
+        device, room = cached.device, cached.shape[3]
+        length = round_up(max(max(ends) - min(starts), 1), _TOKEN_STEP)
+        self._last = min(min(starts) + length, room)
+        self._first = max(self._last - length, 0)
         self._slots, self._lanes = max(slots) + 1, max(Counter(slots).values())
         cells, taken = [], [0] * self._slots  # a row's cell in a grid of slots and lanes
         for slot in slots:
@@ -129,8 +133,10 @@ class EagerAttention:
         return (
             torch.tensor(places.answer_slots, device=device),
             torch.tensor(steps, device=device),
-            _Reading(places.prompt_slots, prompt_starts, [room] * len(steps), device),
-            _Reading(places.answer_slots, answer_starts, [step + 1 for step in steps], device),
+            _Reading(places.prompt_slots, prompt_starts, [room] * len(steps), layer.prompts),
+            _Reading(
+                places.answer_slots, answer_starts, [step + 1 for step in steps], layer.answers
+            ),
         )
 
     def __call__(self, layer: LayerCache, query: Any, keys: Any, values: Any, scale: float) -> Any:

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from mmlab.core.messages import say
 from mmlab.generate.engines.local.encoding import Inputs
 from mmlab.generate.engines.local.graph import GraphSteps
 from mmlab.generate.engines.local.image_features import ImageFeatures
+from mmlab.generate.engines.local.packing import PackedWeights
 from mmlab.generate.engines.local.prefill import (
     Context,
     Prefill,
@@ -29,6 +31,7 @@ _MAX_PROMPTS = 64
 _PREFILL_TOKENS = 2048  # after so many the batch takes a step, so that answers keep coming
 _MAX_PADDING = 0.25  # of the shortest prompt's length, when prompts are prefilled together
 _SAMPLER_BYTES = 64  # per row and vocabulary entry, with top_p
+_STEPS_TO_REPAY_PACKING = 24
 _MAX_KEPT_BYTES = 2**31  # a larger cache is not worth keeping for the sake of its graphs
 
 
@@ -116,6 +119,7 @@ class Batch:
         self._prefilled: deque[tuple[Prefill, list[Row]]] = deque()  # and waiting for a place
         self._running: dict[Row, Context] = {}
         self._steps: Steps | None = None
+        self._packed: PackedWeights | None = None
         self._sampler: Sampler | None = None  # for the running rows, until they change
 
     def _is_stackable(self, prompt: Prompt) -> bool:
@@ -131,14 +135,15 @@ class Batch:
         return stacks + [[prompt] for prompt in prompts if not self._is_stackable(prompt)]
 
     def _prefill(self, stack: list[Prompt]) -> None:
-        started = time.perf_counter()
+        # A reused image is charged what it cost at first, or its resolution would look cheap.
+        started = time.perf_counter() + self._features.seconds_saved
         if len(stack) > 1:
             prefills = run_stacked(self._model, [prompt.inputs["input_ids"][0] for prompt in stack])
         else:
             with self._features.reused_by(self._model):
                 prefills = [run_prefill(self._model, stack[0].inputs)]
         prefills[0].logits[0, 0].item()  # waits for the device
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() + self._features.seconds_saved - started
         for prompt, prefill in zip(stack, prefills, strict=True):
             for row in prompt.rows:
                 row.seconds += seconds / len(stack)
@@ -219,11 +224,22 @@ class Batch:
             else:
                 return
 
+    def _fastest_weights(self, rows: list[Row]) -> AbstractContextManager[None]:
+        """Use packed weights for several rows, once their answers look long enough to repay it."""
+        if len(rows) == 1:
+            return nullcontext()
+        if self._packed is None and any(
+            2 < len(row.tokens) <= row.max_length - _STEPS_TO_REPAY_PACKING for row in rows
+        ):
+            self._packed = PackedWeights(self._model, self._max_bytes // 3)
+        return self._packed.used() if self._packed else nullcontext()
+
     def _step(self, steps: Steps) -> list[Row]:
         """Add a token to each running row, and return them."""
         started = time.perf_counter()
         rows = sorted(self._running, key=lambda row: batch_order(row.settings))
-        logits = steps.forward(rows)
+        with self._fastest_weights(rows):
+            logits = steps.forward(rows)
         self._sampler = self._sampler or Sampler(rows, logits.shape[1], logits.device)
         self._sampler.record(logits, self._sampler.choose(logits))
         if finished := [row for row in rows if row.finish_reason]:

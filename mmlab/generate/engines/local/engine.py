@@ -44,6 +44,8 @@ from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
 
 def _with_answer_start(inputs: Inputs, start: Sequence[int]) -> Inputs:
     """Return the inputs with text tokens appended to the prompt."""
+    if not start:
+        return inputs
     added = {"input_ids": start, "attention_mask": [1] * len(start)}
     added |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), [0] * len(start))
     return inputs | {
@@ -250,7 +252,7 @@ class LocalEngine(Engine):
     def _run(self, queue: JobQueue, report: Report, snapshots: Snapshots) -> Results:
         """Answer the jobs in a batch. If memory runs out, its rows restart in a smaller one."""
         max_rows = limit = self.max_batch or MAX_ROWS
-        features = ImageFeatures()
+        features = ImageFeatures(max_bytes=2**24)  # it always keeps the last, which is needed next
         with self.running():
             while queue.waiting:
                 free_bytes = loading.find_hardware(self.device).free_bytes

@@ -1,6 +1,5 @@
 """Groups an engine's jobs by prompt, and keeps track of which row answers which of them."""
 
-import json
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,17 +29,18 @@ class Group:
 
 
 def group_jobs(jobs: Sequence[Job]) -> list[Group]:
-    """Return the groups, those with the same images side by side so that they share features."""
-    groups: dict[object, dict[object, list[Group]]] = {}  # by what can be hashed of a request
+    """Return the groups. Those that can share their images' features come one after another."""
+    by_pixels: dict[object, dict[object, list[Group]]] = {}
     for index, (request, settings) in enumerate(jobs):
-        resolution = json.dumps(settings.resolution(), sort_keys=True)
-        key = (request.parts, request.prompt, request.prompt_token_ids, resolution)
-        similar = groups.setdefault(request.images, {}).setdefault(key, [])
+        resolution = repr([request.options.get("mm_processor_kwargs"), settings.resolution()])
+        by_text = by_pixels.setdefault((request.images, resolution), {})
+        # A request's options cannot be hashed, so the last step is a comparison.
+        similar = by_text.setdefault((request.parts, request.prompt, request.prompt_token_ids), [])
         group = next((group for group in similar if group.request == request), None)
         if group is None:
             similar.append(group := Group(request))
         group.jobs[index] = settings
-    return [group for by_key in groups.values() for similar in by_key.values() for group in similar]
+    return [group for texts in by_pixels.values() for groups in texts.values() for group in groups]
 
 
 class JobQueue:
