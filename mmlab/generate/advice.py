@@ -349,7 +349,10 @@ class Advisor:
 
         chosen = self._cheapest(safe, best)
         reasons = list(self._about_the_cost(chosen, best))
-        if usual:
+        is_explained = (
+            usual and self._judged >= _FEWEST_PROMPTS and self._cost(usual) < self._cost(chosen)
+        )
+        if usual and not is_explained:
             reasons += self._about_the_fix(chosen, usual)
         if cleanest not in safe and cleanest.broken.share < chosen.broken.share:
             changes = self._comparison(cleanest, chosen)

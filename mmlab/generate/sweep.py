@@ -225,12 +225,17 @@ class Sweep(Result):
         greedy = [pair for pair in pairs if self.settings[pair[0]].greedy]
         return {change.prompt for pair in greedy or pairs for change in self.differences(*pair)}
 
-    def worst_prompt(self) -> str:
-        """Return the prompt with the worst run, among those on which engines differ if any do."""
+    def prompts_worst_first(self) -> list[str]:
+        """Rank the prompts by their worst runs. Those on which engines differ come first."""
         differing = self._where_engines_differ()
-        runs = [run for run in self.runs if run.setting not in self.lacking] or self.runs
-        worst = max(runs, key=lambda run: (run.prompt in differing, badness(run)), default=None)
-        return worst.prompt if worst else self.prompt_names[0]
+        # A setting that is refused for every prompt says nothing about any of them.
+        telling = {run.setting for run in self.runs if not run.refused} - self.lacking.keys()
+        runs = [run for run in self.runs if run.setting in telling]
+        runs.sort(key=lambda run: (run.prompt in differing, badness(run)), reverse=True)
+        return list(dict.fromkeys([*(run.prompt for run in runs), *self.requests]))
+
+    def worst_prompt(self) -> str:
+        return self.prompts_worst_first()[0]
 
     def _advice(self, usable: list[str]) -> Recommendation:
         runs = [run for name in usable for run in self.of(name)]

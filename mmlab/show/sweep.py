@@ -44,8 +44,7 @@ def _worst_prompts(sweep: Sweep, count: int) -> list[str]:
     """Return the prompts in their order or, if there are too many, those with the worst runs."""
     if len(sweep.requests) <= count:
         return sweep.prompt_names
-    worst_first = (run.prompt for run in sorted(sweep.runs, key=badness, reverse=True))
-    return list(dict.fromkeys([*worst_first, *sweep.requests]))[:count]
+    return sweep.prompts_worst_first()[:count]
 
 
 def _which_prompts(sweep: Sweep) -> str:

@@ -172,7 +172,8 @@ def _telling_page(sweep: Sweep) -> str:
     def spread(prompt: str) -> float:
         return float(np.ptp([row[prompt] for row in rows if prompt in row] or [0]))
 
-    return max((name for name, request in sweep.requests.items() if _has_page(request)), key=spread)
+    names = (name for name in sweep.prompts_worst_first() if _has_page(sweep.requests[name]))
+    return max(names, key=spread)
 
 
 def _finest_part(page: PIL.Image.Image) -> tuple[float, float, float, float]:

@@ -47,6 +47,8 @@ def write_line(name: str, settings: Settings, default_max_tokens: int) -> str:
     arguments = format_settings(values)
     if name == arguments or (in_name and is_true and values.keys() <= in_name.keys()):
         return name
+    if in_name and is_true:
+        return format_settings(in_name | values)
     return f"{name}: {arguments}"
 
 

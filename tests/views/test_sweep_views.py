@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import matplotlib.figure
 import pytest
 
 import mmlab
@@ -17,9 +18,12 @@ from mmlab.generate.outputs import label_generation
 from mmlab.generate.runs import Run
 from mmlab.generate.sweep import Sweep
 from mmlab.generate.sweep_plan import BASELINE
+from mmlab.read.images import read_image
 from mmlab.show.canvas import to_png
+from mmlab.show.tradeoff import best_tradeoffs
 from mmlab.widgets.sweep import read_lines, write_line
 from tests.support.figures import flaws, words_in
+from tests.support.scripted import Scripted
 
 FORMATS = Path(__file__).parents[1] / "formats"
 HEALTHY, LOOP = "Answer {} is that it rains.", "and then it rained, " * 8 + "{}"
@@ -94,8 +98,77 @@ def test_a_stored_sweep_and_recording_of_format_2_open():
     assert [run.generation for run in again.runs] == [run.generation for run in runs.runs]
 
 
+def test_a_stored_sweep_and_recording_of_format_3_open():
+    runs = mmlab.open_sweep(FORMATS / "sweep-3.json")
+    table = mmlab.table(runs)
+    assert (list(table.image_tokens), list(table.cer.round(2))) == ([64, 192], [0.82, 0.51])
+    assert runs.runs[0].generation.settings.mm_processor_kwargs == {"size": {"longest_edge": 512}}
+    assert to_png(mmlab.plot(runs, "page"))
+    engine = mmlab.replay(FORMATS / "recording-3.json")
+    again = engine.generate(runs.request, **runs.runs[1].generation.settings.shown())
+    assert (again.text, again.image_tokens) == (table.text[1], 192)
+    same_size = runs.request.map_images(lambda _: read_image(mmlab.sample("sign.png")))
+    with pytest.raises(mmlab.MmlabError, match="record"):
+        engine.generate(same_size, **again.settings.shown())
+
+
+@pytest.fixture(scope="module")
+def pages():
+    return mmlab.open_sweep(mmlab.sample("page-sweep.json"))
+
+
+def test_the_tradeoff_rings_the_best_settings_and_draws_the_budget(pages):
+    figure = mmlab.plot(pages, "tradeoff")
+    means = mmlab.table(pages).groupby("image_tokens")[["cer", "seconds"]].mean()
+    (best, *points, budget), (fastest, *_) = (ax.lines for ax in figure.axes)
+    assert [line.get_xdata()[0] for line in points] == list(means.index)
+    assert [line.get_ydata()[0] for line in points] == pytest.approx(list(100 * means.cer))
+    assert list(best.get_xdata()) == [64, 192]
+    assert list(fastest.get_xdata()) == pytest.approx(list(means.seconds[[64, 192]]))
+    assert budget.get_xdata()[0] == mmlab.budget((1536, 512), pages.basis.model).budget
+    assert flaws(figure) == []
+    assert best_tradeoffs([(3, 1), (1, 5), (2, 5), (3, 1), (4, 1), (1, 6)]) == [1, 0, 3]
+
+
+@pytest.mark.parametrize("kind", ["errors", "page", "grid", "price"])
+def test_the_figures_of_a_sweep_of_pages_are_whole(pages, kind):
+    assert flaws(mmlab.plot(pages, kind)) == []
+    ax = matplotlib.figure.Figure(figsize=(9, 6)).subplots()
+    assert "recorded" in words_in(mmlab.plot(pages, kind, ax=ax))
+
+
+def test_the_explorer_keeps_the_expected_answers_and_each_resolution_is_written_once(
+    pages, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    explorer = mmlab.explore(pages.only("sign.png"), engine=Scripted(lambda *_: ""))
+    lines = explorer.controls["settings"]
+    assert lines.value.count("512") == 1
+    lines.value = lines.value.splitlines()[0].replace("512", "768")
+    explorer.controls["generate"].click()
+    (row,) = explorer.result.rows()
+    assert (row["mm_processor_kwargs"], row["cer"]) == ({"size": {"longest_edge": 768}}, 1)
+
+
+def test_many_prompts_on_two_engines_of_an_unknown_model_are_drawn():
+    def answer(text, settings):
+        if settings.max_image_side == 8:
+            return {"finish_reason": "error", "error": "HTTP 400"}
+        return {"text": "x" if text == "77" else text, "image_tokens": None, "seconds": None}
+
+    engines = {name: Scripted(answer, "my-model") for name in ("old", "new")}
+    page = {"image": str(mmlab.sample("sign.png"))}
+    prompts = {f"${n}$": [{"role": "user", "content": [page, str(n)]}] for n in range(90)}
+    expected = {name: name.strip("$") for name in prompts}
+    runs = mmlab.sweep(engines, prompts=prompts, expected=expected, max_image_side=[8, 99], seeds=1)
+    for kind in ("tradeoff", "errors", "page", "heatmap"):
+        assert flaws(figure := mmlab.plot(runs, kind)) == [], kind
+        assert kind not in ("errors", "page") or "$77$" in words_in(figure)
+
+
 def test_settings_come_back_from_their_lines():
     rich = Settings(stop=["a: b", ","], logit_bias={3: -1}, dry_multiplier=0.8, max_tokens=7)
+    rich = replace(rich, mm_processor_kwargs={"size": {"longest_edge": 9}}, max_image_side=8)
     named = {"note: odd": rich, "temperature=0.7": Settings(temperature=0.7), "plain": Settings()}
     read = read_lines("\n".join(write_line(name, row, 96) for name, row in named.items()))
     assert {name: Settings.of(values) for name, values in read.items()} == named

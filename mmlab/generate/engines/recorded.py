@@ -21,7 +21,7 @@ from mmlab.generate.engines.faults import with_faults
 from mmlab.generate.engines.settings import BASIC_SETTINGS, Settings
 from mmlab.read.text import parse_value, read_text
 
-FORMAT_VERSION = 2  # version 1 lacks some fields, which get their defaults
+FORMAT_VERSION = 3  # earlier versions lack some fields, which get their defaults
 # Part of the stored format: a key holds these settings always, and the others only when used.
 _ALWAYS_IN_KEY = (*BASIC_SETTINGS, "seed", "logprobs")
 
