@@ -118,6 +118,8 @@ class Sweep(Result):
         """Return the part of the sweep with these prompts and settings."""
         requests = _chosen(prompts, self.requests, "prompt")
         rows = _chosen(settings, self.settings, "setting")
+        engines = {name: engine for name, engine in self.engines.items() if name in rows}
+        used = {"", *engines.values()}
         is_complete = all(self._is_complete(*cell) for cell in itertools.product(rows, requests))
         return replace(
             self,
@@ -128,7 +130,8 @@ class Sweep(Result):
             prompts=requests if self.prompts else {},
             lacking={name: why for name, why in self.lacking.items() if name in rows},
             expected={name: text for name, text in self.expected.items() if name in requests},
-            engines={name: engine for name, engine in self.engines.items() if name in rows},
+            engines=engines,
+            deployments={name: known for name, known in self.deployments.items() if name in used},
         )
 
     @cached_property

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmlab.core.media import Image
+from mmlab.core.releases import first_with
 from mmlab.core.request import Request
 from mmlab.core.result import Result
 from mmlab.generate.engines.settings import (
@@ -102,7 +103,8 @@ def _notes(sweep: Sweep, prompt: str, names: list[str], withheld: list[str]) -> 
     yield f"Generates the report's answers{which} again. The originals were {basis}."
     yield "Run it as it is for vLLM's LLM class, or give it a server's URL."
     if any(sweep.settings[name].mm_processor_kwargs for name in names):
-        yield "A recent server needs --trust-request-mm-kwargs."
+        first = first_with("has_trust_kwargs_flag")
+        yield f"From {first}, a server needs --trust-request-mm-kwargs."
     if any(sweep.settings[name].vllm_xargs() for name in names):
         yield f"A server needs --logits-processors {NGRAM_PROCESSOR}."
     if images := about_images(sweep):

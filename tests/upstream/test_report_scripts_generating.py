@@ -12,6 +12,7 @@ import mmlab
 from mmlab.generate.engines.settings import NGRAM_PROCESSOR
 from tests.support import assets
 from tests.upstream.test_vllm_server import CPU
+from tests.upstream.test_vllm_server import FLAGS as FLAG_VALUES
 
 pytestmark = pytest.mark.slow  # each start of vLLM takes most of a minute
 FLAGS = "--dtype float32 --enforce-eager --no-enable-chunked-prefill"
@@ -85,13 +86,13 @@ def test_a_sweep_of_resolutions_and_its_script_on_a_real_server(tmp_path):
             "max_image_side": 900,
         },
     }
-    options = {"question": "Transcribe the text in this image.", "temperature": 0, "max_tokens": 40}
+    options = {"question": "Transcribe the text in this image.", "temperature": 0, "max_tokens": 28}
     options |= {
         "seeds": 1,
         "baseline": False,
         "mm_processor_kwargs": {"size": {"longest_edge": 512}},
     }
-    flags = {"dtype": "float32", "enforce_eager": True, "enable_chunked_prefill": False}
+    flags = FLAG_VALUES | {"trust_request_mm_kwargs": True, "skip_mm_profiling": True}
     flags |= {"max_model_len": 512, "max_num_seqs": 4, "limit_mm_per_prompt": {"image": 1}}
     flags |= {
         "mm_processor_kwargs": options["mm_processor_kwargs"],
@@ -109,7 +110,7 @@ def test_a_sweep_of_resolutions_and_its_script_on_a_real_server(tmp_path):
         served = runs.only(settings=[f"vllm, {name}" for name in settings])
         report = mmlab.report(served, keep_images=True)
         on_server = run(report, tmp_path, server.url, VLLM_API_KEY=server.api_key).stdout
-    print(mmlab.text(runs))
+    assert not runs.error
 
     processor = transformers.AutoProcessor.from_pretrained(model)
     for row in runs.rows():
