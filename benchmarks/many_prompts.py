@@ -1,7 +1,7 @@
 """A sweep over different prompts on the CPU, against padded `generate` and a CPU vLLM server.
 
 All three answer the same prompts greedily with SmolLM2-135M in float32. The server gets all its
-requests at once, and has its prefix cache. PROMPTS="32" or VLLM=0 leaves the longer parts out.
+requests at once, and has its prefix cache. VLLM=0 leaves it out.
 """
 
 import os
@@ -35,12 +35,12 @@ TOPICS = (
     *("tea", "a tornado", "sailing", "Venus", "rice", "a flute", "the Arctic", "a rocket"),
     *("fog", "a flood", "skiing", "Saturn", "salt", "a guitar", "the prairie", "a tram"),
 )
-EQUAL_TOKENS = int(os.environ.get("EQUAL_TOKENS", "48"))
-MAX_TOKENS = int(os.environ.get("MAX_TOKENS", "128"))
-LENGTHS = {  # the settings of each case
-    "equal lengths": {"max_tokens": EQUAL_TOKENS, "ignore_eos": True},
-    "their own lengths": {"max_tokens": MAX_TOKENS, "ignore_eos": False},
-}
+CASES = (  # the number of prompts, and the settings
+    (32, {"max_tokens": 48, "ignore_eos": True}),
+    (320, {"max_tokens": 16, "ignore_eos": True}),
+    (32, {"max_tokens": 128, "ignore_eos": False}),
+    (320, {"max_tokens": 128, "ignore_eos": False}),
+)
 
 
 def conversations(count: int) -> list[list[dict]]:
@@ -94,17 +94,17 @@ def cpu_seconds() -> float:
     return sum(sum(process.cpu_times()[:2]) for process in family)
 
 
-def compare(ways: dict, count: int, case: str) -> None:
+def compare(ways: dict, count: int, settings: dict) -> None:
     ours = None
     for name, (answer_all, engine) in ways.items():
         started, cpu_before = time.perf_counter(), cpu_seconds()
-        answers = answer_all(engine, conversations(count), LENGTHS[case])
+        answers = answer_all(engine, conversations(count), settings)
         wall, cpu = time.perf_counter() - started, cpu_seconds() - cpu_before
         if ours is None:
             ours, our_wall, our_cpu, lengths = answers, wall, cpu, list(map(len, answers))
             print(
-                f"{count} prompts, {case} ({min(lengths)} to {max(lengths)} tokens, "
-                f"mean {sum(lengths) / count:.0f})"
+                f"{count} prompts, answers of {min(lengths)} to {max(lengths)} tokens "
+                f"(mean {sum(lengths) / count:.0f})"
             )
         same = sum(a == b for a, b in zip(ours, answers, strict=True))
         print(
@@ -127,5 +127,5 @@ def main() -> None:
             ways |= {"vLLM": (by_vllm, server), "a sweep on vLLM": (sweep_on_server, server)}
         for answer_all, target in ways.values():
             answer_all(target, conversations(320)[-2:], {"max_tokens": 3, "ignore_eos": True})
-        for count, case in product(os.environ.get("PROMPTS", "32 320").split(), LENGTHS):
-            compare(ways, int(count), case)
+        for count, settings in CASES:
+            compare(ways, count, settings)

@@ -105,5 +105,6 @@ def compare(folder, name):
 
 if __name__ == "__main__":
     graph._MIN_WIDTH, cache._FIRST_ANSWER_TOKENS = 4, 4  # the interpreter is slow
+    cache._MAX_INLINE_PROMPT = 0  # as on a GPU
     for name in sys.argv[2:]:
         compare(Path(sys.argv[1]) / name, name)

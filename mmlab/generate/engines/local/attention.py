@@ -77,7 +77,7 @@ class _Reading:
         self, slots: Sequence[int], starts: Sequence[int], ends: Sequence[int], cached: Tensor
     ) -> None:
         device, room = cached.device, cached.shape[3]
-        length = round_up(max(max(ends) - min(starts), 1), _TOKEN_STEP)
+        length = round_up(max(ends) - min(starts), _TOKEN_STEP)
         self._last = min(min(starts) + length, room)
         self._first = max(self._last - length, 0)
         self._slots, self._lanes = max(slots) + 1, max(Counter(slots).values())
@@ -98,20 +98,26 @@ class _Reading:
             # Not -inf, since a row whose window has left its prompt sees none of it.
             self._hidden = hidden * torch.finfo(torch.float32).min
 
-    def attend(self, query: Tensor, cached: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the weighted values and the log of the weights' sum, by row."""
-        _, heads, group, head_dim = query.shape
-        grid = (self._slots, self._lanes, heads, group, head_dim)
-        query = query.index_select(0, self._rows).view(grid).transpose(1, 2).flatten(2, 3)
+    def _by_row(self, grid: Tensor) -> Tensor:
+        by_cell = grid.unflatten(2, (self._lanes, -1)).transpose(1, 2).flatten(0, 1)
+        return by_cell.index_select(0, self._cells)
+
+    def attend(self, query: Tensor, cached: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+        """Return the weighted values, and a function for the log of the softmax's divisor."""
+        grid = query.index_select(0, self._rows).unflatten(0, (self._slots, self._lanes))
         keys, values = cached[:, : self._slots, :, self._first : self._last]
-        scores = (query @ keys.mT).float()
+        scores = (grid.transpose(1, 2).flatten(2, 3) @ keys.mT).float()
         if self._hidden is not None:
-            scores.unflatten(2, (self._lanes, group)).add_(self._hidden)
+            scores.unflatten(2, (self._lanes, -1)).add_(self._hidden)
         weights = scores.softmax(3)
-        log_total = scores.amax(3, keepdim=True) - weights.amax(3, keepdim=True).log()
-        both = torch.cat([weights.to(values.dtype) @ values, log_total], 3)
-        both = both.unflatten(2, (self._lanes, group)).transpose(1, 2).flatten(0, 1)
-        return both.index_select(0, self._cells).split(head_dim, 3)  # type: ignore[no-any-return]
+
+        def log_total() -> Tensor:
+            return self._by_row(scores.amax(3, True) - weights.amax(3, True).log())
+
+        return self._by_row(weights.to(values.dtype) @ values), log_total
+
+
+_Plan = tuple[Tensor, Tensor, _Reading | None, _Reading]
 
 
 class EagerAttention:
@@ -119,9 +125,9 @@ class EagerAttention:
 
     def __init__(self, places: Places) -> None:
         self._places = places
-        self._plans: dict[tuple[Any, ...], tuple[Tensor, Tensor, _Reading, _Reading]] = {}
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
 
-    def _plan(self, layer: LayerCache) -> tuple[Tensor, Tensor, _Reading, _Reading]:
+    def _plan(self, layer: LayerCache) -> _Plan:
         """Return the slot and the index of each row's new keys, and what it reads."""
         places, device, room = self._places, layer.answers.device, layer.prompts.shape[3]
         prompt_starts, answer_starts, steps = [], [], []
@@ -130,10 +136,15 @@ class EagerAttention:
             steps.append(position - length)
             answer_starts.append(max(steps[-1] - seen, 0))
             prompt_starts.append(room - max(seen - steps[-1], 0))
+        prompts = None
+        if min(prompt_starts) < room:
+            prompts = _Reading(
+                places.prompt_slots, prompt_starts, [room] * len(steps), layer.prompts
+            )
         return (
             torch.tensor(places.answer_slots, device=device),
             torch.tensor(steps, device=device),
-            _Reading(places.prompt_slots, prompt_starts, [room] * len(steps), layer.prompts),
+            prompts,
             _Reading(
                 places.answer_slots, answer_starts, [step + 1 for step in steps], layer.answers
             ),
@@ -148,7 +159,9 @@ class EagerAttention:
         layer.answers[0][slots, :, steps] = keys[:, :, 0].to(values.dtype)
         layer.answers[1][slots, :, steps] = values[:, :, 0]
         query = (query.reshape(rows, heads, -1, head_dim) * scale).to(values.dtype)
-        from_prompt, prompt_total = prompts.attend(query, layer.prompts)
-        from_answer, answer_total = answers.attend(query, layer.answers)
-        mixed = from_answer.lerp(from_prompt, (prompt_total - answer_total).sigmoid())
-        return mixed.to(values.dtype).reshape(rows, 1, -1, head_dim)
+        mixed, answer_total = answers.attend(query, layer.answers)
+        if prompts:
+            from_prompt, prompt_total = prompts.attend(query, layer.prompts)
+            share = (prompt_total() - answer_total()).sigmoid()
+            mixed = mixed.float().lerp(from_prompt.float(), share).to(values.dtype)
+        return mixed.reshape(rows, 1, -1, head_dim)

@@ -12,6 +12,7 @@ from mmlab.generate.engines.local.rows import Row
 
 _NO_WINDOW = 2**30
 _FIRST_ANSWER_TOKENS = 128  # most answers end long before max_tokens
+_MAX_INLINE_PROMPT = 128
 
 
 def round_up(number: int, step: int) -> int:
@@ -92,8 +93,9 @@ class SharedCache:
         self.max_bytes = max_bytes
         self.capacity = Capacity(0, 0, 0, 0)
         self.allocations = 0  # the tensors keep their addresses while this stays the same
+        self._is_cpu = model.device.type == "cpu"
         # On a GPU each allocation costs a new graph, so prompts get more room to spare.
-        self._prompt_step = 512 if model.device.type == "cuda" else 32
+        self._prompt_step = 16 if self._is_cpu else 512
         self._contexts: dict[Row, Context] = {}
         self._prompt_slots: dict[Context, int] = {}
         self._answer_slots: dict[Row, int] = {}
@@ -108,11 +110,15 @@ class SharedCache:
 
     def capacity_for(self, contexts: Mapping[Row, Context]) -> Capacity:
         """Return the capacity with which these rows can all reach their max_tokens."""
+        longest_answer = max(
+            len(row.prompt) + row.max_length - 1 - context.length
+            for row, context in contexts.items()
+        )
         return Capacity(
             next_power_of_two(len(set(contexts.values()))),
             round_up(max(context.length for context in contexts.values()), self._prompt_step),
             next_power_of_two(len(contexts)),
-            round_up(max(row.settings.max_tokens for row in contexts), 32),
+            round_up(longest_answer, 16),
         )
 
     def bytes_for(self, capacity: Capacity) -> int:
@@ -135,17 +141,27 @@ class SharedCache:
         for layer in self.layers.values():
             layer.resize(self.capacity)
 
+    def _fits_inline(self, prefill: Prefill, rows: Sequence[Row]) -> bool:
+        """Return whether the prompt goes in its row's answer slot, which a CPU reads faster."""
+        limit = min(_MAX_INLINE_PROMPT, *(layer.window for layer in self.layers.values()))
+        return self._is_cpu and len(rows) == 1 and prefill.context.length < limit
+
     def add(self, prefill: Prefill, rows: Sequence[Row]) -> None:
+        is_inline = self._fits_inline(prefill, rows)
+        context = Context(0, prefill.context.shift) if is_inline else prefill.context
         for row in rows:
-            self._contexts[row], self._answer_slots[row] = prefill.context, len(self._answer_slots)
+            self._contexts[row], self._answer_slots[row] = context, len(self._answer_slots)
         self.make_room()
-        if prefill.context in self._prompt_slots:
+        if context in self._prompt_slots:
             return
-        slot = self._prompt_slots[prefill.context] = len(self._prompt_slots)
+        self._prompt_slots[context] = len(self._prompt_slots)
         for index, source in prefill.cached_layers().items():
-            keys, values = prefill.own_part(source.keys), prefill.own_part(source.values)
-            self.layers[index].prompts[0, slot, :, -keys.shape[1] :] = keys
-            self.layers[index].prompts[1, slot, :, -keys.shape[1] :] = values
+            layer = self.layers[index]
+            for part, cached in enumerate(map(prefill.own_part, (source.keys, source.values))):
+                if is_inline:
+                    layer.answers[part, self._answer_slots[rows[0]], :, : cached.shape[1]] = cached
+                else:
+                    layer.prompts[part, self._prompt_slots[context], :, -cached.shape[1] :] = cached
 
     def remove(self, rows: Sequence[Row]) -> None:
         layers, used = self.layers.values(), self._answer_tokens()

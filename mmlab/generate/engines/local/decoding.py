@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +30,6 @@ _MAX_PROMPTS = 64
 _PREFILL_TOKENS = 2048  # after so many the batch takes a step, so that answers keep coming
 _MAX_PADDING = 0.25  # of the shortest prompt's length, when prompts are prefilled together
 _SAMPLER_BYTES = 64  # per row and vocabulary entry, with top_p
-_STEPS_TO_REPAY_PACKING = 24
 _MAX_KEPT_BYTES = 2**31  # a larger cache is not worth keeping for the sake of its graphs
 
 
@@ -119,7 +117,7 @@ class Batch:
         self._prefilled: deque[tuple[Prefill, list[Row]]] = deque()  # and waiting for a place
         self._running: dict[Row, Context] = {}
         self._steps: Steps | None = None
-        self._packed: PackedWeights | None = None
+        self._packed = PackedWeights(self._model, self._max_bytes // 3)
         self._sampler: Sampler | None = None  # for the running rows, until they change
 
     def _is_stackable(self, prompt: Prompt) -> bool:
@@ -224,21 +222,11 @@ class Batch:
             else:
                 return
 
-    def _fastest_weights(self, rows: list[Row]) -> AbstractContextManager[None]:
-        """Use packed weights for several rows, once their answers look long enough to repay it."""
-        if len(rows) == 1:
-            return nullcontext()
-        if self._packed is None and any(
-            2 < len(row.tokens) <= row.max_length - _STEPS_TO_REPAY_PACKING for row in rows
-        ):
-            self._packed = PackedWeights(self._model, self._max_bytes // 3)
-        return self._packed.used() if self._packed else nullcontext()
-
     def _step(self, steps: Steps) -> list[Row]:
         """Add a token to each running row, and return them."""
         started = time.perf_counter()
         rows = sorted(self._running, key=lambda row: batch_order(row.settings))
-        with self._fastest_weights(rows):
+        with self._packed.used_for(rows):
             logits = steps.forward(rows)
         self._sampler = self._sampler or Sampler(rows, logits.shape[1], logits.device)
         self._sampler.record(logits, self._sampler.choose(logits))
