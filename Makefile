@@ -29,6 +29,7 @@ notebooks: .venv/.dev  ## refresh the outputs stored in the notebooks
 
 recordings: .venv/.dev  ## remake the recorded run, the bisect and the example reports in data/
 	$(BIN)/python scripts/record_lab.py
+	$(BIN)/python scripts/record_pages.py
 	$(BIN)/python scripts/record_reports.py
 	$(BIN)/python -m tests.support.scheduler_server
 

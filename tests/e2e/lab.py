@@ -105,7 +105,7 @@ class Lab:
         return Explorer(self)
 
     def run_notebook(self, number):
-        path = NOTEBOOKS[number - 1]
+        (path,) = (path for path in NOTEBOOKS if path.name.startswith(f"{number}-"))
         explorer = self.run(path.name, nbformat.read(path, as_version=4))
         for finding in FINDINGS[path.name[0]]:
             expect(

@@ -310,6 +310,24 @@ def test_repetition(lab, phone_photo):
     lab.reopened_view(f"No loop or empty text in {len(rows) // 2} answers")
 
 
+def test_resolution(lab):
+    explorer = lab.run_notebook(8)
+    explorer.shows("not enough evidence")
+    lines = explorer.box.locator("textarea").filter(visible=True).last
+    expect(lines).to_have_value(re.compile("'longest_edge': 1024"))
+    explorer.press("Remove this prompt")
+    lines.fill("tiny: mm_processor_kwargs={'do_image_splitting': False}, max_image_side=200")
+    explorer.type("max_tokens", "4")
+    explorer.press("Generate")
+    explorer.shows("Save CSV", timeout=5 * MINUTE)
+    saved = explorer.download(explorer.button("Save CSV")).decode("utf-8-sig")
+    (row,) = csv.DictReader(io.StringIO(saved, newline=""))
+    assert (row["prompt"], row["image_tokens"]) == ("timetable.png", "64")
+    assert float(row["cer"]) > 0.5
+    explorer.press("page")
+    lab.look(explorer.box, "8")
+
+
 LIVE_SWEEP = """
 import mmlab
 

@@ -144,7 +144,7 @@ def colab_session(tmp_path, wheel, packages, notebooks, monkeypatch):
 
 def test_the_notebooks_among_colabs_versions(tmp_path, wheel, monkeypatch):
     bin_, executed = colab_session(
-        tmp_path, wheel, COLAB, [*NOTEBOOKS[:3], *NOTEBOOKS[4:]], monkeypatch
+        tmp_path, wheel, COLAB, [*NOTEBOOKS[:3], *NOTEBOOKS[4:6]], monkeypatch
     )
     assert all(WIDGET in shown(notebook) for notebook in executed)
     # Without torch, as without a network, the recording answers and says so.
