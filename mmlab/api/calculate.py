@@ -12,6 +12,7 @@ from mmlab.analysis.cost import Comparison, Costs, compare_models, costs_of
 from mmlab.analysis.diagnose import Diagnosis, diagnose_case
 from mmlab.analysis.newline_grid import NewlineGrid, survey_newlines
 from mmlab.analysis.worst_case import WorstCase, find_worst_case
+from mmlab.api.models import model_name
 from mmlab.core import limits
 from mmlab.core.case import spread
 from mmlab.core.deployment import whole_number
@@ -29,7 +30,7 @@ from mmlab.read.media import read_media
 from mmlab.simulate.simulate import require_counts, simulate
 from mmlab.simulate.simulation import Simulation
 
-ModelName = str | os.PathLike[str]
+ModelName = Any  # a hub id, a short name, a folder, a processor or an engine
 NO_MODEL = "Name the model, or give the serve command."
 _PROBE_SECONDS = 2
 
@@ -45,7 +46,7 @@ def _simulate_media(
             "URLs are not downloaded."
         )
     gaps = spread(whole_number(text_tokens, "text_tokens", least=0), len(media))
-    case = read_case(user_turn(*media), model=model, **settings)
+    case = read_case(user_turn(*media), model=model_name(model), **settings)
     if not case.deployment.model:
         raise MmlabError(NO_MODEL)
     return require_counts(simulate(replace(case, gaps=gaps, knows_flags=True)))
@@ -103,7 +104,7 @@ def diagnose(
     """
     case = read_case(
         request,
-        model=model,
+        model=model_name(model),
         serve=serve,
         log=log,
         images=images,
@@ -149,7 +150,7 @@ def tokens(
     """
     case = read_case(
         request,
-        model=model,
+        model=model_name(model),
         images=images,
         trust_remote_code=trust_remote_code,
         allow_prompt=True,
@@ -189,7 +190,7 @@ def newline_grid(
     """
     if whole_number(max_newlines, "max_newlines", least=0) > 64:
         raise MmlabError("max_newlines is at most 64.")
-    case = replace(read_case(user_turn(Image(64, 64)), model=model, vllm=vllm), tokenizer=tokenizer)
+    case = replace(read_case(user_turn(Image(64, 64)), model=model_name(model), vllm=vllm), tokenizer=tokenizer)
     simulation = require_counts(simulate(case, download=tokenizer != "outline"))
     return survey_newlines(simulation, max_newlines)
 

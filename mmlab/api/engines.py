@@ -19,32 +19,61 @@ _TEXT_STAND_IN = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VISION_STAND_IN = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def _load(model: str, **options: Any) -> Engine:
+def _require_transformers() -> None:
     require("torch", "transformers")
     require("transformers", "transformers")
+
+
+def _load(model: str, processor: Any = None, **options: Any) -> Engine:
+    _require_transformers()
     from mmlab.generate.engines.local.opening import open_model
 
-    return open_model(model, **options)
+    return open_model(model, processor, **options)
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: Any,
+    processor: Any = None,
     *,
-    device: str = "auto",
+    device: Any = "auto",
     dtype: str = "auto",
     quantization: str | None = "auto",
+    revision: str | None = None,
+    trust_remote_code: bool = False,
     progress: bool = True,
 ) -> Engine:
-    """Load a model into this process with transformers, and return it as an engine.
+    """Return a transformers model in this process as an engine.
 
-    Before it downloads anything, it prints how the model will be loaded.
+    `model` is a hub id or a folder, of a model or a PEFT adapter. Before anything is downloaded,
+    a line says how it will be loaded. `device` is any torch device, and "cuda" means all GPUs.
+
+    It can also be a model that you have loaded, with its `processor` or tokenizer. The engine then
+    runs those very objects, and leaves them as they are.
 
     >>> with mmlab.load("HuggingFaceTB/SmolLM2-135M-Instruct", progress=False) as engine:
     ...     engine.generate("The capital of France is", temperature=0, max_tokens=2).text
     ' Paris.'
     """
-    name = full_name(model)
-    return _load(name, device=device, dtype=dtype, quantization=quantization, progress=progress)
+    if isinstance(model, (str, os.PathLike)):
+        return _load(
+            full_name(model),
+            processor,
+            device=device,
+            dtype=str(dtype).removeprefix("torch."),
+            quantization=quantization,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            progress=progress,
+        )
+    if (device, dtype, quantization, revision) != ("auto", "auto", "auto", None):
+        raise MmlabError(
+            "A model that is already loaded is used as it is. Leave out device, dtype, "
+            "quantization and revision, or give the model's name."
+        )
+    _require_transformers()
+    from mmlab.generate.engines.local.opening import adopt_model
+
+    return adopt_model(model, processor)
 
 
 def replay(path: str | os.PathLike[str] | None = None) -> Engine:

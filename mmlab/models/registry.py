@@ -61,7 +61,7 @@ def _family_by_name(name: str) -> Formula | None:
     return None
 
 
-def _family_by_config(config: dict[str, Any]) -> Formula | None:
+def family_by_config(config: dict[str, Any]) -> Formula | None:
     vision = config.get("vision_config")
     vision_type = vision.get("model_type") if isinstance(vision, dict) else None
     for data in _family_files():
@@ -144,7 +144,7 @@ def find_model(
     settings = {file: files.read_json(folder, file) for file in files.SETTINGS_FILES}
     config = settings["config.json"]
     if config.get("model_type"):
-        family = _family_by_config(config)
+        family = family_by_config(config)
     elif family is None and served_as:  # a path on the server, such as /mnt/model
         known_as = full_name(served_as)
         family = _family_by_name(known_as)

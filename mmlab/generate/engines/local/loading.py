@@ -31,7 +31,7 @@ _LOG_IN = "Run `hf auth login`, or on Colab add the token as the secret HF_TOKEN
 
 @dataclass(frozen=True)
 class Hardware:
-    device: str  # "cuda" or "cpu"
+    device: str  # as torch names it; "cuda" alone means all GPUs
     name: str
     free_bytes: int
     has_bfloat16: bool
@@ -81,26 +81,44 @@ def _free_gpu_bytes(gpu: int) -> int:
     return int(usable - torch.cuda.memory_allocated(gpu))
 
 
-def find_hardware(device: str = "auto") -> Hardware:
-    if device not in ("auto", "cuda", "cpu"):
-        raise MmlabError(f"device must be auto, cuda or cpu, not {clip(device)}.")
-    if device == "cuda" and not torch.cuda.is_available():
+def _cuda_hardware(device: torch.device) -> Hardware:
+    if not torch.cuda.is_available():
         raise MmlabError(
             "torch sees no GPU. On Colab, choose one under Runtime > Change runtime type."
         )
-    if device == "cpu" or not torch.cuda.is_available():
-        return Hardware("cpu", "the CPU", psutil.virtual_memory().available, True)
-    gpus = range(torch.cuda.device_count())
-    name = torch.cuda.get_device_name(0)
+    count = torch.cuda.device_count()
+    gpus = range(count) if device.index is None else [device.index]
+    if gpus[0] >= count:
+        raise MmlabError(f"There is no {device}: the last GPU that torch sees is cuda:{count - 1}.")
+    name = torch.cuda.get_device_name(gpus[0])
     if len(gpus) > 1:
         name = f"{len(gpus)} × {name}"
-    free = sum(map(_free_gpu_bytes, gpus))
     # is_bf16_supported() is true on a T4 too, which only emulates bfloat16.
-    return Hardware("cuda", name, free, torch.cuda.get_device_capability(0) >= (8, 0))
+    has_bfloat16 = torch.cuda.get_device_capability(gpus[0]) >= (8, 0)
+    return Hardware(str(device), name, sum(map(_free_gpu_bytes, gpus)), has_bfloat16)
+
+
+def find_hardware(device: Any = "auto") -> Hardware:
+    """Describe a torch device. "auto" is the GPUs if there are any, and otherwise the CPU."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device("cuda", device) if type(device) is int else torch.device(device)
+        if device.type == "cuda":
+            return _cuda_hardware(device)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:  # it varies by backend
+        raise MmlabError(
+            f'torch cannot use the device {clip(device)}. Choose "auto", "cpu" or one such as '
+            '"cuda:1".'
+        ) from error
+    # Other accelerators, such as Apple's, are taken to share the main memory.
+    name = "the CPU" if device.type == "cpu" else str(device)
+    return Hardware(str(device), name, psutil.virtual_memory().available, True)
 
 
 def _usable_dtypes(model: ModelSize, hardware: Hardware) -> list[str]:
-    if hardware.device == "cpu":
+    if hardware.device.startswith("cpu"):
         return ["float32", "bfloat16"]
     if hardware.has_bfloat16:
         return ["bfloat16"]
@@ -197,40 +215,55 @@ def _no_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def _lacks_chunk_size(config: Any) -> bool:
+    """Return whether this is Guard 4, which has no chunks, though transformers needs a size."""
+    is_llama4 = config.model_type.startswith("llama4")
+    return bool(is_llama4 and config.get_text_config().attention_chunk_size is None)
+
+
 @contextmanager
 def ready_for_inference(model: Any) -> Iterator[None]:
-    """Switch off dropout and the like for the block, in a model that its owner is training."""
+    """Switch off dropout and complete the config for the block, and then restore both."""
     training = [module for module in model.modules() if module.training]
+    config, needs_chunk = model.config.get_text_config(), _lacks_chunk_size(model.config)
     try:
         for module in training:
             module.training = False
+        if needs_chunk:
+            config.attention_chunk_size = config.max_position_embeddings
         yield
     finally:
         for module in training:
             module.training = True
+        if needs_chunk:
+            config.attention_chunk_size = None
 
 
-def read_config(name: str) -> Any:
+def read_config(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    options = {"revision": revision, "trust_remote_code": trust_remote_code}
     with explain_errors(name), _no_progress_bars():
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    text_config = config.get_text_config()
-    if config.model_type.startswith("llama4") and text_config.attention_chunk_size is None:
-        # Guard 4 has no chunks, but transformers' cache needs a size. One chunk is equivalent.
+        config = transformers.AutoConfig.from_pretrained(name, **options)
+    if _lacks_chunk_size(config):  # one chunk is equivalent
+        text_config = config.get_text_config()
         text_config.attention_chunk_size = text_config.max_position_embeddings
     return config
 
 
 def _auto_classes(config: Any) -> tuple[Any, Any]:
     """Return the classes that load the model and its processor, or its tokenizer for text alone."""
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    remote_classes = getattr(config, "auto_map", None) or {}
+    is_stock = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if is_stock or "AutoModelForImageTextToText" in remote_classes:
         return transformers.AutoModelForImageTextToText, transformers.AutoProcessor
+    if remote_classes:  # AutoProcessor gives the tokenizer where there is no processor
+        return transformers.AutoModelForCausalLM, transformers.AutoProcessor
     return transformers.AutoModelForCausalLM, transformers.AutoTokenizer
 
 
-def model_size(name: str, config: Any) -> ModelSize:
+def model_size(name: str, config: Any, trust_remote_code: bool = False) -> ModelSize:
     model_class, _ = _auto_classes(config)
     with explain_errors(name), torch.device("meta"):
-        model = model_class.from_config(config)
+        model = model_class.from_config(config, trust_remote_code=trust_remote_code)
     stored = getattr(config, "quantization_config", None) or {}
     is_4bit = stored.get("load_in_4bit") or stored.get("bits") == 4
     return ModelSize(
@@ -241,10 +274,15 @@ def model_size(name: str, config: Any) -> ModelSize:
     )
 
 
-def load_weights(plan: Plan, config: Any, progress_bars: bool) -> tuple[Any, Any]:
-    """Return the model and its processor."""
-    dtype = getattr(torch, plan.dtype)
-    options = {"dtype": dtype, "device_map": "auto" if plan.hardware.device == "cuda" else "cpu"}
+def load_processor(name: str, config: Any, **hub_options: Any) -> Any:
+    with explain_errors(name), _no_progress_bars():
+        return _auto_classes(config)[1].from_pretrained(name, **hub_options)
+
+
+def load_weights(plan: Plan, config: Any, progress_bars: bool, **hub_options: Any) -> Any:
+    """Return the model, loaded as the plan says."""
+    dtype, device = getattr(torch, plan.dtype), plan.hardware.device
+    options = {"dtype": dtype, "device_map": "auto" if device == "cuda" else device, **hub_options}
     if plan.quantization and not getattr(config, "quantization_config", None):
         require("bitsandbytes", "transformers")
         skipped = [*_NOT_QUANTIZED, *(f"model.{name}" for name in _NOT_QUANTIZED)]
@@ -254,8 +292,6 @@ def load_weights(plan: Plan, config: Any, progress_bars: bool) -> tuple[Any, Any
             bnb_4bit_compute_dtype=dtype,
             llm_int8_skip_modules=[*skipped, "language_model.lm_head"],
         )
-    model_class, processor_class = _auto_classes(config)
+    model_class, _ = _auto_classes(config)
     with explain_errors(plan.model), nullcontext() if progress_bars else _no_progress_bars():
-        processor = processor_class.from_pretrained(plan.model, trust_remote_code=False)
-        model = model_class.from_pretrained(plan.model, config=config, **options)
-    return model.eval(), processor
+        return model_class.from_pretrained(plan.model, config=config, **options).eval()
