@@ -1,4 +1,6 @@
 # The public face. lazy_loader reads this list, and imports a name when it is first used.
+from .api.answers import explain as explain
+from .api.answers import inspect as inspect
 from .api.answers import triage as triage
 from .api.calculate import budget as budget
 from .api.calculate import budget_map as budget_map

@@ -23,8 +23,19 @@ from mmlab.generate.engines.local.image_features import ImageFeatures
 from tests.support import assets
 
 GREEDY = {"temperature": 0}
-SAMPLED = [{"temperature": 0.7, "top_p": 0.9}, {"temperature": 1.0}, {"temperature": 0.8, "top_k": 40}]
-TEXT_FAULTS = ["penalty", "bos-missing", "bos-doubled", "no-template", "global-rope", "no-stop-token"]
+SAMPLED = [
+    {"temperature": 0.7, "top_p": 0.9},
+    {"temperature": 1.0},
+    {"temperature": 0.8, "top_k": 40},
+]
+TEXT_FAULTS = [
+    "penalty",
+    "bos-missing",
+    "bos-doubled",
+    "no-template",
+    "global-rope",
+    "no-stop-token",
+]
 IMAGE_FAULTS = ["image-dropped", "image-moved", "image-rotated", "image-bgr", "image-resolution"]
 PENALTIES = cycle([1.2, 1.1, 1.3, 1.17, 1.05])
 ANGLES = cycle([90, 180, 270])
@@ -70,7 +81,9 @@ def _inputs(processor: Any, case: Case) -> Any:
         content = {"image-dropped": content[1:], "image-moved": content[::-1]}.get(fault, content)
         if fault != "image-dropped":
             options["images"] = [_faulty_image(cases.images()[case["image"]], fault)]
-            options["size"] = {"longest_edge": 1024} if fault == "image-resolution" else cases.ONE_TILE
+            options["size"] = (
+                {"longest_edge": 1024} if fault == "image-resolution" else cases.ONE_TILE
+            )
     messages = [{"role": "user", "content": content}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     if fault == "no-template":

@@ -190,7 +190,9 @@ def newline_grid(
     """
     if whole_number(max_newlines, "max_newlines", least=0) > 64:
         raise MmlabError("max_newlines is at most 64.")
-    case = replace(read_case(user_turn(Image(64, 64)), model=model_name(model), vllm=vllm), tokenizer=tokenizer)
+    case = replace(
+        read_case(user_turn(Image(64, 64)), model=model_name(model), vllm=vllm), tokenizer=tokenizer
+    )
     simulation = require_counts(simulate(case, download=tokenizer != "outline"))
     return survey_newlines(simulation, max_newlines)
 

@@ -1,8 +1,26 @@
-"""Reads the argument that says which model is meant."""
+"""Reads the arguments that say which model or engine is meant."""
 
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from mmlab.core.errors import MmlabError, clip
+
+if TYPE_CHECKING:
+    from mmlab.generate.engines.base import Engine
+
+
+def require_engine(engine: Any) -> "Engine":
+    """Return the engine, or say how to make one."""
+    from mmlab.generate.engines.base import Engine  # a cold `diagnose` should not import it
+
+    if not isinstance(engine, Engine):
+        what = clip(engine) if isinstance(engine, str) else f"A {type(engine).__name__}"
+        raise MmlabError(
+            f"{what} is not an engine. Make one with mmlab.load(name), "
+            "mmlab.load(model, processor) or mmlab.connect(url)."
+        )
+    return engine
 
 
 def model_name(model: Any) -> Any:

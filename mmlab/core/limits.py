@@ -25,3 +25,4 @@ NOTES_A_PASTE = 12  # on what could not be read
 PROSE_CHARS = 2**18
 SCRIPT_STEPS = 300_000  # expressions and statements followed in one Python script
 EXPANDED_CHARS = 64 * 2**20  # of the text that a script's variables and loops build
+ANSWER_TOKENS = 4_096  # of an answer that is looked into, whose logits are all held at once

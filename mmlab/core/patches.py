@@ -111,6 +111,14 @@ def orientation_of(image: Image) -> int:
     return tag if tag in _TURNS else 1
 
 
+def upright_pixels(image: Image) -> PIL.Image.Image:
+    """Return all of the image's pixels, rotated as its EXIF orientation asks."""
+    if not image.has_pixels:
+        return image.upright().pixels()
+    upright = Patches(*image.upright().size, 0, (), orientation_of(image))
+    return upright.picture(image, max(image.size))
+
+
 def grid_of(
     kind: Literal["tile", "crop"], grid: tuple[int, int], size: tuple[float, float], side: int
 ) -> list[Region]:

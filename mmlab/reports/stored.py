@@ -27,9 +27,11 @@ from mmlab.core.result import Result, as_recorded
 from mmlab.core.trace import Trace
 from mmlab.generate.advice import Recommendation
 from mmlab.generate.engines.base import Generation
+from mmlab.generate.explanation import Explanation
 from mmlab.generate.growth import Growth
 from mmlab.generate.guard import Classification, Classifications
 from mmlab.generate.id_comparison import IdComparison
+from mmlab.generate.inspection import Inspection
 from mmlab.generate.outputs import Outputs
 from mmlab.generate.probe.probe import Probe
 from mmlab.generate.sweep import Sweep
@@ -50,6 +52,7 @@ KINDS: dict[str, type[Result]] = {
         *(Diagnosis, Trace, Fit, BudgetMap, Scan, Memory, WorstCase, Verification, Bisection),
         Probe,
         *(Costs, Comparison, NewlineGrid, Matrix, Generation, Sweep, Recommendation, Triage),
+        *(Inspection, Explanation),
         *(Outputs, Classification, Classifications, IdComparison, Growth),
     )
 }

@@ -10,6 +10,8 @@ from mmlab.core.request import Request
 from mmlab.core.result import Result, rewrite
 from mmlab.core.trace import Trace
 from mmlab.generate.engines.base import Generation
+from mmlab.generate.explanation import Explanation
+from mmlab.generate.inspection import Inspection
 from mmlab.reports.neutral_text import ORDINARY_ID, texts_of, without_ids
 
 _SPECIAL_TOKEN = re.compile(r"<\|?/?[a-z_]{1,30}\|?>|\[/?[A-Z_]{1,20}\]")
@@ -74,6 +76,10 @@ def without_spelled_secrets(
                     return without_ids(value)
             case Generation() if has_secret(value.text, value.reasoning, "".join(value.pieces)):
                 return replace(value, **_NO_TOKENS)
+            case Inspection() if has_secret(value.text, "".join(t.text for t in value.tokens)):
+                return replace(value, tokens=(), weights=b"")
+            case Explanation() if has_secret(*(answer.text for answer in value.answers)):
+                return replace(value, deciding=())
         return value
 
     def blank_prompt(value: Any) -> Any:

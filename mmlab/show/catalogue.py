@@ -38,9 +38,11 @@ _FILES = {
     # Results of generation.
     "Classification": "guard",
     "Classifications": "guard",
+    "Explanation": "explanation",
     "Generation": "generation",
     "Growth": "growth",
     "IdComparison": "id_comparison",
+    "Inspection": "inspection",
     "Outputs": "generation",
     "Probe": "probe",
     "Recommendation": "sweep",

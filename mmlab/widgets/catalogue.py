@@ -5,6 +5,7 @@ from typing import Any
 
 from mmlab.core.errors import MmlabError
 from mmlab.generate.engines.base import Engine
+from mmlab.widgets.answer import AnswerExplorer
 from mmlab.widgets.budget import explore_fit, explore_server
 from mmlab.widgets.conversation import ConversationExplorer
 from mmlab.widgets.diagnosis import DiagnosisExplorer
@@ -21,6 +22,7 @@ _EXPLORERS: dict[str, Callable[..., Explorer]] = {
     "Sweep": SweepExplorer,
     "Diagnosis": DiagnosisExplorer,
     "Matrix": MatrixExplorer,
+    "Inspection": AnswerExplorer,
     "Engine": ConversationExplorer,
 }
 

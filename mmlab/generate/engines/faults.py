@@ -3,25 +3,18 @@
 from dataclasses import replace
 
 from mmlab.core.errors import MmlabError, clip
+from mmlab.core.facts import read_facts
 from mmlab.core.messages import fixed, say
 from mmlab.core.result import Basis
 from mmlab.generate.engines.base import with_notes
 
-# Faults from real bug reports, which `with_fault` injects into a local model.
-FAULTS = {
-    "global-rope": say("faults.global-rope"),
-    "float16": say("faults.float16"),
-    "bos-missing": say("faults.bos-missing"),
-    "bos-doubled": say("faults.bos-doubled"),
-    "no-template": say("faults.no-template"),
-    "no-stop-token": say("faults.no-stop-token"),
-}
+FAULTS: dict[str, dict[str, str]] = read_facts("faults.toml")
 
 
 def with_faults(basis: Basis, faults: tuple[str, ...]) -> Basis:
     """Return the basis with the faults named, also among the versions, which all figures show."""
     if unknown := [fault for fault in faults if fault not in FAULTS]:
         raise MmlabError(f"Unknown fault {clip(unknown[0])}. Choose from: {', '.join(FAULTS)}.")
-    basis = with_notes(basis, *(FAULTS[fault] for fault in faults))
+    basis = with_notes(basis, *(fixed(FAULTS[fault]["injected"]) for fault in faults))
     names = (say("faults.name", name=fixed(fault)) for fault in faults)
     return replace(basis, versions=(*basis.versions, *names))

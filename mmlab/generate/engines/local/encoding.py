@@ -13,9 +13,12 @@ from tokenizers.decoders import DecodeStream
 
 from mmlab.core.errors import MmlabError
 from mmlab.core.messages import say
+from mmlab.core.patches import upright_pixels
 from mmlab.core.request import Part, Request
+from mmlab.generate.engines.request_faults import with_image_faults
 
 Inputs = dict[str, Any]  # the model's keyword arguments, all of them tensors
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # these mark the image tokens
 
 
 def _template_part(part: Part) -> dict[str, str]:
@@ -26,11 +29,22 @@ def _with_ids(inputs: Inputs, ids: Sequence[int]) -> Inputs:
     """Return the inputs with other token ids in place of the processor's."""
     processor_ids = inputs["input_ids"][0].tolist()
     replaced = {"input_ids": list(ids), "attention_mask": [1] * len(ids)}
-    for name in ("token_type_ids", "mm_token_type_ids"):  # these mark the image tokens
+    for name in _TOKEN_TYPES:
         if name in inputs:
             type_of = dict(zip(processor_ids, inputs[name][0].tolist(), strict=True))
             replaced[name] = [type_of.get(token, 0) for token in ids]
     return inputs | {name: torch.tensor([values]) for name, values in replaced.items()}
+
+
+def with_answer(inputs: Inputs, answer: Sequence[int]) -> Inputs:
+    """Return the inputs with text tokens appended to the prompt."""
+    added = {"input_ids": answer, "attention_mask": [1] * len(answer)}
+    added |= dict.fromkeys(_TOKEN_TYPES, [0] * len(answer))
+    return inputs | {
+        name: torch.cat([inputs[name], inputs[name].new_tensor([list(values)])], 1)
+        for name, values in added.items()
+        if name in inputs
+    }
 
 
 @dataclass
@@ -62,6 +76,17 @@ class Encoder:
     def decode(self, tokens: list[int]) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         return str(self.tokenizer.decode(tokens, **options))
+
+    def tokenize(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """Return each token's text. A character of several tokens belongs to the last of them."""
+        try:
+            stream = DecodeStream(skip_special_tokens=False)
+            return [stream.step(self.tokenizer.backend_tokenizer, token) or "" for token in tokens]
+        except Exception:  # a slow tokenizer, or invalid bytes; tokenizers has no error class
+            return [self.tokenizer.decode([token]) for token in tokens]
 
     def token_ends(self, tokens: list[int]) -> tuple[int, ...]:
         """Return the length of the text after each token, or nothing if that is not known."""
@@ -120,7 +145,8 @@ class Encoder:
         return inputs | {name: inputs[name][:, positions] for name in per_token}
 
     def encode(self, request: Request) -> Inputs:
-        images = [image.upright().pixels() for image in request.images]
+        request = with_image_faults(request, self.faults)
+        images = list(map(upright_pixels, request.images))
         if images and (not self.takes_images or request.prompt_token_ids):
             raise MmlabError(say("engines.takes-no-images", model=self.model_name))
         if request.prompt_token_ids is not None:
@@ -137,4 +163,6 @@ class Encoder:
             raise MmlabError(say("engines.processor-error", reason=str(error))) from error
         inputs = {name: value for name, value in encoded.items() if torch.is_tensor(value)}
         inputs = self._with_bos_faults(inputs)
+        if "image-causal" in self.faults:
+            inputs |= {name: inputs[name] * 0 for name in _TOKEN_TYPES if name in inputs}
         return inputs if self.forced_ids is None else _with_ids(inputs, self.forced_ids)

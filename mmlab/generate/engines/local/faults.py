@@ -17,16 +17,27 @@ def _rope_frequencies(model: Any) -> list[Any]:
         for name, buffer in model.named_buffers()
         if name.endswith("inv_freq") and "original" not in name and "vis" not in name
     }
-    if not buffers:
-        raise MmlabError("This model does not use RoPE. Choose another fault.")
     local = [buffer for name, buffer in buffers.items() if "sliding" in name or "local" in name]
     return local or list(buffers.values())
 
 
 def check_fault(name: str, encoder: Encoder, model: Any) -> None:
     """Raise if this model cannot have the fault."""
+    lacks = ""
+    config = model.config
+    attends_both_ways = config.model_type == "gemma3" or (
+        getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
+    )
     if name.startswith("bos") and not encoder.bos():
-        raise MmlabError(f"{encoder.model_name} uses no BOS token. Choose another fault.")
+        lacks = "uses no BOS token"
+    elif name.startswith("image") and not encoder.takes_images:
+        lacks = "takes no images"
+    elif name == "image-causal" and not attends_both_ways:
+        lacks = "already attends causally within an image"
+    elif name == "global-rope" and not _rope_frequencies(model):
+        lacks = "does not use RoPE"
+    if lacks:
+        raise MmlabError(f"{encoder.model_name} {lacks}. Choose another fault.")
 
 
 @contextmanager

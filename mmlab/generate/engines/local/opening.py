@@ -84,7 +84,10 @@ def open_model(
     if adapter := _adapter_folder(name, revision):
         require("peft", "transformers")
         settings = files.read_json(adapter, _ADAPTER_CONFIG)
-        base, base_revision = settings.get("base_model_name_or_path") or "", settings.get("revision")
+        base, base_revision = (
+            settings.get("base_model_name_or_path") or "",
+            settings.get("revision"),
+        )
         if not base:
             raise MmlabError(
                 f"The adapter {name} does not name its base model. Load both with PEFT, and pass "

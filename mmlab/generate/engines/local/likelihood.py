@@ -1,0 +1,205 @@
+"""How likely it is that a model, with given inputs and settings, wrote a given answer.
+
+Rounding in bfloat16 moves each logit a little, which acts like sampling at a small temperature.
+So greedy and sampled answers are scored alike: by their negative log likelihood, in nats.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmlab.generate.engines.local.encoding import Inputs
+from mmlab.generate.engines.local.engine import LocalEngine
+from mmlab.generate.engines.local.forward import answer_logits, logprobs_after
+from mmlab.generate.engines.settings import Settings
+
+_LEAST_ROUNDING = 2**-4  # half of bfloat16's step between logits of 16 and 32
+_MAX_COST = 20.0  # of one token, so that one place cannot decide a ranking alone
+_IMPOSSIBLE = 16.0  # the surprise of a token that rules a candidate out
+_SURPRISING = 4.0  # from here on, another spelling of the same text is looked for
+_MAX_RESPELLINGS = 12
+_RIVALS = 8  # the likeliest tokens, among which another spelling may start
+_SHORTLIST = 64  # the likeliest tokens, on which a penalty's value is fitted
+
+
+class Answer(NamedTuple):
+    ids: tuple[int, ...]
+    text: str | None  # set if the ids are only one way to spell it
+    has_ended: bool  # a token that the text does not show must follow
+
+
+class Step(NamedTuple):
+    """One token under one candidate."""
+
+    cost: float
+    gap: float  # by how many nats it falls short of the best token
+    surprise: float  # -log of the chance of a token that is at most as likely
+    expected: float  # the mean of the cost, had the candidate written it
+    variance: float
+    rivals: list[int]  # the likeliest tokens, in order
+
+
+@dataclass(frozen=True)
+class Score:
+    ids: tuple[int, ...]
+    steps: tuple[Step, ...]  # with one more than `ids` for the end of an answer that has ended
+    goes_on: bool  # the model would not have ended the answer here
+    settings: Settings
+
+    @property
+    def cost(self) -> float:
+        return sum(step.cost for step in self.steps)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the candidate could have written the answer."""
+        excess = self.cost - sum(step.expected for step in self.steps)
+        spread = math.sqrt(sum(step.variance for step in self.steps))
+        allowed = 10 + 3 * spread + 0.08 * len(self.steps)  # real rounding may be twice ours
+        return excess < allowed and all(step.surprise < _IMPOSSIBLE for step in self.steps)
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return not self.fits, self.cost
+
+
+def _rounding(logits: Tensor) -> Tensor:
+    """Return each position's rounding noise, which doubles with the size of its best logit."""
+    half_step = 2 ** (logits.amax(1).float().abs().log2().floor() - 8)
+    return half_step.clamp(min=_LEAST_ROUNDING)
+
+
+class Scorer:
+    """Scores answers to one prompt. It runs the model once for each spelling."""
+
+    def __init__(self, engine: LocalEngine, inputs: Inputs) -> None:
+        self._engine, self._inputs, self._encoder = engine, inputs, engine.encoder
+        self.prompt: list[int] = inputs["input_ids"][0].tolist()
+        self._last_logits: dict[tuple[int, ...], Tensor] = {}
+
+    def _logits(self, ids: tuple[int, ...]) -> Tensor:
+        if ids not in self._last_logits:
+            logits = answer_logits(self._engine, self._inputs, ids).clone()
+            # Samplers take id 0 where the logits have overflowed.
+            overflowed = logits.isnan().any(1) | logits.isposinf().any(1)
+            logits[overflowed] = 0
+            logits[overflowed, 0] = _MAX_COST * 2
+            self._last_logits = dict(list(self._last_logits.items())[:1]) | {ids: logits}
+        return self._last_logits[ids]
+
+    def _after(self, settings: Settings, ids: tuple[int, ...]) -> Iterator[Tensor]:
+        """Yield the logprobs after the settings at each token, and at the end."""
+        return logprobs_after(self._engine, settings, self.prompt, (*ids, 0), self._logits(ids))
+
+    def _distributions(
+        self, settings: Settings, ids: tuple[int, ...]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each position's logprobs after the penalties, and those of the token it draws."""
+        kept = None
+        if not settings.greedy and (settings.top_p < 1 or settings.top_k > 0 or settings.min_p):
+            # Rounding can let one more token into top_p, however unlikely that one is.
+            kept = self._after(replace(settings, top_p=(1 + 3 * settings.top_p) / 4), ids)
+        penalised = self._after(replace(settings, temperature=0), ids)
+        for logprobs, noise in zip(penalised, _rounding(self._logits(ids)).tolist(), strict=True):
+            scores = logprobs / max(settings.temperature, noise)
+            if kept:
+                edge = logprobs[next(kept).isfinite()].min()
+                scores -= (edge - logprobs).clamp(min=0) / noise
+            yield logprobs, scores.log_softmax(0).clamp(min=-80)
+
+    def _is_hidden(self, token: int) -> bool:
+        return not self._encoder.decode([token]).strip()
+
+    def _score(self, settings: Settings, ids: tuple[int, ...], has_ended: bool) -> Score:
+        stop_ids = {*settings.stop_token_ids}
+        if not settings.ignore_eos:
+            stop_ids |= {*self._engine.special_ids()["stop"]}
+        steps = []
+        for position, (logprobs, drawn) in enumerate(self._distributions(settings, ids)):
+            rivals = drawn.topk(_RIVALS).indices.tolist()
+            if position < len(ids):
+                token = ids[position]
+            else:
+                ends = [*filter(self._is_hidden, rivals), *self._engine.special_ids()["stop"]]
+                token = max(ends or rivals, key=lambda end: float(drawn[end]))
+            chances = drawn.exp()
+            expected = -(chances * drawn).sum()
+            values = [
+                -drawn[token].clamp(min=-_MAX_COST),
+                (logprobs.max() - logprobs[token]).clamp(max=99),
+                -chances[drawn <= drawn[token]].sum().log(),
+                expected,
+                (chances * (drawn + expected) ** 2).sum(),
+            ]
+            step = Step(*torch.stack(values).tolist(), rivals)  # type: ignore[call-arg]
+            if 0 < position < len(ids) and ids[position - 1] in stop_ids:
+                step = step._replace(cost=_MAX_COST, gap=_MAX_COST, surprise=_IMPOSSIBLE)
+            steps.append(step)
+        has_stop_id = bool(ids) and ids[-1] in stop_ids
+        goes_on = not has_stop_id and steps[-1].surprise > _SURPRISING
+        if has_stop_id or not has_ended:
+            steps.pop()
+        return Score(ids, tuple(steps), goes_on, settings)
+
+    def _respelled(self, score: Score, position: int, text: str) -> tuple[int, ...] | None:
+        """Return ids that spell the same text with a likelier token at this position."""
+        for rival in score.steps[position].rivals:
+            if rival == score.ids[position]:
+                break
+            start = (*score.ids[:position], rival)
+            spelled = self._encoder.decode(list(start))
+            if not text[:1].isspace():  # a client may have stripped the answer
+                spelled = spelled.lstrip()
+            if text.startswith(spelled):
+                ids = (*start, *self._encoder.tokenize(text[len(spelled) :]))
+                if self._encoder.decode(list(ids)).lstrip() == text.lstrip():
+                    return ids
+        return None
+
+    def score(self, settings: Settings, answer: Answer) -> Score:
+        """Return the answer's score, in the likeliest spelling if only its text is known."""
+        best = score = self._score(settings, answer.ids, answer.has_ended)
+        position = respellings = 0
+        while answer.text and position < len(score.ids) and respellings < _MAX_RESPELLINGS:
+            if score.steps[position].surprise > _SURPRISING:
+                if ids := self._respelled(score, position, answer.text):
+                    other = self._score(settings, ids, answer.has_ended)
+                    respellings += 1
+                    # It must not depend on a token after which this candidate would have stopped.
+                    if all(step.gap != _MAX_COST for step in other.steps[position : position + 2]):
+                        score = other
+                        best = min(best, score, key=lambda tried: tried.rank)
+                if score.steps[position].surprise >= _IMPOSSIBLE:
+                    break
+            position += 1
+        return best
+
+    def penalty_costs(self, score: Score, name: str, values: Sequence[float]) -> Tensor:
+        """Return roughly what the scored tokens would cost with each value of one more penalty."""
+        settings, logits = (
+            replace(score.settings, **{name: Settings().__dict__[name]}),
+            self._logits(score.ids),
+        )
+        amounts = torch.tensor(values, device=logits.device)[:, None]
+        counts = torch.zeros(logits.shape[1], device=logits.device)
+        if name == "repetition_penalty":
+            counts[[token for token in self.prompt if token < len(counts)]] = 1
+        total = torch.zeros(len(values), device=logits.device)
+        penalised = self._after(replace(settings, temperature=0), score.ids)
+        rows = zip(score.ids, logits, penalised, _rounding(logits).tolist(), strict=False)
+        for token, raw, logprobs, noise in rows:
+            best = logprobs.topk(_SHORTLIST).indices
+            shortlist = torch.cat([best.new_tensor([token]), best[best != token]])
+            raw, seen = raw[shortlist].float(), counts[shortlist]
+            if name == "repetition_penalty":
+                change = (raw / amounts).where(raw > 0, raw * amounts) - raw
+            else:
+                change = -amounts * (seen if name == "frequency_penalty" else 1)
+            scores = (logprobs[shortlist] + change * (seen > 0)) / max(settings.temperature, noise)
+            total -= scores.log_softmax(1)[:, 0].clamp(min=-_MAX_COST)
+            counts[token] += 1
+        return total.cpu()
