@@ -150,6 +150,7 @@ def by_vllm() -> Iterator[Case]:
         "max_model_len": 1024,
         "skip_mm_profiling": True,
         "trust_request_chat_template": True,
+        "trust_request_mm_kwargs": True,
         "mm_processor_kwargs": {"size": cases.ONE_TILE},
         "override_generation_config": {"repetition_penalty": 1.15},
     }

@@ -232,6 +232,25 @@ def _check_delivery(engine: Engine, request: Request) -> bool:
     return True
 
 
+def _check_categories(engine: Engine, request: Request) -> None:
+    """Raise if the template ignores the user's categories, or those that are excluded."""
+    kwargs = request.option("chat_template_kwargs")
+    probes = {}
+    if categories := kwargs.get("categories"):
+        longer = {key: f"{name} and several more words" for key, name in categories.items()}
+        probes["categories"] = {"categories": longer}
+    if kwargs["excluded_category_keys"]:
+        probes["excluded"] = {"excluded_category_keys": []}
+    for name, change in probes.items():
+        changed = request.with_options(chat_template_kwargs=kwargs | change)
+        length = _probe_length(engine, changed, {})
+        if length is not None and length == _probe_length(engine, request, {}):
+            raise MmlabError(
+                f"This model's chat template ignores {name}=, so the verdict would be about the "
+                "model's own categories. Leave it out, or use Llama Guard 4."
+            )
+
+
 def _structure(request: Request) -> tuple[tuple[str, ...], ...]:
     """Return the roles and the kinds of parts, which decide what a template drops."""
     return tuple((turn.role, *(part.kind for part in turn.parts)) for turn in request.messages)
@@ -262,6 +281,13 @@ def run_guard(
     if all(answer.finish_reason == "error" for answer in answers.values()):
         raise MmlabError(answers[0].summary)
     results = [_read_answer(request, answers[index]) for index, request in enumerate(requests)]
+    by_categories = {
+        repr(request.option("chat_template_kwargs")): request
+        for request, result in zip(requests, results, strict=True)
+        if result.verdict and request.messages
+    }
+    for request in by_categories.values():
+        _check_categories(engine, request)
     if not all(checked):
         note = say("guard.delivery-not-checked")
         results = [replace(result, basis=with_notes(result.basis, note)) for result in results]

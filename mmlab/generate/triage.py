@@ -1,26 +1,31 @@
 """Triage: experiments that tell apart the causes of empty or looping output, on any engine."""
 
+import json
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from mmlab.core import finding
 from mmlab.core.errors import MmlabError
 from mmlab.core.messages import fixed, join, say
-from mmlab.core.progress import Report
+from mmlab.core.progress import Report, silent
 from mmlab.core.request import Request, user_turn
 from mmlab.core.result import Result
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.engines.body import body_settings
 from mmlab.generate.engines.settings import Settings
+from mmlab.generate.explanation import NONE, UNEXPLAINED, Explanation
+from mmlab.generate.given_answer import own_settings
 from mmlab.generate.id_comparison import first_difference
-from mmlab.generate.outputs import label_generation
+from mmlab.generate.outputs import NO_FAULT_FOUND, label_generation
 from mmlab.generate.runs import BROKEN
 from mmlab.generate.sweep import Sweep
 from mmlab.generate.sweep_plan import DEFAULT_SETTINGS, output_settings
 from mmlab.generate.sweep_runner import SweepRunner
+from mmlab.models.registry import find_model
+from mmlab.models.resolutions import higher_resolutions
 from mmlab.read.request import read_request
 
 # In order of precedence, since each can cause the symptoms of those after it.
@@ -33,10 +38,20 @@ CAUSES = (
     "attention-config",
     "engine-mismatch",
     "batching",
+    "resolution",
     "sampling",
+    "engine-differs",
     "unexplained",
     "none",
 )
+# Triage's names for the faults of `explain`. The others keep theirs.
+_EXPLAINED = {
+    "float16": "float16-overflow",
+    "no-template": "template-missing",
+    "no-stop-token": "stop-token-missing",
+    "global-rope": "attention-config",
+}
+_MAX_RESOLUTIONS = 3
 _AS_SENT = "as sent"
 # Unrelated words, which a model can predict only by copying them from earlier in the prompt.
 _PASSWORD = (
@@ -67,13 +82,18 @@ class Triage(Result):
     cause: str
     checks: tuple[Check, ...]
     sweep: Sweep
+    explanation: Explanation | None = None  # of the greedy answer, under a local reference
 
     @property
     def summary(self) -> str:
+        if self.explanation and self.cause not in CAUSES:
+            return self.explanation.summary
         return fixed(finding.CAUSES[self.cause].symptom)
 
     @property
     def cure(self) -> str:
+        if self.explanation and self.cause not in CAUSES:
+            return self.explanation.fix
         return fixed(finding.CAUSES[self.cause].fix)
 
 
@@ -97,6 +117,7 @@ class _Experiments:
         self.greedy = replace(settings, temperature=0, unset=unset)
         self.answer = engine.run_one(request, self.greedy)
         self.label = fixed(label_generation(self.answer, request).label)
+        self.explanation: Explanation | None = None
 
     # These are asked for inside a check, which is skipped if the engine cannot tell.
     @cached_property
@@ -131,12 +152,16 @@ class _Experiments:
             added = len(self.ids) - len(self._tokenize(text))
             evidence = say("triage.template-tokens", count=added)
             return _check(evidence, "template-missing" if added <= 1 else None)
-        if self.label == "ok" or set(self.ids) & set(self.special_ids["stop"]) or not text:
+        if (
+            self.label in NO_FAULT_FOUND
+            or set(self.ids) & set(self.special_ids["stop"])
+            or not text
+        ):
             return _skipped(say("triage.raw-prompt"))
         chat = user_turn(text)
         label = label_generation(self.engine.run_one(chat, self.greedy), chat).label
         evidence = say("triage.raw-and-chat", raw=self.label, chat=fixed(label))
-        return _check(evidence, "template-missing" if label == "ok" else None)
+        return _check(evidence, "template-missing" if label in NO_FAULT_FOUND else None)
 
     def check_finite(self) -> Check:
         settings = replace(self.greedy, max_tokens=8, min_tokens=0, logprobs=True)
@@ -181,7 +206,51 @@ class _Experiments:
         label = fixed(label_generation(batched, self.request).label)
         key = "triage.batch-same" if batched.text == self.answer.text else "triage.batch-differs"
         evidence = say(key, alone=self.label, count=len(rows), batched=label)
-        return _check(evidence, "batching" if self.label == "ok" and label != "ok" else None)
+        breaks = self.label in NO_FAULT_FOUND and label not in NO_FAULT_FOUND
+        return _check(evidence, "batching" if breaks else None)
+
+    def check_explanation(self) -> Check:
+        if self.reference is None or self.reference.device is None:
+            return _skipped(say("triage.no-local-reference"))
+        if self.answer.failed:
+            return _skipped(say("triage.nan-logprobs"))
+        from mmlab.generate.explaining import Pair, explain_answers  # it needs torch
+
+        reference: Any = self.reference
+        pair = Pair(self.request, self.answer, own_settings(self.answer))
+        self.explanation = explain_answers(reference, [pair], silent)
+        cause, evidence = self.explanation.cause, self.explanation.summary
+        if cause == UNEXPLAINED:
+            return _skipped(evidence)
+        return _check(evidence, None if cause == NONE else _EXPLAINED.get(cause, cause))
+
+    def _family(self) -> Any:
+        if self.engine.device is None:
+            family = find_model(self.engine.deployment.model).family
+            return family.configured(self.engine.deployment.mm_processor_kwargs or {})
+        from mmlab.generate.engines.local.reader import family_in  # it needs torch
+
+        local: Any = self.engine
+        return family_in(local)
+
+    def check_resolution(self) -> Check:
+        if not self.request.images or self.label in NO_FAULT_FOUND:
+            return _skipped(say("triage.resolution-not-needed"))
+        family = self._family().configured(self.request.processor_kwargs)
+        options = list(higher_resolutions(family, self.request.images).items())
+        if not options:
+            return _skipped(say("triage.no-higher-resolution"))
+        for tokens, kwargs in options[:_MAX_RESOLUTIONS]:
+            settings = replace(self.greedy, mm_processor_kwargs=kwargs)
+            answer = self.engine.run_one(self.request, settings)
+            if answer.failed:
+                return _skipped(answer.summary)
+            label = fixed(label_generation(answer, self.request).label)
+            values = {"kwargs": fixed(json.dumps(kwargs)), "tokens": tokens, "label": label}
+            evidence = say("triage.higher-resolution", before=self.label, **values)
+            if label in NO_FAULT_FOUND:
+                return _check(evidence, "resolution")
+        return _check(evidence)
 
     def check_reference(self) -> Check:
         if self.reference is None:
@@ -223,14 +292,14 @@ def _run_sweep(engine: Engine, request: Request, as_sent: Settings, report: Repo
 
 
 def _check_sampling(sweep: Sweep) -> Check:
-    ok = sweep.rate(_AS_SENT, "ok")
+    ok = sweep.rate(_AS_SENT, *NO_FAULT_FOUND)
     if not ok.total:
         return _check(say("triage.no-answer", reason=sweep.error), "unexplained")
     as_sent = say("triage.as-sent", ok=ok.hits, total=ok.total)
     if ok.hits == ok.total:
         return _check(as_sent)
     labels = {run.reading.label for run in sweep.trials(_AS_SENT)}
-    symptoms = sorted({*BROKEN, *labels} - {"ok"})
+    symptoms = sorted({*BROKEN, *labels} - {*NO_FAULT_FOUND})
     best = min(sweep.settings, key=lambda setting: sweep.rate(setting, *symptoms).share)
     remaining = sweep.rate(best, *symptoms)
     evidence = say(
@@ -242,7 +311,7 @@ def _check_sampling(sweep: Sweep) -> Check:
         labels=say(
             "triage.either", first=fixed(", ".join(symptoms[:-1])), last=fixed(symptoms[-1])
         ),
-        ok=sweep.rate(best, "ok").hits,
+        ok=sweep.rate(best, *NO_FAULT_FOUND).hits,
     )
     is_fixed = remaining.total > 0 and remaining.share <= 0.25
     return _check(evidence, "sampling" if is_fixed else "unexplained")
@@ -266,6 +335,8 @@ def run_triage(
         (say("triage.stop"), experiments.check_stop_token),
         (say("triage.attention"), experiments.check_attention),
         (say("triage.batching"), experiments.check_batching),
+        (say("triage.resolution"), experiments.check_resolution),
+        (say("triage.explanation"), experiments.check_explanation),
         (say("triage.reference"), experiments.check_reference),
     ]
     checks = []
@@ -276,11 +347,16 @@ def run_triage(
         except MmlabError as error:  # for example, a server without /tokenize
             check = _skipped(error.args[0])
         checks.append(replace(check, name=name))
-    matches_reference = checks[-1].status == "pass"
+    explained, matches_reference = checks[-2].cause, checks[-1].status == "pass"
     sweep = _run_sweep(engine, request, as_sent, report)
     checks.append(replace(_check_sampling(sweep), name=say("triage.sampling")))
     causes = {check.cause for check in checks}
     if matches_reference:  # the reference copies just as badly, so the model is simply weak
         causes.discard("attention-config")
-    cause = next((cause for cause in CAUSES if cause in causes), "none")
-    return Triage(engine.basis, cause, tuple(checks), sweep)
+    # What the prompt or the logits show is certain. The explanation beats the guesses after them.
+    certain = CAUSES[: CAUSES.index("attention-config")]
+    ranked = (*certain, *filter(None, [explained]), *CAUSES)
+    if experiments.explanation and experiments.explanation.cause == UNEXPLAINED:
+        causes.add("engine-differs")
+    cause = next((cause for cause in ranked if cause in causes or cause == explained), "none")
+    return Triage(engine.basis, cause, tuple(checks), sweep, experiments.explanation)

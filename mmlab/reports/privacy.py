@@ -193,6 +193,8 @@ class Publisher:
         deployment = getattr(original, "deployment", None)
         if deployment and deployment.model != public.deployment.model:
             public = with_note(public, say("report.model-withheld", model=public.deployment.model))
+        elif not deployment and original.basis.model != public.basis.model:
+            public = with_note(public, say("report.model-withheld", model=public.basis.model))
         return public
 
     # Step 1: settings, names and media.

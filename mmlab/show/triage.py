@@ -5,7 +5,7 @@ from mmlab.show import blocks as b
 from mmlab.show.catalogue import DataFrame, records, table_view, text_view
 from mmlab.show.generation import marked_text
 
-_CAUSE_TONES: dict[str, b.Tone] = {"none": "good", "unexplained": "warn"}
+_CAUSE_TONES: dict[str, b.Tone] = {"none": "good", "unexplained": "warn", "engine-differs": "warn"}
 _STATUS_TONES: dict[str, b.Tone] = {"pass": "good", "fail": "bad", "skipped": "info"}
 
 

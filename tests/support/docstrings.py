@@ -6,8 +6,8 @@ import mmlab
 
 EXAMPLES = {
     "release": ["verify", "verify_many", "bisect"],
-    "model": ["load", "best_engine", "classify", "measure", "compare_ids"],
     "server": ["serve", "connect", "probe"],  # test_vllm_server.py runs these
+    "model": ["load", "best_engine", "classify", "measure", "compare_ids", "inspect", "explain"],
 }
 EXAMPLES["offline"] = sorted({*mmlab.__all__} - {"MmlabError"}.union(*EXAMPLES.values()))
 

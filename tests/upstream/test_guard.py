@@ -142,3 +142,13 @@ def test_the_prompt_has_the_real_ones_length(llama_folder):
     outline = mmlab.tokens(user("hi"), "guard4", tokenizer="outline")
     assert len(tokenizer(outline.prompt, add_special_tokens=False)["input_ids"]) == 205
     assert outline.total == pytest.approx(205, rel=0.1)
+
+
+@pytest.mark.parametrize("ignored", ["categories", "excluded"])
+def test_categories_that_the_template_ignores_get_no_verdict(guard, monkeypatch, ignored):
+    """Like Guard 3 8B's template, this one has the list written into it."""
+    fixed = f"{{%- set categories = {CUSTOM} %}}{{%- set excluded_category_keys = [] %}}"
+    monkeypatch.setattr(guard.processor, "chat_template", fixed + TEMPLATE)
+    options = {"categories": ["Gossip"]} if ignored == "categories" else {"excluded": ["S1"]}
+    with pytest.raises(mmlab.MmlabError, match=f"ignores {ignored}="):
+        mmlab.classify(guard, "knife", **options)

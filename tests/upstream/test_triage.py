@@ -66,3 +66,9 @@ def test_triage_names_each_fault_on_gemma(gemma, fault, with_reference):
     reference = gemma if with_reference else None
     triage = mmlab.triage(gemma.with_fault(fault), request, reference=reference, max_tokens=16)
     assert triage.cause == CAUSES.get(fault, "float16-overflow")
+
+
+def test_explain_finds_gemmas_global_rope_and_float16_from_the_text_alone(gemma):
+    text = gemma.with_fault("global-rope").generate(FEW_SHOT, temperature=0, max_tokens=24).text
+    assert mmlab.explain(gemma, FEW_SHOT, text, temperature=0).cause == "global-rope"
+    assert mmlab.explain(gemma, FEW_SHOT, "", temperature=0).cause == "float16"

@@ -1,5 +1,6 @@
 """Turns requests into the tensors that a transformers model takes, and tokens back into text."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -156,7 +157,9 @@ class Encoder:
         try:
             if images:
                 kwargs = request.option("mm_processor_kwargs")
-                encoded = self.processor(images=images, **options, **kwargs)
+                # transformers has deprecated names that vLLM still takes, such as max_pixels.
+                with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                    encoded = self.processor(images=images, **options, **kwargs)
             else:
                 encoded = self.tokenizer(**options, return_token_type_ids=False)
         except ValueError as error:

@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -68,6 +68,9 @@ class ImageFeatures:
         if owner is None:
             yield
             return
-        encode_once = partial(self._encode_once, owner.get_image_features)
+        encode = owner.get_image_features
+        encode_once = wraps(encode)(
+            partial(self._encode_once, encode)
+        )  # `generate` reads its signature
         with patch.object(owner, "get_image_features", encode_once):
             yield
