@@ -4,7 +4,7 @@ import json
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -141,20 +141,24 @@ def _with_kwargs(kwargs: dict[str, Any], request: Request) -> Request:
 
 
 def _other_resolutions(engine: LocalEngine, requests: Sequence[Request]) -> Iterator[Suspect]:
-    ignored = partial(Request.with_options, mm_processor_kwargs={})
-    yield Suspect("image-resolution", say("faults.kwargs-ignored"), ignored)
     family = family_in(engine)
-
-    def tokens_with(kwargs: dict[str, Any]) -> int:
-        return sum(
-            image_tokens(family.configured(request.processor_kwargs | kwargs), request.images)
-            for request in requests
+    forms: dict[str, Change] = {
+        say("faults.kwargs-ignored"): partial(Request.with_options, mm_processor_kwargs={})
+    }
+    for kwargs in resolutions(family):
+        forms[say("faults.kwargs", kwargs=fixed(json.dumps(kwargs)))] = partial(
+            _with_kwargs, kwargs
         )
 
-    for kwargs in resolutions(family):
-        detail = say("faults.kwargs", kwargs=fixed(json.dumps(kwargs)))
-        is_costly = engine.device == "cpu" and tokens_with(kwargs) > _COSTLY * tokens_with({})
-        yield Suspect("image-resolution", detail, partial(_with_kwargs, kwargs), is_costly)
+    def tokens(changed: Iterable[Request]) -> int:
+        return sum(
+            image_tokens(family.configured(one.processor_kwargs), one.images) for one in changed
+        )
+
+    may_be_costly = engine.device == "cpu" and family.has_formula
+    for detail, change in forms.items():
+        is_costly = may_be_costly and tokens(map(change, requests)) > _COSTLY * tokens(requests)
+        yield Suspect("image-resolution", detail, change, is_costly)
 
 
 def _suspects(engine: LocalEngine, evidence: Sequence[_Evidence]) -> Iterator[Suspect]:

@@ -25,7 +25,7 @@ from mmlab.generate.readers import reader_for
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-NO_GAIN = 0.1  # nats per token, below which the images hardly matter
+_NO_GAIN = 0.1  # nats per token, below which the images hardly matter
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ class Inspection(Result):
         within = mean_of(repeats, "image_gain")
         if before is None or within is None:
             return sentence
-        key = "inspect.loop-ignores-image" if within < NO_GAIN else "inspect.loop-uses-image"
+        has_stopped = within < max(_NO_GAIN, before / 4)
+        key = "inspect.loop-ignores-image" if has_stopped else "inspect.loop-uses-image"
         return join([sentence, say(key, before=before, within=within)])
 
     @property

@@ -15,9 +15,14 @@ from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
 from mmlab.show.generation import MAX_ROWS, describe_settings, marked_text, tone_of
 
-MEASURES = ("logprob", "entropy", "logprob_after", "stop_probability")
-MEASURES += ("image_gain", "image_attention")  # type: ignore[assignment]
-FULL_GAIN = 8.0  # nats, for the darkest shade
+MEASURES = (
+    "logprob",
+    "entropy",
+    "logprob_after",
+    "stop_probability",
+    "image_gain",
+    "image_attention",
+)
 _LEFT, _WIDTH = 0.95, 7.8
 _HEAT_CELLS = 256  # along an image's longer side
 _MAX_ALTERNATIVES = 6
@@ -50,7 +55,7 @@ def _token_row(position: int, token: Token) -> list[b.Cell]:
     ]
     row = [str(position), quoted(token), _odds(token)]
     if token.image_gain is not None:
-        row.append(f"{token.image_gain:.2f}")
+        row.append(f"{token.image_gain:z.2f}")
     return [*row, ", ".join(f"{quoted(other)} {_odds(other)}" for other in others[:3])]
 
 
@@ -93,12 +98,17 @@ def _values(answer: Inspection, measure: str) -> NDArray[np.float64]:
     return np.array([getattr(token, measure) for token in answer.tokens], float)
 
 
+def full_gain(answer: Inspection) -> int:
+    """Return the image gain, in nats, that gets the darkest shade."""
+    return math.ceil(np.clip(np.nan_to_num(_values(answer, "image_gain")).max(initial=0), 2, 8))
+
+
 def _shades(answer: Inspection) -> tuple[Sequence[float], str]:
     """Return each token's shade, and what it stands for."""
     if answer.tokens[0].image_gain is None:
         doubts = np.nan_to_num(1 - np.exp(_values(answer, "logprob")))
         return doubts.tolist(), "the darker a token, the less likely the model found it"
-    gains = np.nan_to_num(_values(answer, "image_gain") / FULL_GAIN)
+    gains = np.nan_to_num(_values(answer, "image_gain") / full_gain(answer))
     return gains.tolist(), "the darker a token, the more the image added to it"
 
 
@@ -196,7 +206,7 @@ def _draw_attention(ax: Axes, answer: Inspection, position: int) -> None:
     ax.set(xticks=[], yticks=[], anchor="NW")
     where = f" on image {number + 1}" if len(weights) > 1 else ""
     repeat = ", a repeat" if position in answer.repeats else ""
-    facts = f"gain {token.image_gain:.1f} nats, attention {weights[number].sum():.0%}{where}"
+    facts = f"gain {token.image_gain:z.1f} nats, attention {weights[number].sum():.0%}{where}"
     title = canvas.legible(f"{position}: {quoted(token)}{repeat}\n{facts}")
     ax.set_title(title, loc="left", fontsize=9, parse_math=False)
 

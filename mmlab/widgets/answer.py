@@ -13,7 +13,7 @@ from mmlab.core.errors import MmlabError
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.inspection import Inspection
 from mmlab.show import blocks as b
-from mmlab.show.inspection import FULL_GAIN, banner
+from mmlab.show.inspection import banner, full_gain
 from mmlab.show.to_html import to_html
 from mmlab.widgets.call import Call, Named
 from mmlab.widgets.controls import button, field, number_in, remark, reveal, row, tick
@@ -145,7 +145,7 @@ class AnswerExplorer(Explorer):
             "answers": data,
             "fork": last.fork(first),
             "pages": _pages(last),
-            "fullGain": FULL_GAIN,
+            "fullGain": full_gain(first),
             "canBranch": self._engine is not None,
         }
 

@@ -167,7 +167,10 @@ def test_a_stopped_sweep_keeps_its_unfinished_rows_and_counts_no_half_setting(ti
             == full.generation.token_ids[: len(run.generation.token_ids)]
             != ()
         )
-    assert (early.rate("brief", "loop").total, early.rate("ends by chance", "loop").total) == (12, 0)
+    assert (early.rate("brief", "loop").total, early.rate("ends by chance", "loop").total) == (
+        12,
+        0,
+    )
     assert "interrupted" in early.error
     assert early.recommend().setting is None
     late = stopped_at(0.65)

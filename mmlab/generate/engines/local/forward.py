@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ from mmlab.generate.engines.local.engine import LocalEngine
 from mmlab.generate.engines.local.sampling import Sampler
 from mmlab.generate.engines.settings import Settings
 
+POSITIONS_AT_ONCE = 32
 _QUERIES_AT_ONCE = 128
+_NO_EFFECT_ON_GREEDY = {"temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos"}
 _MEDIA_IDS = ("image_token_id", "video_token_id", "audio_token_id", "vision_start_token_id")
 
 
@@ -142,6 +145,12 @@ def answer_logits(
             return model(**whole, **options).logits[0, -rows:]
 
 
+def logprobs_before(logits: Tensor) -> Iterator[Tensor]:
+    """Yield the logprobs in chunks of positions, since a float32 copy of them all is large."""
+    for chunk in logits.split(POSITIONS_AT_ONCE):
+        yield chunk.float().log_softmax(1)
+
+
 def logprobs_after(
     engine: LocalEngine,
     settings: Settings,
@@ -149,9 +158,13 @@ def logprobs_after(
     answer: Sequence[int],
     logits: Tensor,
 ) -> Iterator[Tensor]:
-    """Yield each position's logprobs after the settings, at temperature 1 for greedy decoding."""
-    length = max(len(answer), settings.min_tokens, 1)
+    """Yield the same chunks after the settings, at temperature 1 for greedy decoding."""
+    if settings.greedy and settings.changed().keys() <= _NO_EFFECT_ON_GREEDY:
+        yield from logprobs_before(logits)
+        return
+    length = max(len(logits), settings.min_tokens)
     settings = replace(settings, max_tokens=length, stop=(), logprobs=False)
     sampler = Sampler([engine.new_row(settings, prompt)], logits.shape[1], logits.device)
-    for position, token in enumerate(answer):
-        yield sampler.follow(logits[position, None], token)
+    tokens = chain(answer, [0])  # nothing follows the last position
+    for chunk in logits.split(POSITIONS_AT_ONCE):
+        yield torch.stack([sampler.follow(row[None], next(tokens)) for row in chunk])

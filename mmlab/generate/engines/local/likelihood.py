@@ -7,19 +7,21 @@ So greedy and sampled answers are scored alike: by their negative log likelihood
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mmlab.generate.engines.local.encoding import Inputs
 from mmlab.generate.engines.local.engine import LocalEngine
-from mmlab.generate.engines.local.forward import answer_logits, logprobs_after
+from mmlab.generate.engines.local.forward import POSITIONS_AT_ONCE, answer_logits, logprobs_after
 from mmlab.generate.engines.settings import Settings
 
 _LEAST_ROUNDING = 2**-4  # half of bfloat16's step between logits of 16 and 32
 _MAX_COST = 20.0  # of one token, so that one place cannot decide a ranking alone
 _IMPOSSIBLE = 16.0  # the surprise of a token that rules a candidate out
+_AFTER_A_STOP: dict[str, Any] = {"cost": _MAX_COST, "gap": _MAX_COST, "surprise": math.inf}
 _SURPRISING = 4.0  # from here on, another spelling of the same text is looked for
 _MAX_RESPELLINGS = 12
 _RIVALS = 8  # the likeliest tokens, among which another spelling may start
@@ -73,6 +75,21 @@ def _rounding(logits: Tensor) -> Tensor:
     return half_step.clamp(min=_LEAST_ROUNDING)
 
 
+def _steps(logprobs: Tensor, drawn: Tensor, tokens: list[int]) -> list[Step]:
+    index = torch.tensor(tokens, device=drawn.device)[:, None]
+    own, chances = drawn.gather(1, index), drawn.exp()
+    expected = -(chances * drawn).sum(1)
+    columns = (
+        -own[:, 0].clamp(min=-_MAX_COST),
+        (logprobs.amax(1) - logprobs.gather(1, index)[:, 0]).clamp(max=99),
+        -chances.where(drawn <= own, 0).sum(1).log(),
+        expected,
+        ((chances * drawn**2).sum(1) - expected**2).clamp(min=0),
+        drawn.topk(_RIVALS).indices,
+    )
+    return [Step(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+
+
 class Scorer:
     """Scores answers to one prompt. It runs the model once for each spelling."""
 
@@ -88,57 +105,54 @@ class Scorer:
             overflowed = logits.isnan().any(1) | logits.isposinf().any(1)
             logits[overflowed] = 0
             logits[overflowed, 0] = _MAX_COST * 2
+            # The first spelling is kept beside the latest, since every penalty starts from it.
             self._last_logits = dict(list(self._last_logits.items())[:1]) | {ids: logits}
         return self._last_logits[ids]
 
     def _after(self, settings: Settings, ids: tuple[int, ...]) -> Iterator[Tensor]:
-        """Yield the logprobs after the settings at each token, and at the end."""
-        return logprobs_after(self._engine, settings, self.prompt, (*ids, 0), self._logits(ids))
+        return logprobs_after(self._engine, settings, self.prompt, ids, self._logits(ids))
 
     def _distributions(
         self, settings: Settings, ids: tuple[int, ...]
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each position's logprobs after the penalties, and those of the token it draws."""
+        """Yield, in chunks, the logprobs after the penalties and those of the token that is drawn."""
         kept = None
         if not settings.greedy and (settings.top_p < 1 or settings.top_k > 0 or settings.min_p):
             # Rounding can let one more token into top_p, however unlikely that one is.
             kept = self._after(replace(settings, top_p=(1 + 3 * settings.top_p) / 4), ids)
         penalised = self._after(replace(settings, temperature=0), ids)
-        for logprobs, noise in zip(penalised, _rounding(self._logits(ids)).tolist(), strict=True):
-            scores = logprobs / max(settings.temperature, noise)
+        noises = _rounding(self._logits(ids))[:, None].split(POSITIONS_AT_ONCE)
+        for logprobs, noise in zip(penalised, noises, strict=True):
+            scores = logprobs / noise.clamp(min=settings.temperature)
             if kept:
-                edge = logprobs[next(kept).isfinite()].min()
+                edge = logprobs.where(next(kept).isfinite(), 0).amin(1, keepdim=True)
                 scores -= (edge - logprobs).clamp(min=0) / noise
-            yield logprobs, scores.log_softmax(0).clamp(min=-80)
+            # A CPU is slow on the tiny numbers that lower scores would give.
+            scores = (scores - scores.amax(1, keepdim=True)).clamp_(min=-60)
+            yield logprobs, scores.log_softmax(1)
 
     def _is_hidden(self, token: int) -> bool:
         return not self._encoder.decode([token]).strip()
 
+    def _likeliest_end(self, drawn: Tensor) -> int:
+        """Return the likeliest token that a text does not show: a stop token, or white space."""
+        rivals = drawn.topk(_RIVALS).indices.tolist()
+        ends = [*filter(self._is_hidden, rivals), *self._engine.special_ids()["stop"]] or rivals
+        return int(ends[int(drawn[ends].argmax())])
+
     def _score(self, settings: Settings, ids: tuple[int, ...], has_ended: bool) -> Score:
+        steps: list[Step] = []
+        for logprobs, drawn in self._distributions(settings, ids):
+            tokens = list(ids[len(steps) : len(steps) + len(drawn)])
+            if len(tokens) < len(drawn):
+                tokens.append(self._likeliest_end(drawn[-1]))
+            steps += _steps(logprobs, drawn, tokens)
         stop_ids = {*settings.stop_token_ids}
         if not settings.ignore_eos:
             stop_ids |= {*self._engine.special_ids()["stop"]}
-        steps = []
-        for position, (logprobs, drawn) in enumerate(self._distributions(settings, ids)):
-            rivals = drawn.topk(_RIVALS).indices.tolist()
-            if position < len(ids):
-                token = ids[position]
-            else:
-                ends = [*filter(self._is_hidden, rivals), *self._engine.special_ids()["stop"]]
-                token = max(ends or rivals, key=lambda end: float(drawn[end]))
-            chances = drawn.exp()
-            expected = -(chances * drawn).sum()
-            values = [
-                -drawn[token].clamp(min=-_MAX_COST),
-                (logprobs.max() - logprobs[token]).clamp(max=99),
-                -chances[drawn <= drawn[token]].sum().log(),
-                expected,
-                (chances * (drawn + expected) ** 2).sum(),
-            ]
-            step = Step(*torch.stack(values).tolist(), rivals)  # type: ignore[call-arg]
-            if 0 < position < len(ids) and ids[position - 1] in stop_ids:
-                step = step._replace(cost=_MAX_COST, gap=_MAX_COST, surprise=_IMPOSSIBLE)
-            steps.append(step)
+        for position, token in enumerate(ids[:-1], 1):
+            if token in stop_ids:
+                steps[position] = steps[position]._replace(**_AFTER_A_STOP)
         has_stop_id = bool(ids) and ids[-1] in stop_ids
         goes_on = not has_stop_id and steps[-1].surprise > _SURPRISING
         if has_stop_id or not has_ended:
@@ -170,7 +184,9 @@ class Scorer:
                     other = self._score(settings, ids, answer.has_ended)
                     respellings += 1
                     # It must not depend on a token after which this candidate would have stopped.
-                    if all(step.gap != _MAX_COST for step in other.steps[position : position + 2]):
+                    if all(
+                        step.surprise < math.inf for step in other.steps[position : position + 2]
+                    ):
                         score = other
                         best = min(best, score, key=lambda tried: tried.rank)
                 if score.steps[position].surprise >= _IMPOSSIBLE:
@@ -180,16 +196,14 @@ class Scorer:
 
     def penalty_costs(self, score: Score, name: str, values: Sequence[float]) -> Tensor:
         """Return roughly what the scored tokens would cost with each value of one more penalty."""
-        settings, logits = (
-            replace(score.settings, **{name: Settings().__dict__[name]}),
-            self._logits(score.ids),
-        )
+        settings = replace(score.settings, **{name: getattr(Settings, name)})
+        logits = self._logits(score.ids)
         amounts = torch.tensor(values, device=logits.device)[:, None]
         counts = torch.zeros(logits.shape[1], device=logits.device)
         if name == "repetition_penalty":
             counts[[token for token in self.prompt if token < len(counts)]] = 1
         total = torch.zeros(len(values), device=logits.device)
-        penalised = self._after(replace(settings, temperature=0), score.ids)
+        penalised = chain.from_iterable(self._after(replace(settings, temperature=0), score.ids))
         rows = zip(score.ids, logits, penalised, _rounding(logits).tolist(), strict=False)
         for token, raw, logprobs, noise in rows:
             best = logprobs.topk(_SHORTLIST).indices

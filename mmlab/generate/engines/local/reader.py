@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -21,17 +22,19 @@ from mmlab.generate.engines.body import as_sent
 from mmlab.generate.engines.local.encoding import Encoder, Inputs
 from mmlab.generate.engines.local.engine import LocalEngine
 from mmlab.generate.engines.local.forward import (
+    POSITIONS_AT_ONCE,
     ImageAttention,
     answer_logits,
     encode_for_answer,
     logprobs_after,
+    logprobs_before,
 )
+from mmlab.generate.engines.local.image_features import ImageFeatures
 from mmlab.generate.engines.request_faults import change_pixels, with_image_faults
 from mmlab.generate.engines.settings import Settings
 from mmlab.models.family import Family
 from mmlab.models.in_kernel import family_of
 
-_ROWS_AT_ONCE = 64  # a float32 copy of all the logits is large
 _with_grey_images = change_pixels(lambda picture: PIL.Image.new("RGB", picture.size, "grey"))
 
 
@@ -49,14 +52,10 @@ def ids_of(encoder: Encoder, answer: Generation) -> list[int] | None:
     return ids if is_known and answer.text.strip() in encoder.decode(ids) else None
 
 
-def _logprobs(logits: Tensor) -> Iterator[Tensor]:
-    for chunk in logits.split(_ROWS_AT_ONCE):
-        yield from chunk.float().log_softmax(1)
-
-
 class LocalReader:
     def __init__(self, engine: LocalEngine) -> None:
         self._engine, self._encoder = engine, engine.encoder
+        self._decode = engine.encoder.tokenizer.decode
 
     def _image_positions(self, inputs: Inputs) -> Tensor:
         image_id = getattr(self._engine.model.config, "image_token_id", -1)
@@ -64,7 +63,7 @@ class LocalReader:
 
     def _patches(self, original: Image, received: Image, request: Request) -> Patches:
         """Return where an image's tokens lie on the original, if its family has a formula."""
-        family, count, regions = family_in(self._engine), 0, []
+        family, regions = family_in(self._engine), []
         size, orientation = original.upright().size, orientation_of(original)
         alone = user_turn(received, mm_processor_kwargs=request.processor_kwargs)
         plain_encoder = replace(self._encoder, faults=("no-template",), forced_ids=None)
@@ -85,43 +84,62 @@ class LocalReader:
         is_right = sum(region.embeddings for region in regions) == count
         return Patches(*size, count, tuple(regions) if is_right else (), orientation)
 
+    def _alternatives(
+        self, ids: list[int], before: list[float], after: list[float], count: int
+    ) -> dict[int, Alternative]:
+        """Return a token, the `count` best before the settings, and the best that they leave."""
+        return {
+            token: Alternative(token, self._decode([token]), logprob, logprob_after)
+            for rank, (token, logprob, logprob_after) in enumerate(
+                zip(ids, before, after, strict=True)
+            )
+            if rank <= count or logprob_after > -math.inf
+        }
+
     def _tokens(
         self, settings: Settings, prompt: list[int], ids: list[int], logits: Tensor
     ) -> Iterator[Token]:
         """Yield each token with all that the logits say about it."""
-        decode = self._encoder.tokenizer.decode
-        stop_ids = sorted({*self._engine.special_ids()["stop"], *settings.stop_token_ids})
-        stop_ids = [token for token in stop_ids if token < logits.shape[1]]
-        count = min(settings.top_logprobs, logits.shape[1])
-        all_after = logprobs_after(self._engine, settings, prompt, ids, logits)
-        columns = zip(ids, self._encoder.pieces(ids), _logprobs(logits), all_after, strict=False)
-        for token, text, before, after in columns:
-            likeliest = torch.cat([before.topk(count).indices, after.topk(count).indices]).tolist()
-            others = sorted({token, *likeliest})
-            values = zip(others, before[others].tolist(), after[others].tolist(), strict=True)
-            by_id = {
-                other: Alternative(other, decode([other]), logprob, logprob_after)
-                for other, logprob, logprob_after in values
-                # Where few tokens are left, the best ones after the settings include ruled-out ones.
-                if other in (token, *likeliest[:count]) or logprob_after > -math.inf
-            }
+        stop_ids = {*self._engine.special_ids()["stop"], *settings.stop_token_ids}
+        stop_index = [token for token in stop_ids if token < logits.shape[1]]
+        count, pieces = settings.top_logprobs, iter(self._encoder.pieces(ids))
+        logits = logits[: len(ids)]
+        chunks = zip(
+            torch.tensor(ids, device=logits.device)[:, None].split(POSITIONS_AT_ONCE),
+            logprobs_before(logits),
+            logprobs_after(self._engine, settings, prompt, ids, logits),
+            strict=True,
+        )
+        for own, before, after in chunks if ids else ():
+            others = torch.cat([own, before.topk(count).indices, after.topk(count).indices], 1)
             probabilities = before.exp()
-            yield Token(
-                token,
-                text,
-                by_id[token].logprob,
-                entropy=float(torch.special.entr(probabilities).sum()),
-                logprob_after=by_id[token].logprob_after,
-                stop_probability=float(probabilities[stop_ids].sum()),
-                alternatives=tuple(sorted(by_id.values(), key=lambda other: -other.logprob)),
+            columns = (
+                torch.special.entr(probabilities).sum(1),
+                probabilities[:, stop_index].sum(1),
+                others,
+                before.gather(1, others),
+                after.gather(1, others),
             )
+            for entropy, stop, *rivals in zip(*(part.tolist() for part in columns), strict=True):
+                by_id = self._alternatives(*rivals, count)  # type: ignore[call-arg]
+                token = next(iter(by_id.values()))
+                alternatives = tuple(sorted(by_id.values(), key=lambda other: -other.logprob))
+                yield Token(
+                    token.id,
+                    next(pieces),
+                    token.logprob,
+                    entropy,
+                    token.logprob_after,
+                    stop,
+                    alternatives=alternatives,
+                )
 
     def _with_images(
         self, request: Request, tokens: list[Token], ids: list[int], weights: Tensor | None
     ) -> list[Token]:
         """Return the tokens with what the images add to each, and with their attention."""
         grey = self._encoder.encode(_with_grey_images(request))
-        logprobs = _logprobs(answer_logits(self._engine, grey, ids))
+        logprobs = chain.from_iterable(logprobs_before(answer_logits(self._engine, grey, ids)))
         shares = [None] * len(ids) if weights is None else weights.sum(1).tolist()
         return [
             replace(token, image_gain=token.logprob - float(row[token.id]), image_attention=share)
@@ -129,6 +147,10 @@ class LocalReader:
         ]
 
     def read(self, request: Request, settings: Settings, answer: Generation | None) -> Inside:
+        with ImageFeatures().reused_by(self._engine.model):  # generating encodes the images too
+            return self._read(request, settings, answer)
+
+    def _read(self, request: Request, settings: Settings, answer: Generation | None) -> Inside:
         engine, sent = self._engine, as_sent(request, settings)
         if answer is None:
             answer = engine.run_one(request, settings)
@@ -156,12 +178,13 @@ class LocalReader:
             patches = tuple(self._patches(original, image, sent) for original, image in pairs)
         logprobs = [token.logprob for token in tokens]
         finite = not any(map(math.isnan, logprobs))
+        text = self._encoder.decode(ids)
+        if answer.text and text.startswith(answer.text):
+            text = answer.text  # without its stop string
         generation = Generation(
             basis,
             settings,
-            answer.text
-            if answer.text in self._encoder.decode(ids) and answer.text
-            else self._encoder.decode(ids),
+            text,
             answer.finish_reason,
             token_ids=tuple(ids),
             prompt_tokens=len(prompt),
