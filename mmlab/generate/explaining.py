@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from mmlab.core.errors import MmlabError
-from mmlab.core.messages import Text, fixed, say
+from mmlab.core.messages import Text, fixed, join, say
 from mmlab.core.progress import Report
 from mmlab.core.request import Request
 from mmlab.generate.engines.base import Generation, with_notes
@@ -28,6 +28,7 @@ from mmlab.generate.explanation import (
     BLAME,
     NONE,
     PENALTY,
+    TIE,
     Candidate,
     DecidingToken,
     Explanation,
@@ -59,6 +60,7 @@ class Suspect(NamedTuple):
     detail: str = ""
     change: Change | None = None
     is_costly: bool = False
+    penalty: tuple[tuple[str, float], ...] = ()  # its name and value
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class _Evidence:
         self.sound = self.score(self.scorer)
         if text := self.answer.text:  # the others start with the white space that it needed
             spelled = engine.encoder.decode(list(self.sound.ids))
-            if stripped := spelled[: len(spelled) - len(text)]:
+            if stripped := spelled[: max(0, spelled.find(text))]:
                 ids = tuple(engine.encoder.tokenize(stripped + text))
                 self.answer = self.answer._replace(ids=ids)
         self._scores = {self._key: self.sound}
@@ -206,7 +208,7 @@ def _fit_penalty(evidence: Sequence[_Evidence], name: str) -> Trial:
             scores = [item.score(item.scorer, **{name: value}) for item in evidence]
         values = {"name": fixed(name), "value": value, "low": close[0], "high": close[-1]}
         key = "explain.penalty-range" if close[1:] else "explain.penalty-value"
-        suspect = Suspect(PENALTY, say(key, **values))
+        suspect = Suspect(PENALTY, say(key, **values), penalty=((name, value),))
         if value in trials:
             trials[value] = replace(trials[value], suspect=suspect)
             break
@@ -214,6 +216,15 @@ def _fit_penalty(evidence: Sequence[_Evidence], name: str) -> Trial:
         charge = math.log(_PENALTY_FORMS) + (name != "repetition_penalty")
         trials[value] = Trial(suspect, tuple(scores), len(evidence[0].scorer.prompt), charge)
     return min(trials.values(), key=lambda trial: trial.rank)
+
+
+def _best_penalty(trials: Sequence[Trial]) -> Trial:
+    """Return the best kind of penalty, with any other kind that fits as well in its description."""
+    best, *others = sorted(trials, key=lambda trial: trial.rank)
+    tied = [best, *(other for other in others if other.rank < (False, best.rank[1] + TIE))]
+    detail = join((trial.suspect.detail for trial in tied), ", or ")
+    penalty = tuple(trial.suspect.penalty[0] for trial in tied)
+    return replace(best, suspect=Suspect(PENALTY, detail, penalty=penalty))
 
 
 def _run_trials(
@@ -224,9 +235,13 @@ def _run_trials(
         Suspect(NONE), tuple(item.sound for item in evidence), len(evidence[0].scorer.prompt)
     )
     trials, notes, neutral = [sound], [], vars(Settings())
-    for name in _PENALTIES:
-        if all(vars(item.samplings[0])[name] == neutral[name] for item in evidence):
-            trials.append(_fit_penalty(evidence, name))
+    unused = [
+        name
+        for name in _PENALTIES
+        if all(vars(item.samplings[0])[name] == neutral[name] for item in evidence)
+    ]
+    if unused:
+        trials.append(_best_penalty([_fit_penalty(evidence, name) for name in unused]))
     suspects = sorted(_suspects(engine, evidence), key=lambda suspect: suspect.is_costly)
     seen = {(NONE, *map(id, sound.scores))}
     for done, suspect in enumerate(suspects):
@@ -360,10 +375,6 @@ def explain_answers(
         notes.append(say("explain.end-not-checked"))
     if engine.plan.quantization:
         notes.append(say("explain.quantized"))
-    penalty = {}
-    if PENALTY in causes:
-        values = by_cause[PENALTY].suspect.detail.values  # type: ignore[attr-defined]
-        penalty = {str(values["name"]): values["value"]}
     return Explanation(
         with_notes(engine.basis, *notes),
         causes,
@@ -371,5 +382,5 @@ def explain_answers(
         tuple(_deciding_token(engine, trials[0], best, *place) for place in places),
         tuple(as_stored(pair.request) for pair in pairs),
         tuple(map(partial(_as_scored, engine), pairs, best.scores)),
-        penalty,
+        dict(by_cause[PENALTY].suspect.penalty) if PENALTY in causes else {},
     )

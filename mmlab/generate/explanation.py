@@ -8,12 +8,13 @@ from mmlab.core.request import Request
 from mmlab.core.result import Result
 from mmlab.generate.engines.base import Generation
 from mmlab.generate.engines.faults import FAULTS
+from mmlab.generate.engines.settings import Settings
 
 NONE, UNEXPLAINED, PENALTY = "none", "unexplained", "penalty"
 # In nats. By Markov's inequality, each of 13 faults gets such a lead over the true model for at
 # most 1 answer in 13 × 50, so at most 1 sound answer in 50 is blamed on any of them.
 BLAME = 6.5
-_TIE = 3.0
+TIE = 3.0
 # A small penalty fits any answer, and so does a lost stop token if the answer never reached one.
 _NEVER_RULED_OUT = (NONE, PENALTY, "no-stop-token")
 
@@ -47,13 +48,13 @@ def choose_causes(candidates: Sequence[Candidate], prompt_tokens: int | None) ->
     """
     sound, *faults = candidates
     fitting = [fault for fault in faults if fault.fits]
-    lead = BLAME if sound.fits else _TIE
+    lead = BLAME if sound.fits else TIE
     blamed = sorted(
         (fault for fault in fitting if fault.cost <= sound.cost - lead),
         key=lambda fault: fault.cost,
     )
     if blamed:
-        tied = [fault for fault in fitting if fault.cost <= blamed[0].cost + _TIE]
+        tied = [fault for fault in fitting if fault.cost <= blamed[0].cost + TIE]
         tied = [fault for fault in tied if fault.prompt_tokens == prompt_tokens] or tied
         return tuple(fault.cause for fault in sorted(tied, key=lambda fault: fault.cost))
     is_beaten = any(fault.cost <= sound.cost - BLAME for fault in faults)
@@ -71,7 +72,7 @@ class Explanation(Result):
     deciding: tuple[DecidingToken, ...] = field(repr=False)
     requests: tuple[Request, ...] = field(repr=False)
     answers: tuple[Generation, ...] = field(repr=False)  # with the settings that were assumed
-    penalty: dict[str, float] = field(default_factory=dict)  # if it is among the causes
+    penalty: dict[str, float] = field(default_factory=dict)  # each kind that fits, the best first
 
     @property
     def cause(self) -> str:
@@ -87,7 +88,7 @@ class Explanation(Result):
     @property
     def not_ruled_out(self) -> list[Candidate]:
         """The faults under which the answers are about as likely as under the sound model."""
-        limit = self.candidate(NONE).cost + _TIE
+        limit = self.candidate(NONE).cost + TIE
         faults = (other for other in self.candidates if other.cause not in _NEVER_RULED_OUT)
         return [fault for fault in faults if fault.fits and fault.cost <= limit]
 
@@ -130,9 +131,8 @@ class Explanation(Result):
 
     def fix_for(self, cause: str) -> str:
         if cause == PENALTY:
-            (name,) = self.penalty
-            neutral = int(name == "repetition_penalty")
-            return say("explain.fix-penalty", name=fixed(name), neutral=neutral)
+            neutral = (f"{name}={getattr(Settings, name):g}" for name in self.penalty)
+            return say("explain.fix-penalty", neutral=fixed(" and ".join(neutral)))
         if cause == UNEXPLAINED:
             return say("explain.fix-unexplained")
         return "" if cause == NONE else fixed(FAULTS[cause]["fix"])

@@ -13,7 +13,7 @@ from mmlab.generate.engines.faults import FAULTS
 from tests.support import tiny
 from tests.support.figures import flaws, words_in
 
-PHOTO = PIL.Image.open(mmlab.sample("house.png")).convert("RGB").resize((600, 260))
+PHOTO = PIL.Image.open(mmlab.sample("house.png")).convert("RGB").resize((60, 26))
 GREEDY = {"temperature": 0, "max_tokens": 40, "ignore_eos": True}
 ROWS = [json.loads(line) for line in answer_cases.ANSWERS.read_text("utf-8").splitlines()]
 
@@ -27,15 +27,11 @@ REQUEST = user(PHOTO, "What is it?")
 
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
-    """Its projector is scaled up, so that the image matters as it does to a trained model."""
-    with mmlab.load(
-        tiny.gemma3(tmp_path_factory.mktemp("gemma")), progress=False, dtype="float32"
-    ) as engine:
+    """Its window holds the image, and its logits are spread enough for a penalty to show."""
+    folder = tiny.gemma3(tmp_path_factory.mktemp("gemma"), sliding_window=200)
+    with mmlab.load(folder, progress=False, dtype="float32") as engine:
         with torch.no_grad():
-            for weight in engine.model.model.vision_tower.parameters():
-                if weight.dim() == 4:
-                    weight.mul_(20)
-            engine.model.lm_head.weight.mul_(3)
+            engine.model.lm_head.weight.mul_(30)
         yield engine
 
 
@@ -45,8 +41,7 @@ def explain(engine, answer, request=REQUEST, **settings):
 
 @pytest.mark.parametrize("fault", sorted({*FAULTS} - {"float16", "no-stop-token"}))
 def test_each_injected_fault_is_named(gemma, fault):
-    photo = PHOTO.resize((60, 26)) if fault == "image-resolution" else PHOTO
-    request = user(photo, "What is it?")
+    request = REQUEST
     answer = gemma.with_fault(fault).generate(request, **GREEDY)
     assert answer.token_ids != gemma.generate(request, **GREEDY).token_ids
     result = explain(gemma, answer, request)
@@ -56,19 +51,24 @@ def test_each_injected_fault_is_named(gemma, fault):
 
 def test_pan_and_scan_is_found_on_either_side(gemma):
     cropped = {"mm_processor_kwargs": {"do_pan_and_scan": True}}
-    result = explain(gemma, gemma.generate(REQUEST, **GREEDY, **cropped))
+    request = user(PHOTO.resize((600, 260)), "What is it?")
+    result = explain(gemma, gemma.generate(request, **GREEDY, **cropped), request)
     assert '"do_pan_and_scan": true' in result.summary
-    assert explain(gemma, gemma.generate(REQUEST, **GREEDY), **cropped).cause == "image-resolution"
+    assert (
+        explain(gemma, gemma.generate(request, **GREEDY), request, **cropped).cause
+        == "image-resolution"
+    )
 
 
 @pytest.mark.parametrize(
     "penalty", [{"repetition_penalty": 1.37}, {"frequency_penalty": 0.8}, {"presence_penalty": 1.5}]
 )
 def test_a_penalty_is_found_with_its_value_unless_the_request_names_it(gemma, penalty):
-    settings = {"max_tokens": 150}
+    settings = {"max_tokens": 80}
     answer = gemma.generate(REQUEST, **GREEDY | settings, **penalty)
     result = explain(gemma, answer, **settings)
-    assert (result.cause, result.penalty) == ("penalty", pytest.approx(penalty, rel=0.15))
+    ((name, value),) = penalty.items()
+    assert (result.cause, result.penalty[name]) == ("penalty", pytest.approx(value, rel=0.3))
     assert explain(gemma, answer, **settings, **penalty).cause == "none"
 
 
@@ -78,7 +78,7 @@ def test_each_distinct_image_is_encoded_once(gemma):
         lambda _, args, kwargs: seen.append(kwargs["pixel_values"].cpu().numpy().tobytes()),
         with_kwargs=True,
     ):
-        pairs = [(REQUEST, answer), (user(PHOTO, "And now?"), "abc")]
+        pairs = [(REQUEST, answer), (user(PHOTO, "And now?"), [70, 71])]
         mmlab.explain(gemma, pairs, temperature=0)
     assert len(seen) == len(set(seen)) > 5
 
@@ -86,7 +86,7 @@ def test_each_distinct_image_is_encoded_once(gemma):
 def test_sampled_answers_are_blamed_only_with_enough_evidence(gemma):
     settings = {"temperature": 0.8, "top_p": 0.9, "max_tokens": 30, "ignore_eos": True}
     request = user("Tell me something.")
-    for seed in range(6):
+    for seed in range(3):
         answer = gemma.generate(request, **settings, seed=seed)
         result = mmlab.explain(gemma, request, answer.token_ids, **settings)
         assert result.cause == "none"

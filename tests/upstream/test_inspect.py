@@ -36,6 +36,7 @@ def eager(folder, images, answer_ids, kwargs):
     options = {"add_special_tokens": False, "return_tensors": "pt", **kwargs}
     inputs = dict(processor(images=images, text=text, **options))
     inputs.pop("num_crops", None)
+    inputs["pixel_values"] = inputs["pixel_values"].float()
     prompt, added = inputs["input_ids"], torch.tensor([answer_ids])
     for name, fill in (("attention_mask", 1), ("token_type_ids", 0), ("mm_token_type_ids", 0)):
         if name in inputs:
@@ -236,7 +237,7 @@ def test_a_loaded_model_is_used_without_a_copy_and_left_as_it_was(checkpoints, n
         tensors = [*model.parameters(), *model.buffers()]
         return (
             [
-                (tensor.data_ptr(), tensor.requires_grad, float(tensor.detach().sum()))
+                (tensor.data_ptr(), tensor.requires_grad, float(tensor.detach().abs().sum()))
                 for tensor in tensors
             ],
             [
@@ -249,7 +250,6 @@ def test_a_loaded_model_is_used_without_a_copy_and_left_as_it_was(checkpoints, n
             processor.to_json_string(),
         )
 
-    model(input_ids=torch.tensor([[1]]), use_cache=False) if name == "gemma3" else None
     before, request = state(), user(PHOTO.resize((90, 40)), "Hi")
     with mmlab.load(model, processor) as engine:
         assert engine.model is model

@@ -7,7 +7,7 @@ So greedy and sampled answers are scored alike: by their negative log likelihood
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from mmlab.generate.engines.local.engine import LocalEngine
 from mmlab.generate.engines.local.forward import POSITIONS_AT_ONCE, answer_logits, logprobs_after
 from mmlab.generate.engines.settings import Settings
 
-_LEAST_ROUNDING = 2**-4  # half of bfloat16's step between logits of 16 and 32
+_ROUNDING = 1 / 320  # of the largest logit; bfloat16 has 8 bits
 _MAX_COST = 20.0  # of one token, so that one place cannot decide a ranking alone
 _IMPOSSIBLE = 16.0  # the surprise of a token that rules a candidate out
 _AFTER_A_STOP: dict[str, Any] = {"cost": _MAX_COST, "gap": _MAX_COST, "surprise": math.inf}
@@ -31,7 +31,7 @@ _SHORTLIST = 64  # the likeliest tokens, on which a penalty's value is fitted
 class Answer(NamedTuple):
     ids: tuple[int, ...]
     text: str | None  # set if the ids are only one way to spell it
-    has_ended: bool  # a token that the text does not show must follow
+    has_ended: bool  # a stop token must follow, which the text does not show
 
 
 class Step(NamedTuple):
@@ -70,9 +70,9 @@ class Score:
 
 
 def _rounding(logits: Tensor) -> Tensor:
-    """Return each position's rounding noise, which doubles with the size of its best logit."""
-    half_step = 2 ** (logits.amax(1).float().abs().log2().floor() - 8)
-    return half_step.clamp(min=_LEAST_ROUNDING)
+    """Return the temperature that stands for the rounding at each position."""
+    largest = torch.maximum(logits.amax(1), -logits.amin(1)).float()
+    return (largest * _ROUNDING).nan_to_num(posinf=0.1).clamp(1e-4, 0.5)
 
 
 def _steps(logprobs: Tensor, drawn: Tensor, tokens: list[int]) -> list[Step]:
@@ -96,6 +96,7 @@ class Scorer:
     def __init__(self, engine: LocalEngine, inputs: Inputs) -> None:
         self._engine, self._inputs, self._encoder = engine, inputs, engine.encoder
         self.prompt: list[int] = inputs["input_ids"][0].tolist()
+        self._end_ids = engine.special_ids()["stop"] or [0]
         self._last_logits: dict[tuple[int, ...], Tensor] = {}
 
     def _logits(self, ids: tuple[int, ...]) -> Tensor:
@@ -105,6 +106,8 @@ class Scorer:
             overflowed = logits.isnan().any(1) | logits.isposinf().any(1)
             logits[overflowed] = 0
             logits[overflowed, 0] = _MAX_COST * 2
+            if overflowed[-1] and not self._encoder.decode([0]):  # pad tokens end the text too
+                logits[-1, self._end_ids] = _MAX_COST * 2
             # The first spelling is kept beside the latest, since every penalty starts from it.
             self._last_logits = dict(list(self._last_logits.items())[:1]) | {ids: logits}
         return self._last_logits[ids]
@@ -131,21 +134,12 @@ class Scorer:
             scores = (scores - scores.amax(1, keepdim=True)).clamp_(min=-60)
             yield logprobs, scores.log_softmax(1)
 
-    def _is_hidden(self, token: int) -> bool:
-        return not self._encoder.decode([token]).strip()
-
-    def _likeliest_end(self, drawn: Tensor) -> int:
-        """Return the likeliest token that a text does not show: a stop token, or white space."""
-        rivals = drawn.topk(_RIVALS).indices.tolist()
-        ends = [*filter(self._is_hidden, rivals), *self._engine.special_ids()["stop"]] or rivals
-        return int(ends[int(drawn[ends].argmax())])
-
     def _score(self, settings: Settings, ids: tuple[int, ...], has_ended: bool) -> Score:
         steps: list[Step] = []
         for logprobs, drawn in self._distributions(settings, ids):
             tokens = list(ids[len(steps) : len(steps) + len(drawn)])
             if len(tokens) < len(drawn):
-                tokens.append(self._likeliest_end(drawn[-1]))
+                tokens.append(self._end_ids[int(drawn[-1, self._end_ids].argmax())])
             steps += _steps(logprobs, drawn, tokens)
         stop_ids = {*settings.stop_token_ids}
         if not settings.ignore_eos:
@@ -161,36 +155,34 @@ class Scorer:
 
     def _respelled(self, score: Score, position: int, text: str) -> tuple[int, ...] | None:
         """Return ids that spell the same text with a likelier token at this position."""
-        for rival in score.steps[position].rivals:
-            if rival == score.ids[position]:
-                break
+        own = score.ids[position : position + 1] or self._end_ids
+        for rival in takewhile(lambda token: token not in own, score.steps[position].rivals):
+            if rival in self._end_ids and not score.settings.ignore_eos:
+                continue
             start = (*score.ids[:position], rival)
             spelled = self._encoder.decode(list(start))
             if not text[:1].isspace():  # a client may have stripped the answer
                 spelled = spelled.lstrip()
-            if text.startswith(spelled):
+            if text.startswith(spelled) or text == spelled.rstrip():
                 ids = (*start, *self._encoder.tokenize(text[len(spelled) :]))
-                if self._encoder.decode(list(ids)).lstrip() == text.lstrip():
+                if self._encoder.decode(list(ids)).strip() == text.strip():
                     return ids
         return None
 
     def score(self, settings: Settings, answer: Answer) -> Score:
         """Return the answer's score, in the likeliest spelling if only its text is known."""
         best = score = self._score(settings, answer.ids, answer.has_ended)
+        if answer.text is None:
+            return best
         position = respellings = 0
-        while answer.text and position < len(score.ids) and respellings < _MAX_RESPELLINGS:
-            if score.steps[position].surprise > _SURPRISING:
-                if ids := self._respelled(score, position, answer.text):
-                    other = self._score(settings, ids, answer.has_ended)
-                    respellings += 1
-                    # It must not depend on a token after which this candidate would have stopped.
-                    if all(
-                        step.surprise < math.inf for step in other.steps[position : position + 2]
-                    ):
-                        score = other
-                        best = min(best, score, key=lambda tried: tried.rank)
-                if score.steps[position].surprise >= _IMPOSSIBLE:
-                    break
+        while position < len(score.steps) and respellings < _MAX_RESPELLINGS:
+            is_surprising = score.steps[position].surprise > _SURPRISING
+            if is_surprising and (ids := self._respelled(score, position, answer.text)):
+                score = self._score(settings, ids, answer.has_ended)
+                best = min(best, score, key=lambda tried: tried.rank)
+                respellings += 1
+            if score.steps[position].surprise >= _IMPOSSIBLE:
+                break
             position += 1
         return best
 

@@ -48,8 +48,7 @@ def ids_of(encoder: Encoder, answer: Generation) -> list[int] | None:
     ids = list(answer.token_ids)
     if not answer.text:
         return ids or None
-    is_known = all(0 <= token < len(encoder.tokenizer) for token in ids)
-    return ids if is_known and answer.text.strip() in encoder.decode(ids) else None
+    return ids if answer.text.strip() in encoder.decode(ids) else None
 
 
 class LocalReader:
