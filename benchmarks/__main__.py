@@ -5,6 +5,7 @@ import sys
 NAMES = (
     "cost_map",
     "sweep",
+    "inspect_cost",
     "diagnose",
     "scan",
     "explorers",

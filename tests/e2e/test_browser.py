@@ -6,6 +6,7 @@ They share one file so that they share one server. What is on the screen is comp
 import base64
 import csv
 import io
+import math
 import re
 import zipfile
 
@@ -476,3 +477,68 @@ def test_bug_report(lab, phone_photo):
     explorer.press("Remove the files")
     explorer.agrees_with(mmlab.diagnose(request))
     lab.reopened_view("Another GPU, release or image could give encoder-hang")
+
+
+def brightest_share(light):
+    """Return where the page is lit most, in fractions of its size."""
+    return light.evaluate(
+        """canvas => {
+            const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+            let best = 0;
+            for (let at = 0; at < data.length; at += 4) if (data[at] > data[best]) best = at;
+            const [x, y] = [(best / 4) % canvas.width, Math.floor(best / 4 / canvas.width)];
+            return [(x + 0.5) / canvas.width, (y + 0.5) / canvas.height];
+        }"""
+    )
+
+
+def test_inside_an_answer(lab):
+    assets.hub_model(assets.SMOL_VLM)
+    explorer = lab.run_notebook(7)
+    live = explorer.box.locator(".mmlab-answer")
+    expect(live.locator("[data-part=loop]")).to_be_visible()
+    lab.look(explorer.box, "7-loop")
+    live.locator("[data-part=token]").nth(22).click()
+    live.locator("[data-part=alternative]").nth(1).click()
+    expect(live.locator("[data-part=fork]")).to_have_count(2, timeout=3 * MINUTE)
+    explorer.shows("The second answer, from token 22")
+    lab.look(explorer.box, "7-fork")
+
+
+def test_pointing_and_branching_agree_with_the_api(lab, checkpoints, small_photo):
+    code = f"""
+import mmlab
+engine = mmlab.load({str(checkpoints["gemma3"])!r}, progress=False)
+request = [{{"role": "user", "content": [{{"image": {str(small_photo)!r}}}, "Hi"]}}]
+answer = mmlab.inspect(engine, request, "<b>a</b> $x$ here", temperature=0, presence_penalty=2)
+mmlab.explore(answer, engine=engine)"""
+    exec(code.rpartition("\n")[0], names := {})
+    answer, explorer = names["answer"], lab.run_code(code)
+    live = explorer.box.locator(".mmlab-answer")
+    tokens, details = live.locator("[data-part=token]"), live.locator("[data-part=details]")
+    expect(tokens).to_have_count(len(answer.tokens))
+    assert "".join(tokens.all_text_contents()) == answer.text
+
+    tokens.nth(5).click()
+    choice = live.locator("[data-part=alternative]").filter(has_not_text="▸").first
+    other = next(one for one in answer.tokens[5].alternatives if one.id != answer.tokens[5].id)
+    choice.click()
+    branch = answer.branch(names["engine"], 5, other.id, max_tokens=40)
+    first, second = (
+        live.locator("[data-part=fork]").nth(side).locator("[data-part=token]") for side in (0, 1)
+    )
+    expect(second).to_have_count(len(branch.tokens) - 5)
+    assert "".join(first.all_text_contents()) == "".join(t.text for t in answer.tokens[5:])
+
+    lab.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    for position in (0, 3):  # pointing needs no kernel
+        tokens.nth(position).hover()
+        token = answer.tokens[position]
+        expect(details).to_contain_text(f"Token {position}: “{token.text}”")
+        expect(details).to_contain_text(f"the image adds {token.image_gain:.2f} nats")
+        expect(details).to_contain_text(f"{math.exp(token.alternatives[0].logprob_after):.1%}")
+        box = answer.attention(position).nlargest(1, "weight").iloc[0]
+        x, y = brightest_share(live.locator("[data-part=light]"))
+        assert box.left <= 700 * x <= box.right
+        assert box.top <= 300 * y <= box.bottom
+    assert lab.errors == []

@@ -8,6 +8,7 @@ FINDINGS = {
     "4": ["hangs forever"],
     "5": ["hang at 0.8.4", "schedules the request, as calculated"],
     "6": ["--max-num-batched-tokens 2467", "item-over-batch", "starving 1 request"],
+    "7": ["hardly reads the images there", "Cause: penalty"],
     "8": ["192 image tokens instead of 576", "Hyundai i30"],
 }
 
