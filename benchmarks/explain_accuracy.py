@@ -14,7 +14,8 @@ from benchmarks import answer_cases as cases
 from mmlab.core.progress import silent
 from mmlab.generate.engines.body import read_body
 from mmlab.generate.engines.local.image_features import ImageFeatures
-from mmlab.generate.explaining import Pair, explain_answers
+from mmlab.generate.explain.evidence import Pair
+from mmlab.generate.explain.run import explain_answers
 from mmlab.generate.given_answer import read_answer
 
 

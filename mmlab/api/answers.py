@@ -10,7 +10,7 @@ from mmlab.core.request import Request
 from mmlab.generate.engines.base import Engine, Generation
 from mmlab.generate.engines.body import body_settings, read_body
 from mmlab.generate.engines.settings import Settings
-from mmlab.generate.explanation import Explanation
+from mmlab.generate.explain.result import Explanation
 from mmlab.generate.given_answer import is_ids, own_settings, read_answer
 from mmlab.generate.guard import is_batch
 from mmlab.generate.inspection import Inspection, inspect_answer
@@ -80,8 +80,8 @@ def explain(
 
     >>> request = [{"role": "user", "content": "Write a poem about rain."}]
     >>> with mmlab.load("HuggingFaceTB/SmolLM2-135M-Instruct", progress=False) as engine:
-    ...     text = engine.generate(request, temperature=0, repetition_penalty=1.3, max_tokens=20).text
-    ...     mmlab.explain(engine, request, text, temperature=0, progress=False).cause
+    ...     served = engine.generate(request, temperature=0, repetition_penalty=1.3, max_tokens=20)
+    ...     mmlab.explain(engine, request, served.text, temperature=0, progress=False).cause
     'penalty'
     """
     if require_engine(engine).device is None:
@@ -89,7 +89,8 @@ def explain(
             "explain scores the answer with a model that you trust, in this process. Pass one "
             "from mmlab.load, with the server's answer as text."
         )
-    from mmlab.generate.explaining import Pair, explain_answers  # it needs torch
+    from mmlab.generate.explain.evidence import Pair  # these need torch
+    from mmlab.generate.explain.run import explain_answers
 
     pairs = []
     for source, value in _read_pairs(request, answer):

@@ -235,7 +235,7 @@ def _check_delivery(engine: Engine, request: Request) -> bool:
 def _check_categories(engine: Engine, request: Request) -> None:
     """Raise if the template ignores the user's categories, or those that are excluded."""
     kwargs = request.option("chat_template_kwargs")
-    probes = {}
+    probes: dict[str, dict[str, Any]] = {}
     if categories := kwargs.get("categories"):
         longer = {key: f"{name} and several more words" for key, name in categories.items()}
         probes["categories"] = {"categories": longer}

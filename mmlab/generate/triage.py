@@ -16,7 +16,7 @@ from mmlab.core.result import Result
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.engines.body import body_settings
 from mmlab.generate.engines.settings import Settings
-from mmlab.generate.explanation import NONE, UNEXPLAINED, Explanation
+from mmlab.generate.explain.result import NONE, UNEXPLAINED, Explanation
 from mmlab.generate.given_answer import own_settings
 from mmlab.generate.id_comparison import first_difference
 from mmlab.generate.outputs import NO_FAULT_FOUND, label_generation
@@ -214,7 +214,8 @@ class _Experiments:
             return _skipped(say("triage.no-local-reference"))
         if self.answer.failed:
             return _skipped(say("triage.nan-logprobs"))
-        from mmlab.generate.explaining import Pair, explain_answers  # it needs torch
+        from mmlab.generate.explain.evidence import Pair  # these need torch
+        from mmlab.generate.explain.run import explain_answers
 
         reference: Any = self.reference
         pair = Pair(self.request, self.answer, own_settings(self.answer))

@@ -27,7 +27,7 @@ from mmlab.core.result import Result, as_recorded
 from mmlab.core.trace import Trace
 from mmlab.generate.advice import Recommendation
 from mmlab.generate.engines.base import Generation
-from mmlab.generate.explanation import Explanation
+from mmlab.generate.explain.result import Explanation
 from mmlab.generate.growth import Growth
 from mmlab.generate.guard import Classification, Classifications
 from mmlab.generate.id_comparison import IdComparison

@@ -10,7 +10,7 @@ from mmlab.core.request import Request
 from mmlab.core.result import Result, rewrite
 from mmlab.core.trace import Trace
 from mmlab.generate.engines.base import Generation
-from mmlab.generate.explanation import Explanation
+from mmlab.generate.explain.result import Explanation
 from mmlab.generate.inspection import Inspection
 from mmlab.reports.neutral_text import ORDINARY_ID, texts_of, without_ids
 

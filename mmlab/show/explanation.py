@@ -1,6 +1,8 @@
 """Views of an explanation."""
 
-from mmlab.generate.explanation import NONE, UNEXPLAINED, Candidate, DecidingToken, Explanation
+from typing import Any
+
+from mmlab.generate.explain.result import NONE, UNEXPLAINED, Candidate, DecidingToken, Explanation
 from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
@@ -92,9 +94,12 @@ def plot_tokens(result: Explanation, ax: Axes | None) -> Figure:
     rows = [f"{_name(one)}: {_outcome(one, result)}" for one in candidates]
     canvas.label_grid(ax, [""] * (columns + 1), rows)
     labels = [canvas.legible(f"{_place(token, result)}: {_token(token)[:18]}") for token in tokens]
-    style = {"parse_math": False, "rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+    style: dict[str, Any] = {
+        "parse_math": False,
+        "rotation": 35,
+        "ha": "right",
+        "rotation_mode": "anchor",
+    }
     ax.set_xticks(range(columns + 1), [*labels, "all tokens"], **style)
-    xlabel = (
-        "the deciding tokens; each cell is the nats by which one falls short of the model's best"
-    )
+    xlabel = "the deciding tokens, with the nats by which each falls short of the model's best"
     return canvas.finish(ax, result.summary, result, xlabel)

@@ -100,7 +100,7 @@ def _values(answer: Inspection, measure: str) -> NDArray[np.float64]:
 
 def full_gain(answer: Inspection) -> int:
     """Return the image gain, in nats, that gets the darkest shade."""
-    return math.ceil(np.clip(np.nan_to_num(_values(answer, "image_gain")).max(initial=0), 2, 8))
+    return min(8, math.ceil(float(np.nan_to_num(_values(answer, "image_gain")).max(initial=2))))
 
 
 def _shades(answer: Inspection) -> tuple[Sequence[float], str]:

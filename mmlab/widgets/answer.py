@@ -105,7 +105,8 @@ class AnswerExplorer(Explorer):
         if earlier := other or answer.parent:
             self._answers.insert(0, Named("other" if other else "answer.parent", earlier))
         self._headline, self._footer = w.HTML(), w.HTML()
-        self._live, self._script = w.VBox(), None
+        self._live = w.VBox()
+        self._script: Any = None
         self._view = self.view("tokens", lead=0)
         self._view.show(answer, self._answers[-1])
         self.controls |= {

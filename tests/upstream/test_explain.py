@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import PIL.Image
 import pytest
 import torch
@@ -112,10 +113,10 @@ def test_pairs_are_joint_evidence(gemma):
 
 
 def test_causes_that_cannot_be_told_apart_are_both_named(gemma):
-    """Turned by 180 degrees, a picture that is half red and half blue has its colours swapped."""
-    halves = PIL.Image.new("RGB", (56, 56), "red")
-    halves.paste("blue", (0, 0, 28, 56))
-    request = user(halves, "What is it?")
+    """This picture's blue is its red turned by 180 degrees, so both faults give the same pixels."""
+    red = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (56, 56), np.uint8))
+    picture = PIL.Image.merge("RGB", (red, PIL.Image.new("L", red.size), red.rotate(180)))
+    request = user(picture, "What is it?")
     result = explain(gemma, gemma.with_fault("image-bgr").generate(request, **GREEDY), request)
     assert set(result.causes) == {"image-bgr", "image-rotated"}
     assert "would tell them apart" in result.summary

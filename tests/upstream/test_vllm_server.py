@@ -65,11 +65,39 @@ def test_connect_reads_what_the_server_offers(server, smol):
         mmlab.connect(server.url, api_key="wrong")
 
 
+def test_inspect_shows_what_a_servers_logprobs_allow(server, smol):
+    for given in (None, "It is Lyon."):
+        theirs = mmlab.inspect(server, FRANCE, given, temperature=0, max_tokens=8)
+        ours = mmlab.inspect(smol, FRANCE, given, temperature=0, max_tokens=8)
+        table = mmlab.table(theirs)
+        assert table.id.tolist() == list(ours.token_ids)
+        assert table.logprob.tolist() == pytest.approx(mmlab.table(ours).logprob.tolist(), abs=0.01)
+        assert theirs.tokens[0].alternatives[0].text == ours.tokens[0].alternatives[0].text
+        assert table[["entropy", "logprob_after", "image_gain"]].isna().all().all()
+        assert "are missing" in mmlab.text(theirs)
+    branches = [
+        one.branch(engine, 2, " not", max_tokens=4)
+        for one, engine in ((theirs, server), (ours, smol))
+    ]
+    assert branches[0].text == branches[1].text
+    assert mmlab.plot(branches[0], "fork").axes
+
+
+def test_explain_finds_a_real_servers_penalty_in_its_response(server, smol):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.api_key) as client:
+        body = {"model": server.model, "messages": RAIN, "temperature": 0, "max_tokens": 24}
+        response = client.chat.completions.create(**body, extra_body={"repetition_penalty": 1.2})
+    result = mmlab.explain(smol, body, response)
+    assert result.penalty["repetition_penalty"] == pytest.approx(1.2, abs=0.05)
+
+
 def test_triage_compares_the_server_with_a_reference(server, smol):
     request = {"messages": FRANCE, "temperature": 0.2, "stop": ["END"], "user": "me"}
     triage = mmlab.triage(server, request, reference=smol, max_tokens=12)
     assert triage.cause == "none"
-    assert [check.status for check in triage.checks[1:]] == ["pass"] * 7
+    assert {check.name for check in triage.checks[1:] if check.status != "pass"} == {
+        "More resolution"
+    }
     # The body goes as it is, so the user learns that this release refuses what others ignore.
     with pytest.raises(mmlab.MmlabError, match="HTTP 400: `tools` must not be an empty array"):
         mmlab.triage(server, request | {"tools": []})

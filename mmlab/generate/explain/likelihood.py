@@ -7,7 +7,7 @@ So greedy and sampled answers are scored alike: by their negative log likelihood
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, takewhile
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ _AFTER_A_STOP: dict[str, Any] = {"cost": _MAX_COST, "gap": _MAX_COST, "surprise"
 _SURPRISING = 4.0  # from here on, another spelling of the same text is looked for
 _MAX_RESPELLINGS = 12
 _RIVALS = 8  # the likeliest tokens, among which another spelling may start
+_LEAST_RIVAL = 12.0  # the cost beyond which a token is no rival
 _SHORTLIST = 64  # the likeliest tokens, on which a penalty's value is fitted
 
 
@@ -85,9 +86,13 @@ def _steps(logprobs: Tensor, drawn: Tensor, tokens: list[int]) -> list[Step]:
         -chances.where(drawn <= own, 0).sum(1).log(),
         expected,
         ((chances * drawn**2).sum(1) - expected**2).clamp(min=0),
-        drawn.topk(_RIVALS).indices,
     )
-    return [Step(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+    best = drawn.topk(_RIVALS)
+    likely = best.indices.where(best.values > -_LEAST_RIVAL, -1).tolist()
+    rivals = [[token for token in row if token >= 0] for row in likely]
+    return [
+        Step(*row) for row in zip(*(column.tolist() for column in columns), rivals, strict=True)
+    ]
 
 
 class Scorer:
@@ -118,7 +123,7 @@ class Scorer:
     def _distributions(
         self, settings: Settings, ids: tuple[int, ...]
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield, in chunks, the logprobs after the penalties and those of the token that is drawn."""
+        """Yield, in chunks, the logprobs after the penalties and those of the draw."""
         kept = None
         if not settings.greedy and (settings.top_p < 1 or settings.top_k > 0 or settings.min_p):
             # Rounding can let one more token into top_p, however unlikely that one is.
@@ -154,10 +159,10 @@ class Scorer:
         return Score(ids, tuple(steps), goes_on, settings)
 
     def _respelled(self, score: Score, position: int, text: str) -> tuple[int, ...] | None:
-        """Return ids that spell the same text with a likelier token at this position."""
-        own = score.ids[position : position + 1] or self._end_ids
-        for rival in takewhile(lambda token: token not in own, score.steps[position].rivals):
-            if rival in self._end_ids and not score.settings.ignore_eos:
+        """Return ids that spell the same text with another likely token at this position."""
+        may_stop = not score.settings.ignore_eos
+        for rival in score.steps[position].rivals:
+            if rival in score.ids[position : position + 1] or (may_stop and rival in self._end_ids):
                 continue
             start = (*score.ids[:position], rival)
             spelled = self._encoder.decode(list(start))
@@ -174,13 +179,20 @@ class Scorer:
         best = score = self._score(settings, answer.ids, answer.has_ended)
         if answer.text is None:
             return best
-        position = respellings = 0
-        while position < len(score.steps) and respellings < _MAX_RESPELLINGS:
-            is_surprising = score.steps[position].surprise > _SURPRISING
-            if is_surprising and (ids := self._respelled(score, position, answer.text)):
-                score = self._score(settings, ids, answer.has_ended)
-                best = min(best, score, key=lambda tried: tried.rank)
-                respellings += 1
+        position, tried = 0, {answer.ids}
+        while position < len(score.steps) and len(tried) <= _MAX_RESPELLINGS:
+            # A wrong spelling may show only a token or two later.
+            suspicious = range(position, max(-1, position - 3), -1)
+            for place in suspicious if score.steps[position].surprise > _SURPRISING else ():
+                ids = self._respelled(score, place, answer.text)
+                if ids is None or ids in tried:
+                    continue
+                tried.add(ids)
+                other = self._score(settings, ids, answer.has_ended)
+                best = min(best, other, key=lambda spelling: spelling.rank)
+                if other.cost < score.cost or (settings.greedy and place == position):
+                    score, position = other, place
+                    break
             if score.steps[position].surprise >= _IMPOSSIBLE:
                 break
             position += 1
