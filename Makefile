@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 # Two workers with a thread each beat one with two, and stay within a laptop's memory.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: lab check test test-slow lint notebooks recordings matrix bench
+.PHONY: lab check test test-slow lint notebooks recordings matrix release bench
 
 lab: .venv/.lab  ## set up, and open the notebooks in JupyterLab
 	$(BIN)/mmlab lab notebooks
@@ -15,7 +15,7 @@ check: lint  ## the linters and the unit tests, offline
 test: .venv/.dev  ## set up, and run the tests, every notebook among them
 	$(PYTEST) --no-loadscope-reorder
 
-test-slow: .venv/.dev  ## 1500 random requests and every family on real vLLM; triage on Gemma 270M
+test-slow: .venv/.dev  ## random requests, random commands and every family on real vLLM; triage on Gemma 270M
 	$(PYTEST) --dist load -m slow
 
 lint: .venv/.dev
@@ -35,6 +35,9 @@ recordings: .venv/.dev  ## remake the recorded run, the bisect and the example r
 
 matrix: .venv/.dev  ## rerun the release matrix on real vLLM, into data/matrix.json
 	$(BIN)/python scripts/record_matrix.py
+
+release: .venv/.dev  ## make release V=0.37.0: record a new vLLM release, and print what changed
+	$(BIN)/python scripts/add_release.py $(V)
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks

@@ -18,7 +18,7 @@ from mmlab.core import storage
 from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError
 from mmlab.core.progress import silent
-from mmlab.core.releases import RELEASES, RULE_CHANGES, find_release
+from mmlab.core.releases import NEWEST, RELEASES, RULE_CHANGES, find_release
 
 PATH = Path(__file__).parents[1] / "data" / "matrix.json"
 LAST_WITH_TRANSFORMERS_4_53 = Version("0.10.1")  # later releases do not import with it
@@ -26,8 +26,8 @@ GUARD = "meta-llama/Llama-Guard-4-12B"
 
 
 def matrix_releases() -> list[str]:
-    """Return each minor release, each patch that changes a rule, and one that reports name."""
-    named = {"0.8.5.post1", *RULE_CHANGES}
+    """Return each minor release, and each patch that changes a rule, is cited or is the last."""
+    named = {"0.8.5.post1", NEWEST.name, *RULE_CHANGES}
     return [
         release.name
         for release in RELEASES
@@ -37,8 +37,8 @@ def matrix_releases() -> list[str]:
 
 def runs_on(row: matrix.Row, name: str) -> bool:
     release, _ = find_release(name)
-    if row.releases:
-        return name in row.releases
+    if row.releases:  # the newest release may have changed any rule, so it runs them all
+        return name in row.releases or (release is NEWEST and not row.deployment.transformers)
     if row.deployment.transformers == "4.53.1":
         return release.version <= LAST_WITH_TRANSFORMERS_4_53
     return row.deployment.model != GUARD or "llama4" in release.families
@@ -59,7 +59,8 @@ def to_record(title: str, run: Verification) -> matrix.Record:
 
 
 def save(records: list[matrix.Record]) -> None:
-    kept = [record for record in records if record.case in cases_for(record.release)]
+    wanted = {release: cases_for(release) for release in matrix_releases()}
+    kept = [record for record in records if record.case in wanted.get(record.release, ())]
     kept.sort(key=lambda record: Version(record.release))
     body = {"date": datetime.date.today().isoformat(), "records": kept}
     text = json.dumps(json.loads(storage.dump("matrix", matrix.MATRIX_VERSION, body)))

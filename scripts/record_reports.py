@@ -16,6 +16,13 @@ GEMMA_HANG = {
     "vllm": "0.36.0",
     "gpu": "A100",
 }
+SIZE_HINT = {
+    "request": [{"role": "user", "content": ["Describe this image.", (1024, 1024)]}],
+    "serve": "vllm serve meta-llama/Llama-Guard-4-12B --max-model-len 8192 --limit-mm-per-prompt "
+    """'{"image": {"count": 1, "width": 512, "height": 512}}'""",
+    "vllm": "0.36.0",
+    "gpu": "A100",
+}
 
 
 def save(path: str, *results: object) -> None:
@@ -35,6 +42,10 @@ bisection = mmlab.bisect(diagnoses["gemma-hang"], first="0.32.0")
 for ending in ("json", "md", "zip"):
     results = (diagnoses["gemma-hang"], runs["gemma-hang"], bisection)
     save(f"reports/gemma-hang-report.{ending}", *results)
+
+# A hint for the memory profiler that also makes the server reject ordinary photos.
+size_hint = mmlab.diagnose(**SIZE_HINT)
+save("reports/size-hint-report.md", size_hint, mmlab.verify(size_hint))
 
 patched = mmlab.verify(diagnoses["newline-merge"], fix="complete")
 save("patch-runs.json", runs["newline-merge"], patched)

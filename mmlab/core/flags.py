@@ -233,12 +233,22 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any, Listing | None]]:
     elif isinstance(value, dict) and any(listed.startswith(f"{name}.") for listed in listings()):
         for key, inner in value.items():
             yield from _parts(f"{name}.{key}", inner)
-    elif value not in (None, "", [], {}):
+    elif "." in name or value not in (None, "", [], {}):  # a key's null is not its default
         yield name, value, None
+
+
+def _is_doubtful_none(name: str, value: Any) -> bool:
+    """Return whether a flag was given the word None, which only some flags take for no value."""
+    spec = all_specs().get(name)
+    if spec is None or value != "None" or name == "quantization":
+        return False
+    return spec.values != "one" or "None" not in spec.forms or "whole" not in spec.forms
 
 
 def unlisted(name: str, value: Any) -> dict[str, Any]:
     """Return the parts of a setting that are neither modelled nor harmless, with their values."""
+    if _is_doubtful_none(name, value):
+        return {name: value}
     return {part: inner for part, inner, listing in _parts(name, read_value(value)) if not listing}
 
 

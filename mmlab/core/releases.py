@@ -39,6 +39,7 @@ class MemoryRules:
     # config/cache.py
     block_size: int = 16
     utilization: float = 0.9
+    has_extensible_cache: bool = False  # sized after the warm-up, so the utilization is then 1
     # v1/worker/gpu_worker.py and gpu_model_runner.py
     counts_graphs: bool = False
     fills_encoder_cache: bool = False  # the profiler pads its item to the whole encoder budget
@@ -57,6 +58,8 @@ class Release:
     date: str
     # multimodal/profiling.py, later multimodal/encoder_budget.py
     profiler_counts: Measure = "length"
+    # The width and height in --limit-mm-per-prompt also shrink the item that sizes the budget.
+    profiles_asked_size: bool = False
     # v1/core/sched/scheduler.py, _try_schedule_encoder_inputs
     scheduler_charges: Measure = "length"
     waits_for_whole_item: bool = False  # with disable_chunked_mm_input, even at the item's start
@@ -75,6 +78,7 @@ class Release:
     gb10_is_small: bool = False
     # config.py, get_limit_per_prompt
     default_image_limit: int = 1
+    refuses_unused_media_flags: bool = True  # those given to a model that takes only text
     # entrypoints/chat_utils.py: in the string format, an image without text gets a newline too
     newline_after_lone_image: bool = True
     # models/llava.py: the string format writes <image>, even for Pixtral, whose marker is [IMG]

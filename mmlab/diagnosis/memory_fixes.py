@@ -89,7 +89,7 @@ def _more_gpus(simulation: Simulation) -> Iterator[Flags]:
 def _levers(simulation: Simulation) -> Iterator[_Lever]:
     """Yield the ways to save memory, the cheapest first."""
     account = _account(simulation)
-    if account.utilization < (default := account.setting.rules.utilization):
+    if account.utilization < (default := account.setting.default_utilization):
         yield _Lever(
             say("fix.more-of-the-gpu"), [{"gpu_memory_utilization": default}], stands_alone=True
         )
@@ -135,8 +135,9 @@ def _with_savings(simulation: Simulation, flags: Flags) -> Flags | None:
     account, savings = _account(simulation), [{}, _smaller_media(simulation)]
     if account.setting.max_num_seqs > _FEW_REQUESTS:
         savings.append({"max_num_seqs": _FEW_REQUESTS})
-    if account.utilization < _HIGHEST_UTILIZATION:
-        savings.append({"gpu_memory_utilization": _HIGHEST_UTILIZATION})
+    highest = max(_HIGHEST_UTILIZATION, account.setting.default_utilization)
+    if account.utilization < highest:
+        savings.append({"gpu_memory_utilization": highest})
     for saving in savings:
         flags = flags | saving
         if fitting := _with_longest_context(simulation, flags):
@@ -158,7 +159,7 @@ def _describe(deployment: Deployment, flags: Flags) -> Text:
 
 def memory_fixes(simulation: Simulation) -> Iterator[tuple[Text, Change]]:
     """Yield at most one fix of each cost, with that cost, the cheapest first."""
-    if not simulation.startup.memory.finding:
+    if not simulation.startup.memory.finding or not simulation.startup.memory.account:
         return
     for cost, options, stands_alone in _levers(simulation):
         for option in options:

@@ -171,6 +171,8 @@ def _converted(name: str, value: Any) -> Any:
         if read is not None and type(read) is not int:
             raise MmlabError(say("paste.needs-number", flag=flag, value=clip(value)))
         return read
+    if name == "hf_overrides" and value == "None":  # vLLM keeps the word, and then refuses it
+        return value
     if name in _OBJECTS:
         return parse_value(read, flag) if isinstance(read, str) else read
     if name == "dtype":

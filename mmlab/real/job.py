@@ -5,44 +5,38 @@ from dataclasses import replace
 from typing import Any
 
 from mmlab.core import limits
-from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.flags import arguments
 from mmlab.core.media import Audio, Image, Video
 from mmlab.core.request import PROMPT_OPTIONS, Request
+from mmlab.real.passed_flags import is_safe, passed_flags
 from mmlab.simulate.clips import assumed
 from mmlab.simulate.request.fields import refused_fields
-from mmlab.simulate.request.tool_calls import TOOL_FLAGS
 from mmlab.simulate.server import ASSUMED_SIZE, Server
 
-_FIXED_FLAGS = {
-    "served_model_name": "model",
-    "host": "127.0.0.1",
-    "port": 0,
-    "disable_log_stats": True,
-    "enforce_eager": True,
-}
+_SERVED_AS = "model"
+_LOOPBACK = {"host": "127.0.0.1", "port": 0}
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
 
 
-def withheld_flags(deployment: Deployment) -> dict[str, Any]:
-    """Return the flags that a real run does not get. Some of them, such as plugins, run code."""
-    return {name: value for name, value in deployment.other_flags.items() if name not in TOOL_FLAGS}
-
-
-def passed_on(deployment: Deployment) -> Deployment:
-    """Return the deployment without the withheld flags."""
-    flags = {name: value for name, value in deployment.other_flags.items() if name in TOOL_FLAGS}
-    return replace(deployment, other_flags=flags)
+def passed_on(server: Server) -> Server:
+    """Return the server with only those flags and variables that a real run gets."""
+    variables = server.deployment.environment.items()
+    return server.but(
+        other_flags=passed_flags(server),
+        environment={name: value for name, value in variables if is_safe(name, value)},
+    )
 
 
 def describe_deployment(server: Server, trust_remote_code: bool = False) -> dict[str, Any]:
     """Return what the harness needs to start a server, except for the model's folder."""
-    deployment = server.deployment
-    flags = passed_on(deployment).flags() | _FIXED_FLAGS
+    deployment = passed_on(server).deployment
+    flags = deployment.flags() | _LOOPBACK
+    names = flags.get("served_model_name") or []
+    flags["served_model_name"] = [_SERVED_AS, *(names if isinstance(names, list) else [names])]
     if trust_remote_code:
         flags["trust_remote_code"] = True
     if deployment.offline and server.release.has_trust_kwargs_flag:  # the LLM class trusts them
@@ -51,7 +45,7 @@ def describe_deployment(server: Server, trust_remote_code: bool = False) -> dict
         "arguments": arguments(flags, server.release.name),
         "architectures": server.model.config.get("architectures") or [],
         "gpu": vars(server.gpu),
-        "env": deployment.variables(),
+        "env": deployment.environment | deployment.variables(),
         "offline": deployment.offline,
         "find_largest_item": not server.family.has_formula,
     }
@@ -93,4 +87,4 @@ def describe_request(request: Request, server: Server) -> dict[str, Any]:
     settings = _passed_settings(request, server)
     if request.attached:
         return body | {"sampling_params": settings}
-    return body | settings | {"model": "model"}
+    return body | settings | {"model": _SERVED_AS}

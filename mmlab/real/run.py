@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 from mmlab.core import limits
 from mmlab.core.behaviour import Behaviour
 from mmlab.core.deployment import Deployment
-from mmlab.core.errors import MmlabError
+from mmlab.core.errors import MmlabError, NotCovered
+from mmlab.core.finding import Finding
 from mmlab.core.known_errors import known_errors
 from mmlab.core.media import VideoCost
 from mmlab.core.messages import Text, say
@@ -17,13 +19,18 @@ from mmlab.core.progress import Report
 from mmlab.core.releases import first_with, installable
 from mmlab.core.secrets import redact
 from mmlab.core.trace import Range
+from mmlab.models.model import Model
 from mmlab.models.registry import find_model
+from mmlab.models.shape import shape_of
 from mmlab.models.stand_in import describe_stand_ins, write_folder
 from mmlab.real.install import front_end
 from mmlab.real.job import describe_deployment, describe_request, passed_on
-from mmlab.real.session import WARM, Session
+from mmlab.real.session import HARNESS, WARM, Session, require_run
 from mmlab.simulate import recorded
 from mmlab.simulate.calculate import calculate
+from mmlab.simulate.command.checks import check_deployment
+from mmlab.simulate.command.quantization import has_own_config
+from mmlab.simulate.request.tool_calls import TOOL_FLAGS
 from mmlab.simulate.server import Server
 from mmlab.simulate.simulation import Simulation
 from mmlab.simulate.startup import start
@@ -36,14 +43,30 @@ class RealRun(NamedTuple):
     simulation: Simulation  # of exactly what was run
     equals_processor: bool | None  # whether the ids are those of the Hugging Face processor
     notes: list[Text]
+    worker: dict[str, Any]  # what harness/worker.py answered, or nothing
+    doubtful_error: str | None  # with all flags, if a stand-in may have caused it
 
 
-def _model_folder(simulation: Simulation, session: Session) -> tuple[Path, list[str]]:
+def with_real_sizes(model: Model) -> Model:
+    """Return the model with its layers' sizes, which a built-in config leaves out."""
+    if has_own_config(model):
+        return model
+    try:
+        config = dict(shape_of(model).config)
+    except NotCovered:
+        return model
+    if "text_config" not in model.config:  # Qwen2-VL's is flat, and early releases need that
+        config = config.pop("text_config", {}) | config
+    return replace(model, config=config)
+
+
+def model_folder(simulation: Simulation, session: Session) -> tuple[Path, list[str]]:
     """Return the folder without weights that vLLM reads, and which of its parts are stand-ins."""
-    model, with_code = simulation.server.model, simulation.case.trust_remote_code
+    model, with_code = with_real_sizes(simulation.server.model), simulation.case.trust_remote_code
     has_tokenizer = model.folder and (model.folder / "tokenizer.json").is_file()
     texts = [simulation.request.text] if model.family.byte_level_split and not has_tokenizer else []
-    name = hashlib.sha256(repr((model.signature, texts, with_code)).encode()).hexdigest()[:16]
+    contents = repr((model.signature, model.config, texts, with_code))
+    name = hashlib.sha256(contents.encode()).hexdigest()[:16]
     folder, listing = session.folder / name, session.folder / f"{name}.json"
     if not listing.exists():
         listing.write_text(json.dumps(write_folder(model, texts, folder, with_code)))
@@ -71,7 +94,8 @@ def _check_environment(
     control = describe_deployment(
         replace(server, deployment=generous), simulation.case.trust_remote_code
     )
-    if error := session.start(control | {"model": str(folder)}, report).get("start_error"):
+    started = require_run(session.start(control | {"model": str(folder)}, report))
+    if error := started.get("start_error"):
         raise MmlabError(f"Could not run: {error}")
 
 
@@ -149,15 +173,79 @@ def _check_runnable(simulation: Simulation) -> None:
         )
 
 
-def _as_it_ran(simulation: Simulation, server: Server) -> Simulation:
-    """Calculate again with only the flags that were passed on, and with media sent inline."""
-    server = replace(server, deployment=passed_on(server.deployment))
-    startup = start(server)
+def _later_refusals(server: Server) -> list[Finding]:
+    """Return the command's errors for which mmlab knows no message from vLLM's front end.
+
+    Many are raised only in a worker or by a kernel, so a front end that starts disproves none.
+    """
+    findings = check_deployment(server)
+    return [finding for finding in findings if finding.outcome == "error" and not finding.error]
+
+
+def _as_it_ran(simulation: Simulation, server: Server, has_started: bool) -> Simulation:
+    """Calculate again for the server that ran, and with media sent inline."""
+    startup, later = start(server), _later_refusals(server) if has_started else []
     # The recorded start is left out, since it would make the calculation agree by copying.
-    findings = tuple(finding for finding in startup.findings if finding.how != "real vLLM")
+    findings = tuple(
+        finding
+        for finding in startup.findings
+        if finding.how != "real vLLM" and finding not in later
+    )
     request = simulation.request.map_media(lambda medium: replace(medium, url=""))
     case = replace(simulation.case, request=request)
     return calculate(case, server, replace(startup, findings=findings))
+
+
+def _doubtful_error(started: dict[str, Any], server: Server, stand_ins: list[str]) -> str | None:
+    """Return a failure to start that a stand-in or a missing package may have caused."""
+    error: str | None = started.get("start_error")
+    if error is None:
+        return started.get("could_not_run")
+    codes = {known.code for known in known_errors(error)}
+    # A parser may look for tokens that only the model's own tokenizer has.
+    if "tokenizer" in stand_ins and "tokenizer" in error and not start(server).fails:
+        return error
+    is_from_config = "dtype" not in started
+    is_doubtful = codes & set(_ENVIRONMENT_CODES) or not (codes or is_from_config)
+    return error if is_doubtful and not start(server).fails else None
+
+
+def _with_fewest_flags(server: Server) -> Server:
+    """Return the server with only the flags that decide what becomes of a request."""
+    flags = server.deployment.other_flags
+    kept = {name: value for name, value in flags.items() if name in TOOL_FLAGS}
+    return server.but(other_flags=kept, environment={})
+
+
+def ask_worker(
+    simulation: Simulation,
+    deployment: dict[str, Any],
+    session: Session,
+    report: Report,
+    available: int | None = None,
+) -> dict[str, Any]:
+    """Build the model and plan its KV cache in the real release. See harness/worker.py."""
+    account = simulation.startup.memory.account
+    guess = math.ceil(account.needed / 2**20) if account else 1
+    question = deployment | {"available": available, "guessed_mib": guess}
+    return require_run(session.ask(HARNESS / "worker.py", question, report))
+
+
+def _needs_worker(simulation: Simulation) -> bool:
+    """Return whether the model's sizes are known, and a GPU or a flag gives something to check."""
+    server = simulation.server
+    try:
+        shape_of(server.model)
+    except NotCovered:
+        return False
+    return bool(simulation.startup.memory.account or server.deployment.other_flags)
+
+
+def _confirmed_by_worker(worker: dict[str, Any], server: Server) -> bool:
+    """Return whether building the model failed in a way that no stand-in explains."""
+    codes = {known.code for known in known_errors(worker.get("build_error", ""))}
+    expected = {finding.code for finding in _later_refusals(server)}
+    return bool(codes & {"parallel-size", *expected})
 
 
 def run_real(simulation: Simulation, report: Report) -> RealRun:
@@ -168,20 +256,34 @@ def run_real(simulation: Simulation, report: Report) -> RealRun:
     version, date = installable(case.deployment.vllm)
     release = front_end(version, date, str(simulation.server.transformers or ""), report)
     with WARM.session(release, patched=case.fix == "complete") as session:
-        folder, stand_ins = _model_folder(simulation, session)
-        deployment = describe_deployment(simulation.server, case.trust_remote_code)
-        deployment["model"] = str(folder)
-        started, answer = session.start(deployment, report), {}
-        if "start_error" not in started:
-            answer = session.send(deployment, body, report)
+        folder, stand_ins = model_folder(simulation, session)
+
+        def described(server: Server) -> dict[str, Any]:
+            return describe_deployment(server, case.trust_remote_code) | {"model": str(folder)}
+
+        server, doubtful_error = passed_on(simulation.server), None
+        started, answer, worker = session.start(described(server), report), {}, {}
+        fewest = _with_fewest_flags(server)
+        if described(fewest) != described(server):
+            doubtful_error = _doubtful_error(started, server, stand_ins)
+        if doubtful_error:
+            server, started = fewest, session.start(described(fewest), report)
+        if "start_error" not in require_run(started):
+            answer = session.send(described(server), body, report)
+            if _needs_worker(simulation) and not doubtful_error:
+                worker = ask_worker(simulation, described(server), session, report)
         elif _may_be_our_fault(started["start_error"]):
             _check_environment(simulation, folder, session, report)
-        measured = _behaviour(started, answer)
-        server = simulation.server.but(vllm=version, transformers=started["transformers"])
+        if _confirmed_by_worker(worker, server):
+            started = started | {"start_error": worker["build_error"]}
+        measured, versions = _behaviour(started, answer), {"vllm": version}
+        versions["transformers"] = started["transformers"]
+        server = server.but(**versions)
         if not model.family.has_formula:
-            _record(simulation, server, started, measured)
+            _record(simulation, simulation.server.but(**versions), started, measured)
         elif stand_ins:
             server = replace(server, model=replace(find_model(folder), name=model.name))
-        as_it_ran = _as_it_ran(simulation, server)
+        as_it_ran = _as_it_ran(simulation, server, "start_error" not in started)
     equals_processor = _equals_processor(as_it_ran, measured)
-    return RealRun(measured, as_it_ran, equals_processor, _notes(server, stand_ins, started))
+    notes = _notes(server, stand_ins, started)
+    return RealRun(measured, as_it_ran, equals_processor, notes, worker, doubtful_error)

@@ -56,6 +56,11 @@ def _exchange(
         else:
             raise ConnectionError
     answer: dict[str, Any] = json.loads(line)
+    return answer
+
+
+def require_run(answer: dict[str, Any]) -> dict[str, Any]:
+    """Return a reply, or raise if the harness or the environment failed."""
     if "could_not_run" in answer:
         raise MmlabError(f"Could not run: {answer['could_not_run']}")
     return answer
@@ -71,6 +76,7 @@ class Session:
         # By deployment, as JSON: each running server's connection, and its first reply.
         self._connections: dict[str, socket.socket] = {}
         self._started: dict[str, dict[str, Any]] = {}
+        self._answers: dict[str, dict[str, Any]] = {}
         variables = {
             "PYTHONPATH": ":".join(map(str, release.path)),
             "HF_HOME": str(self.folder / "hub"),
@@ -82,11 +88,23 @@ class Session:
         command = [release.python, HARNESS / "listener.py", patches]
         self.child = Child(command, child_environment(variables, dropped), self.folder)
 
-    def _wait_for_listener(self, report: Report) -> None:
+    def _connect(self, report: Report) -> socket.socket:
         while not (self.folder / "socket").exists():
             if self.child.wait(0.1) is not None:
                 raise MmlabError(f"Could not run: {self.child.cause()}")
             report("Importing vLLM", None)
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(str(self.folder / "socket"))
+        return connection
+
+    def ask(self, script: Path, deployment: dict[str, Any], report: Report) -> dict[str, Any]:
+        """Return what a script's function `answer` says of a deployment, in a fork of its own."""
+        question = deployment | {"script": str(script)}
+        key = json.dumps(question)
+        if key not in self._answers:
+            with self._connect(report) as connection:
+                self._answers[key] = _exchange(connection, question, "Checking vLLM", report)
+        return self._answers[key]
 
     def start(self, deployment: dict[str, Any], report: Report) -> dict[str, Any]:
         """Start a server, unless it is running, and return the settings that it resolved."""
@@ -96,9 +114,7 @@ class Session:
                 oldest = next(iter(self._connections))
                 self._connections.pop(oldest).close()
                 self._started.pop(oldest, None)
-            self._wait_for_listener(report)
-            connection = self._connections[key] = socket.socket(socket.AF_UNIX)
-            connection.connect(str(self.folder / "socket"))
+            connection = self._connections[key] = self._connect(report)
             self._started[key] = _exchange(connection, deployment, "Starting vLLM", report)
         return self._started[key]
 
@@ -106,7 +122,8 @@ class Session:
         self, deployment: dict[str, Any], body: dict[str, Any], report: Report
     ) -> dict[str, Any]:
         """Send a request to a started server, and return what happened to it."""
-        return _exchange(self._connections[json.dumps(deployment)], body, "Running vLLM", report)
+        connection = self._connections[json.dumps(deployment)]
+        return require_run(_exchange(connection, body, "Running vLLM", report))
 
     def close(self) -> None:
         for connection in self._connections.values():

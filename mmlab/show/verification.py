@@ -1,7 +1,7 @@
 """The views of real vLLM runs beside the calculation: one run, or those of a bisection."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from mmlab.analysis.bisect import Bisection
@@ -12,6 +12,7 @@ from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import DataFrame, Row, data_frame, plot_view, table_view, text_view
 from mmlab.show.verdict import OUTCOMES, earned, verdict_blocks
+from mmlab.simulate.memory.verdict import RealCache, gib
 
 _FIELDS = {
     "outcome": "outcome",
@@ -21,6 +22,10 @@ _FIELDS = {
     "budget": "encoder budget",
     "ids": "token ids",
     "ranges": "placeholder ranges",
+}
+_CACHE_FIELDS: dict[str, Callable[[RealCache], str]] = {
+    "memory utilization": lambda cache: f"{cache.utilization:g}",
+    "KV cache needed": lambda cache: gib(cache.needed),
 }
 
 
@@ -65,6 +70,22 @@ def _agreement(run: Verification, name: str) -> b.Status:
     return earned(b.Status("good", "agrees"), run)
 
 
+def _cache_rows(run: Verification) -> list[list[b.Cell]]:
+    real, ours = run.kv_cache, run.calculated_kv_cache
+    if real is None:
+        return []
+    rows: list[list[b.Cell]] = []
+    for title, describe in _CACHE_FIELDS.items():
+        if ours is None:
+            status = b.Status("info", "not compared")
+        elif describe(real) == describe(ours):
+            status = earned(b.Status("good", "agrees"), run)
+        else:
+            status = b.Status("info", "the real one is used")
+        rows.append([title, describe(real), describe(ours) if ours else "–", status])
+    return rows
+
+
 @text_view(Verification)
 def verification_blocks(run: Verification) -> list[b.Block]:
     real, expected = run.measured, run.calculated
@@ -73,7 +94,7 @@ def verification_blocks(run: Verification) -> list[b.Block]:
         for name, title in _FIELDS.items()
         if getattr(real, name) is not None or getattr(expected, name) is not None
     ]
-    table = b.Table(("", "real vLLM", "calculated", ""), rows)
+    table = b.Table(("", "real vLLM", "calculated", ""), rows + _cache_rows(run))
     return [*verdict_blocks(run, "Verified"), table, *b.footer(run.basis)]
 
 

@@ -96,6 +96,40 @@ def _profiled(family: Family, release: Release, max_model_len: int) -> tuple[Ite
     return family.profiled(release, max_model_len)
 
 
+def asked_image_size(server: Server) -> tuple[int | None, ...]:
+    """Return the width and the height that --limit-mm-per-prompt gives the profiler's image."""
+    options = server.deployment.limit_mm_per_prompt.get(Image.modality)
+    sides = (
+        options.get(side) if isinstance(options, dict) else None for side in ("width", "height")
+    )
+    return tuple(side if type(side) is int and side > 0 else None for side in sides)
+
+
+def dummy_image(server: Server, items: tuple[Item, ...]) -> Item | None:
+    """Return the profiler's image if the flag gives its size. Each side can only shrink."""
+    asked = asked_image_size(server)
+    largest = next((item for item in items if item.modality == Image.modality), None)
+    if not any(asked) or largest is None or largest.size is None:
+        return None
+    width, height = (
+        min(most, side or most) for most, side in zip(largest.size, asked, strict=True)
+    )
+    return server.family.item(width, height)
+
+
+def has_shrunk_budget(server: Server) -> bool:
+    """Return whether the flag's image size sets the budget. Qwen and Gemma 4 declare their own."""
+    is_declared = server.family.key.startswith("qwen") or server.family.key == "gemma4"
+    return server.release.profiles_asked_size and any(asked_image_size(server)) and not is_declared
+
+
+def _at_asked_size(server: Server, items: tuple[Item, ...]) -> tuple[Item, ...]:
+    if not has_shrunk_budget(server):
+        return items
+    dummy = dummy_image(server, items)
+    return tuple(dummy if dummy and item.modality == dummy.modality else item for item in items)
+
+
 def limits_of(server: Server) -> tuple[Limits, tuple[Item, ...]]:
     """Return the limits and the profiler's items, by the formula or as a real run recorded."""
     deployment, release, model = server.deployment, server.release, server.model
@@ -106,6 +140,7 @@ def limits_of(server: Server) -> tuple[Limits, tuple[Item, ...]]:
     whole_items = model.takes_images and server.family.bidirectional(release)
     declared = max((item.embeddings for item in items if item.declared and whole_items), default=0)
     items = tuple(item for item in items if item_limit(server, item.modality))
+    items = _at_asked_size(server, items)
     if recording:
         items = (Item("item", recording["largest_item"], recording["largest_item"]),)
         whole_items = recording["whole_items"]

@@ -1,6 +1,7 @@
 """Deployments whose weights and KV cache a real release counts, and the record of its counts.
 
-`python -m tests.support.kv_cache RELEASE CASE...` runs cases and puts them into the record.
+`python -m tests.support.kv_cache RELEASE [CASE ...]` runs cases, by default all, and
+puts them into the record.
 """
 
 import json
@@ -10,17 +11,14 @@ from pathlib import Path
 from packaging.version import Version
 
 from mmlab.core.progress import silent
-from mmlab.models.shape import shape_of
-from mmlab.models.stand_in import write_folder
 from mmlab.read.case import read_case
 from mmlab.real.job import describe_deployment
+from mmlab.real.run import ask_worker, model_folder
 from mmlab.real.session import WARM
-from mmlab.simulate.server import resolve
 from mmlab.simulate.simulate import simulate
 from tests.support.assets import real_vllm
 
 RECORD = Path(__file__).parents[1] / "data" / "kv-cache-runs.json"
-SCRIPT = Path(__file__).with_name("kv_cache_in_vllm.py")
 AVAILABLE = 400 * 2**30  # so much that two decimals of the logged concurrency say a lot
 CASES = {
     "windows": "google/gemma-3-27b-it --max-model-len 32768",
@@ -41,29 +39,24 @@ def case_of(name, release):
 
 
 def run_real(name, release):
-    server = resolve(case_of(name, release))
-    flags = dict(server.deployment.other_flags)
-    sizes = {kind: int(flags.pop(f"{kind}_parallel_size", 1)) for kind in ("tensor", "pipeline")}
-    deployment = describe_deployment(server)
-    deployment["arguments"] += server.deployment.spell(flags).split()
+    simulation = simulate(case_of(name, release))
     with WARM.session(real_vllm(release), patched=False) as session:
-        folder = session.folder / f"kv-{name}"
-        write_folder(server.model, [], folder)
-        config = shape_of(server.model).config
-        if config["model_type"].startswith("gemma3"):
-            config.get("text_config", config).setdefault("sliding_window_pattern", 6)
-        (folder / "config.json").write_text(json.dumps(config))
-        deployment |= {"model": str(folder), "kv_cache": sizes | {"available": AVAILABLE}}
-        return session.start(deployment | {"script": str(SCRIPT)}, silent)
+        folder, _ = model_folder(simulation, session)
+        deployment = describe_deployment(simulation.server) | {"model": str(folder)}
+        run = ask_worker(simulation, deployment, session, silent, AVAILABLE)
+    assert "least_mib" in run, run
+    return run
 
 
 def calculated(name, release):
     """What `run_real` returns, by mmlab's arithmetic."""
-    setting = simulate(case_of(name, release)).startup.memory.account.setting
+    account = simulate(case_of(name, release)).startup.memory.account
+    setting = account.setting
     length, stages = setting.limits.max_model_len, setting.stages()
     caches = [setting.kv_cache(stage) for stage in stages]
     return {
         "weights": max(setting.weights(stage).estimate for stage in stages),
+        "utilization": account.utilization,
         "least_mib": -(-max(cache.start_bytes(length) for cache in caches) // 2**20),
         "concurrency": min(cache.concurrency(AVAILABLE, length) for cache in caches),
     }
@@ -72,12 +65,13 @@ def calculated(name, release):
 def has_the_same_cache(ours, real):
     """To the mebibyte, and to the two decimals that vLLM logs."""
     is_as_logged = f"{ours['concurrency']:.2f}" == f"{real['concurrency']:.2f}"
-    return ours["least_mib"] == real["least_mib"] and is_as_logged
+    has_same_share = real.get("utilization", ours["utilization"]) == ours["utilization"]
+    return ours["least_mib"] == real["least_mib"] and is_as_logged and has_same_share
 
 
 if __name__ == "__main__":
     runs = {(run["release"], run["case"]): run for run in json.loads(RECORD.read_text())}
-    for case in sys.argv[2:]:
+    for case in sys.argv[2:] or CASES:
         runs[sys.argv[1], case] = {"release": sys.argv[1], "case": case} | run_real(
             case, sys.argv[1]
         )

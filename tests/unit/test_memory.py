@@ -80,7 +80,7 @@ def test_what_fits_raises_no_alarm(command, gpu, vllm):
     [
         ("gemma3-27b --max-model-len 8192", "A100", "needs the 80 GB one"),
         ("guard4", "A100 40GB", "context length is assumed"),
-        ("guard4 --max-model-len 65536", "A100 40GB", "may not start"),
+        ("guard4 --max-model-len 73728", "A100 40GB", "may not start"),
         ("/mnt/model --served-model-name gemma-3-27b-it", "L4", "from its name alone"),
         ("gemma3-27b $MORE_FLAGS", "L4", "may hold more flags"),
         ("/srv/gemma-3-27b-it-pruned", "L4", "from its name alone"),

@@ -13,6 +13,7 @@ from mmlab.analysis.newline_grid import PLACES, layout_request
 from mmlab.core.deployment import Deployment
 from mmlab.models.registry import all_families, find_model
 from mmlab.read.request import read_request
+from scripts import record_commands
 from tests.support import assets, generators
 from tests.support.clips import TOOL_CHAT, VIDEO_HANG, video_chat, write_tool_model
 from tests.support.docstrings import EXAMPLES, run_example
@@ -354,3 +355,57 @@ def test_of_two_rejections_the_calculation_gives_the_first(vllm, first):
     request = {"messages": [{"role": "user", "content": "a"}] * 2, "max_tokens": 5001}
     run = mmlab.verify(request, serve="vllm serve gemma3 --max-model-len 700", vllm=vllm)
     assert (run.agrees, first in run.measured.error) == (True, True)
+
+
+def verify_command(flags, model=GEMMA, size=(64, 64), gpu="H100"):
+    assets.real_vllm("0.36.0")
+    request = [{"role": "user", "content": ["Look", size]}]
+    return mmlab.verify(request, serve=f"vllm serve {model} {flags}", vllm="0.36.0", gpu=gpu)
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        ("--gpu-memory-utilization 90", "less than or equal to 1"),
+        ("-tp 3", "must be divisible by tensor parallel size"),
+        ("--quantization bitsandbytes", "Unknown quantization method"),
+        ("--enable-prefill-hold --prefill-schedule-interval 2", "cannot be combined"),  # no rule
+    ],
+)
+def test_the_real_release_gets_the_flags_and_refuses_them(flags, error):
+    run = verify_command(flags)
+    assert (run.status, run.outcome, run.withheld) == ("fault", "error", ())
+    assert error in run.measured.error
+
+
+def test_the_headline_names_the_withheld_flags_and_only_some_withhold_the_tick():
+    flags = "-tp 2 -pp 2 --watermark 0.1 --host 0.0.0.0 --api-key made-up"
+    run = verify_command(flags)
+    assert (run.status, run.withheld) == ("no fault found", ("--api-key", "--host"))
+    assert "--host" in run.summary
+    assert run.kv_cache.utilization == run.calculated_kv_cache.utilization == 1
+    assert run.kv_cache.needed == pytest.approx(run.calculated_kv_cache.needed, abs=2**20)
+    run = verify_command(f"{flags} --middleware my.timing")
+    assert (run.status, "--middleware" in run.findings[0].message) == ("not checked", True)
+
+
+def test_a_refusal_that_comes_after_the_front_end_is_not_lost():
+    assert verify_command("--block-size 24").errors[0].code == "flag-refused"
+    run = verify_command("--num-gpu-blocks-override 4")
+    assert (run.errors[0].code, run.errors[0].how) == ("kv-cache-too-small", "real vLLM")
+
+
+def test_a_size_in_the_image_limit_makes_the_real_release_reject_a_photo():
+    limit = """--limit-mm-per-prompt '{"image": {"count": 1, "width": 512, "height": 512}}'"""
+    run = verify_command(f"--max-model-len 8192 {limit}", GUARD, (1024, 1024), "A100")
+    assert (run.outcome, run.measured.budget, run.agrees) == ("rejected", 2048, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vllm", record_commands.RANDOM_RELEASES)
+def test_300_random_commands_get_their_recorded_verdicts(vllm):
+    assets.real_vllm(vllm)
+    recorded = record_commands.read_rows(record_commands.RANDOM)
+    refused = {row["command"]: bool(row["error"]) for row in recorded if row["vllm"] == vllm}
+    for row in record_commands.random_rows(vllm, "recorded", only_listed=False):
+        assert bool(row["error"]) == refused[row["command"]], row

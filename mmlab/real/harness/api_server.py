@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 from unittest import mock
 
 import jinja2
+from configure import SERVER_MODULES, configure, engine_config, runs_v0, serve_command
 from engine_core import Core, keeps_local_attention, largest_item, replace_engine_core
-from machine import describe_machine, find, gpu
+from machine import describe_machine, find
 from media import let_frames_through, with_media
 
 Reply = Callable[[dict[str, Any]], None]
@@ -28,7 +29,6 @@ _ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
 }
 _ARGS = "vllm.engine.arg_utils.EngineArgs"
-_SERVERS = ("entrypoints.launchers.api_server.entry", "entrypoints.openai.api_server")
 # These mean that the environment or this harness is at fault. They are never a verdict.
 _HARNESS_ERRORS = (ImportError, OSError, TypeError, AttributeError, NameError, MemoryError)
 # The one AttributeError that is vLLM's own, under any flags.
@@ -60,7 +60,7 @@ def _watch_processor() -> None:
 def _refusal(status: int, message: str) -> dict[str, Any]:
     """Return "rejected" for a request that vLLM finds invalid, or "error" if it fails on it."""
     if not _raised:
-        if status >= 500 or status in (404, 405):
+        if status >= 500 or (status in (404, 405) and Core.current.generates):
             raise OSError(f"HTTP {status}: {message}")
         # Some releases add a frame of their own, with its path, to a validation error.
         return {"outcome": "rejected", "error": message.partition('\n\n  File "')[0]}
@@ -126,58 +126,25 @@ async def _send(app: Any, body: dict[str, Any], name: str) -> dict[str, Any]:
     return dict(stand_in.observe(stand_in.arrived.result()))
 
 
-def _check_dtype(config: Any) -> None:
-    """Run the dtype check that a worker makes when it starts."""
-    if gpu["capability"] < [8, 0]:
-        platform = find("current_platform", "platforms")
-        check = getattr(type(platform), "check_if_supports_dtype", None) or find(
-            "_check_if_gpu_supports_dtype", "worker.worker", "v1.worker.gpu_worker"
-        )
-        check(config.model_config.dtype)
-
-
-def _engine_config(args: Any, offline: bool, started: dict[str, Any]) -> Any:
-    usage = find("UsageContext", "usage.usage_lib")
-    context = usage.LLM_CLASS if offline else usage.OPENAI_API_SERVER
-    engine_args = find("AsyncEngineArgs", "engine.arg_utils")
-    config = engine_args.from_cli_args(args).create_engine_config(usage_context=context)
-    started["dtype"] = str(config.model_config.dtype).removeprefix("torch.")
-    wants_v0 = not getattr(sys.modules["vllm.envs"], "VLLM_USE_V1", True)
-    started["runs_v0"] = wants_v0 and find("Scheduler", "core.scheduler") is not None
-    _check_dtype(config)
-    started["local_attention"] = keeps_local_attention(config)
-    if started["runs_v0"]:
-        # V0 shares the prompt stages with V1, so those run there. Its scheduler does not run.
-        if limits := config.model_config.multimodal_config:
-            args.limit_mm_per_prompt = {"image": limits.get_limit_per_prompt("image")}
-        mock.patch(f"{_ARGS}._is_v1_supported_oracle", return_value=True).start()
-        os.environ["VLLM_USE_V1"] = "1"
-        config = engine_args.from_cli_args(args).create_engine_config(usage_context=context)
-    return config
-
-
-def _refuse_flags(message: str) -> NoReturn:
-    # Early releases have no --no-X flags, so rejecting one is the harness's fault, not a verdict.
-    is_verdict = message.startswith("unrecognized") and "--no-" not in message
-    raise (ValueError if is_verdict else TypeError)(message)
-
-
-def configure(deployment: dict[str, Any], started: dict[str, Any]) -> tuple[Any, Any]:
-    """Return the release's parsed arguments and its config. What it resolves goes in `started`."""
-    gpu.update(deployment["gpu"], capability=list(deployment["gpu"]["capability"]))
-    os.environ.update(deployment["env"])
-    parser = find("FlexibleArgumentParser", "utils.argparse_utils", "utils")()
-    modules = (f"entrypoints.{package}.cli_args" for package in ("common", "launchers", "openai"))
-    parser.error = _refuse_flags
-    arguments = [f"--model={deployment['model']}", *deployment["arguments"]]
-    args = find("make_arg_parser", *modules)(parser).parse_args(arguments)
-    return args, _engine_config(args, deployment["offline"], started)
+def _as_v1(args: Any, config: Any, offline: bool) -> Any:
+    """Return a V1 config for a V0 one. The engines share the prompt stages, so those can run."""
+    if limits := config.model_config.multimodal_config:
+        args.limit_mm_per_prompt = {"image": limits.get_limit_per_prompt("image")}
+    mock.patch(f"{_ARGS}._is_v1_supported_oracle", return_value=True).start()
+    os.environ["VLLM_USE_V1"] = "1"
+    return engine_config(args, offline)
 
 
 async def _deploy(
     deployment: dict[str, Any], bodies: Iterable[Any], started: dict[str, Any], reply: Reply
 ) -> None:
-    args, config = configure(deployment, started)
+    args, config = configure(deployment)
+    started["dtype"] = str(config.model_config.dtype).removeprefix("torch.")
+    started["runs_v0"] = runs_v0()
+    started["local_attention"] = keeps_local_attention(config)
+    if started["runs_v0"]:
+        config = _as_v1(args, config, deployment["offline"])
+    args.disable_log_stats = True  # the stand-in core has none
 
     async def answer_all(app: Any, *_: Any, **__: Any) -> None:
         Core.current.schedules = not started["runs_v0"]
@@ -193,7 +160,7 @@ async def _deploy(
             reply(await _send(app, body, f"request-{number}"))
         os._exit(0)
 
-    run_server = find("run_server", *_SERVERS)
+    run_server = find("run_server", *SERVER_MODULES)
     mock.patch(f"{run_server.__module__}.serve_http", answer_all).start()
     mock.patch(f"{_ARGS}.create_engine_config", return_value=config).start()
     await run_server(args)
@@ -206,7 +173,18 @@ def prepare(patched: dict[str, str]) -> None:
     replace_engine_core()
     _watch_processor()
     let_frames_through()
-    find("run_server", *_SERVERS)
+    find("run_server", *SERVER_MODULES)
+    serve_command()
+
+
+def failure(error: BaseException, is_configured: bool) -> dict[str, str]:
+    """Return a failure to start as vLLM's own "start_error", or else as "could_not_run"."""
+    root = _root_cause(error)
+    is_harness_error = isinstance(root, (*_HARNESS_ERRORS, SystemExit))
+    # Until its config is made, vLLM meets hardly a stand-in, and refuses some flags with TypeError.
+    is_own = _DROPPED_KEY in str(root) or (isinstance(root, TypeError) and not is_configured)
+    kind = "could_not_run" if is_harness_error and not is_own else "start_error"
+    return {kind: f"{type(root).__name__}: {root}"}
 
 
 def run_deployment(deployment: dict[str, Any], bodies: Iterable[Any], reply: Reply) -> NoReturn:
@@ -215,12 +193,11 @@ def run_deployment(deployment: dict[str, Any], bodies: Iterable[Any], reply: Rep
     try:
         asyncio.new_event_loop().run_until_complete(_deploy(deployment, bodies, started, reply))
     except BaseException as error:
-        root = _root_cause(error)
-        is_harness_error = isinstance(root, (*_HARNESS_ERRORS, SystemExit))
-        is_harness_error &= _DROPPED_KEY not in str(root)
-        kind = "could_not_run" if is_harness_error or "budget" in started else "start_error"
-        if kind == "could_not_run":
+        failed = failure(error, is_configured="dtype" in started)
+        if "budget" in started:
+            failed = {"could_not_run": "".join(failed.values())}
+        if "could_not_run" in failed:
             traceback.print_exc()
-        reply(started | {kind: f"{type(root).__name__}: {root}"})
+        reply(started | failed)
     finally:
         os._exit(0)

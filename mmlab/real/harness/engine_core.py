@@ -87,6 +87,7 @@ class Core:
         self.scheduler = _build_scheduler(config)
         self.budget = _budget(self.scheduler)
         self.schedules = True
+        self.generates = config.model_config.runner_type == "generate"
         self.arrived: asyncio.Future[Any] = asyncio.Future()
         self.resources = mock.Mock(engine_dead=False)
         self.engine_ranks_managed = [0]
@@ -95,7 +96,7 @@ class Core:
         return mock.AsyncMock(return_value=None) if name.endswith("_async") else mock.MagicMock()
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
-        return ("generate",)
+        return ("generate",) if self.generates else ("embed",)
 
     async def get_output_async(self) -> None:
         await asyncio.Future()

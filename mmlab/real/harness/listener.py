@@ -1,11 +1,12 @@
 """Keeps a release imported, and runs one server for each connection to its socket.
 
 Usage: listener.py PATCHED_FILES_AS_JSON. A connection sends a deployment and then requests, one
-JSON value a line, and gets one line back for each. A deployment may instead name a "script" to run
-in place of the server, which must end the process. The tests measure vLLM's KV cache that way.
+JSON value a line, and gets one line back for each. A deployment may instead name a "script", whose
+function `answer` is called with it in place of the server. What that returns is the only reply.
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -13,6 +14,7 @@ import runpy
 import signal
 import socket
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,7 @@ def _serve(connection: socket.socket) -> None:
     with connection, connection.makefile("rb") as lines:
         deployment = json.loads(lines.readline())
         _preload(deployment["architectures"])
+        gc.freeze()  # or each fork's collector would copy most of this process's memory
         if os.fork():
             return
 
@@ -48,9 +51,14 @@ def _serve(connection: socket.socket) -> None:
             connection.sendall(json.dumps(answer).encode() + b"\n")
 
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        if "script" in deployment:
-            runpy.run_path(deployment["script"], {"deployment": deployment, "reply": reply})
-        run_deployment(deployment, map(json.loads, lines), reply)
+        if "script" not in deployment:
+            run_deployment(deployment, map(json.loads, lines), reply)
+        try:
+            reply(runpy.run_path(deployment["script"])["answer"](deployment))
+        except BaseException:
+            reply({"could_not_run": traceback.format_exc()[-1500:]})
+        finally:
+            os._exit(0)
 
 
 def main() -> None:

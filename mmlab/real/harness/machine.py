@@ -4,6 +4,7 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Callable
@@ -11,7 +12,9 @@ from typing import Any
 from unittest import mock
 
 _COMPILED = re.compile(r"vllm\.(?:\w+\.)*_\w*C(?:_\w+)?")
+_RAM = 2**41
 gpu: dict[str, Any] = {"name": "H100", "memory_gib": 80, "capability": [9, 0]}
+gpu["count"] = 1024  # so that no parallel size runs short of them
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -59,12 +62,29 @@ def _platform_class() -> Any:
         "get_device_capability": lambda: DeviceCapability(*gpu["capability"]),
         "get_device_name": lambda: f"NVIDIA {gpu['name']}",
         "get_device_total_memory": lambda: gpu["memory_gib"] * 2**30,
-        "device_count": lambda: 1,
+        "device_count": lambda: gpu["count"],
         "is_pin_memory_available": lambda: False,
+        "is_cumem_allocator_available": lambda: True,
         "import_kernels": lambda: None,
     }
     methods = {name: classmethod(lambda *_, ask=ask, **__: ask()) for name, ask in answers.items()}
     return type("DescribedGpu", (NonNvmlCudaPlatform,), methods)
+
+
+def _describe_host() -> None:
+    """Give vLLM a large host, and ports that it does not have to open in order to find them."""
+    import psutil
+
+    memory = psutil.virtual_memory()._replace(total=_RAM, available=_RAM)
+    mock.patch("psutil.virtual_memory", lambda: memory).start()
+    ports = itertools.count(29550)
+    answers = {
+        "_cuda_device_count_stateless": lambda *_: gpu["count"],
+        "_get_open_port": lambda *_, **__: next(ports),
+    }
+    for name, answer in answers.items():
+        if real := find(name, "utils.torch_utils", "utils.network_utils", "utils"):
+            setattr(sys.modules[real.__module__], name, answer)
 
 
 def describe_machine(patched: dict[str, str]) -> None:
@@ -94,5 +114,6 @@ def describe_machine(patched: dict[str, str]) -> None:
     )()
     platform.__class__ = _platform_class()
     spec.loader.exec_module(vllm)
+    _describe_host()
     # Inspect model classes in this process, because a subprocess would lack the stand-ins.
     mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda run: run()).start()

@@ -15,7 +15,7 @@ from mmlab.core.flags import all_specs, cannot_matter, long_flag, parsers, parse
 from mmlab.core.messages import Text, say
 from mmlab.core.releases import NEWEST, RELEASES, Release, find_release, is_recorded, vllm_version
 from mmlab.read.flags import flag_name, launch_of, settings_of
-from mmlab.simulate.command.features import check_features, usual_parsers
+from mmlab.simulate.command.features import check_features, unread_media_flags, usual_parsers
 from mmlab.simulate.command.flags import check_flags, missing_flag, refused_value
 from mmlab.simulate.command.parallelism import check_parallelism
 from mmlab.simulate.command.quantization import check_quantization
@@ -155,6 +155,8 @@ def check_deployment(server: Server) -> list[Finding]:
     tool_parser = None
     if "enable_auto_tool_choice" in deployment.other_flags:
         tool_parser = next(iter(usual_parsers(server, "tool_call_parser")), None)
+    for name in unread_media_flags(server):  # check_features reports them
+        deployment = deployment.without(name)
     return [
         *check_flags(deployment, release, tool_parser),
         *check_variables(deployment, release),

@@ -7,7 +7,7 @@ from typing import Any
 from mmlab.core.errors import NotCovered
 from mmlab.core.facts import read_facts
 from mmlab.core.finding import Change, Finding, not_checked
-from mmlab.core.flags import long_flag
+from mmlab.core.flags import has_flag, long_flag
 from mmlab.core.messages import say
 from mmlab.core.release_facts import fact, has_check, releases_with
 from mmlab.models.registry import full_name
@@ -25,12 +25,17 @@ from mmlab.simulate.command.refusal import (
 )
 from mmlab.simulate.command.values import bad_value
 from mmlab.simulate.command.variables import BACKEND, unset, variable
-from mmlab.simulate.limits import runs_v0
+from mmlab.simulate.limits import UNKNOWN_LENGTH, asked_image_size, dummy_image, runs_v0
 from mmlab.simulate.server import Server
 
 _MISTRAL_FLAGS = ("tokenizer_mode", "config_format", "load_format")
 _DECODER_BACKENDS = ("FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
 _KERNEL_BLOCK = 16
+_MEDIA_FLAGS = (
+    *("limit_mm_per_prompt", "mm_processor_kwargs"),
+    *("disable_mm_preprocessor_cache", "interleave_mm_strings"),
+)
+_LATER_MEDIA_FLAGS = ("video_pruning_rate", "mm_shm_cache_max_object_size_mb")
 
 
 def usual_parsers(server: Server, flag: str) -> list[str]:
@@ -168,6 +173,36 @@ def _state_findings(server: Server) -> Iterator[Finding]:
     yield refusal("flag-refused", why, serve_with(deployment, enable_prefix_caching=False))
 
 
+def _image_size_findings(server: Server) -> Iterator[Finding]:
+    """Yield a size for the profiler's image that the processor refuses, or that is not followed."""
+    if not any(asked_image_size(server)):
+        return
+    family = server.family
+    is_followed = server.release.profiles_asked_size and family.has_formula
+    dummy = dummy_image(server, family.profiled(server.release, UNKNOWN_LENGTH))
+    if not is_followed or (dummy and not dummy.length):
+        yield unchecked_effect(say("command.image-size"))
+
+
+def unread_media_flags(server: Server) -> list[str]:
+    """Return the media flags of a text model that a release may refuse, whatever their values."""
+    if not server.family.has_formula or server.model.takes_images:
+        return []
+    names = _LATER_MEDIA_FLAGS + (_MEDIA_FLAGS if server.release.refuses_unused_media_flags else ())
+    flags = server.deployment.flags()
+    given = (name for name in names if flags.get(name) not in (None, False))
+    return [name for name in given if has_flag(name, server.deployment.vllm)]
+
+
+def _media_flag_findings(server: Server) -> Iterator[Finding]:
+    for name in unread_media_flags(server):
+        if name == "limit_mm_per_prompt":
+            why = say("command.text-only", release=server.release.name, flag=long_flag(name))
+            yield refusal("flag-refused", why, leave_out(name))
+        else:
+            yield unchecked_effect(say("command.unused-flag", flag=long_flag(name)))
+
+
 def _overrides(server: Server) -> dict[str, Any]:
     """Return what the flags override in the language model's config."""
     flags = server.deployment.other_flags
@@ -204,7 +239,13 @@ def _rope_findings(server: Server) -> Iterator[Finding]:
     # Whether an override lengthens the context depends on the release and on the config's layout.
     # Before 0.11.1, one for text_config replaces all of that config.
     replaces_config = server.release.v0 != "ignored" and setting(flags, "hf_overrides.text_config")
-    if longest and asked > longest and not deployment.allow_long_max_model_len:
+    # A vision model may read its length from text_config, which a top-level key does not reach.
+    may_be_unread = server.model.takes_images and setting(
+        flags, "hf_overrides.max_position_embeddings"
+    )
+    if longest and asked > longest and may_be_unread:
+        yield unchecked_effect(say("command.rope"))
+    elif longest and asked > longest and not deployment.allow_long_max_model_len:
         why = say("command.longer-than-rope", length=asked, longest=longest)
         change = serve_with(deployment, max_model_len=original or longest)
         yield refusal("max-model-len-too-large", why, change)
@@ -252,6 +293,8 @@ def check_features(server: Server) -> Iterator[Finding]:
         what = say("command.processor-setting", name=name)
         yield not_checked(what, fix=say("command.check-setting"))
     yield from _state_findings(server)
+    yield from _image_size_findings(server)
+    yield from _media_flag_findings(server)
     if server.deployment.other_flags or server.deployment.environment:
         yield from _parser_findings(server)
         yield from _lora_findings(server)

@@ -32,7 +32,7 @@ from mmlab.simulate.command.refusal import (
 )
 from mmlab.simulate.command.values import bad_value, releases_in_words
 
-_PLUGINS = {"tool_call_parser": "tool_parser_plugin", "reasoning_parser": "reasoning_parser_plugin"}
+PLUGINS = {"tool_call_parser": "tool_parser_plugin", "reasoning_parser": "reasoning_parser_plugin"}
 
 
 def setting(flags: Mapping[str, Any], path: str) -> Any:
@@ -52,12 +52,12 @@ def _is_on(flags: Mapping[str, Any], term: str) -> bool:
         return bool(value == wanted)
     if path.endswith("_parallel_size") and value == 1:
         return False
-    return value not in (None, False, "", [], {})
+    return value is not False and value not in (None, "", [], {})
 
 
 def _is_read(flags: Mapping[str, Any], name: str) -> bool:
     """Return whether vLLM looks at a flag after its parser has."""
-    if _PLUGINS.get(name) in flags:  # which adds names of its own
+    if PLUGINS.get(name) in flags:  # which adds names of its own
         return False
     switch = read_facts("flag_rules.toml")["only_with"].get(name)
     return switch is None or _is_on(flags, switch)
@@ -102,7 +102,7 @@ def refused_value(
         changes.append(use_release(bad.other_release))
     details = {} if changes else {"fix": say("command.correct-it", flag=long_flag(name))}
     code = "quantization-unsupported" if name == "quantization" else "flag-refused"
-    is_certain = is_recorded(deployment.vllm) or not bad.other_release
+    is_certain = bad.is_certain and (is_recorded(deployment.vllm) or not bad.other_release)
     return refusal(code, bad.why, *changes, is_certain=is_certain, **details)
 
 
@@ -159,6 +159,10 @@ def _pair_findings(
             yield refusal("flag-refused", why, fix=say("command.correct-it", flag=terms["flag"]))
 
 
+def _exists(name: str, deployment: Deployment) -> bool:
+    return name in all_specs() or bool(_releases_with(name, deployment.offline))
+
+
 def _unlisted_pieces(name: str, value: Any) -> list[Text]:
     """Return the parts of a flag that mmlab does not check, with a value that is the reason."""
     return [
@@ -167,12 +171,26 @@ def _unlisted_pieces(name: str, value: Any) -> list[Text]:
     ]
 
 
+def unlisted_flags(deployment: Deployment, release: Release) -> Finding | None:
+    """Return the finding for the flags that the release takes, and whose effect is not known."""
+    pieces = [
+        piece
+        for name, value in deployment.flags().items()
+        if (pieces_of_flag := _unlisted_pieces(name, value))
+        and _exists(name, deployment)
+        and not missing_flag(name, deployment, release)
+        and not refused_value(name, value, deployment, release)
+        for piece in pieces_of_flag
+    ]
+    return unchecked_effect(say("command.unlisted", pieces=listed(pieces))) if pieces else None
+
+
 def check_flags(deployment: Deployment, release: Release, tool_parser: str | None) -> list[Finding]:
     """Return what the release refuses of the flags, and those whose effect mmlab does not know.
 
     `tool_parser` is the one to suggest for the model.
     """
-    findings, present, pieces = [], {}, []
+    findings, present = [], {}
     for name, value in deployment.flags().items():
         if missing := missing_flag(name, deployment, release):
             findings.append(missing)
@@ -180,15 +198,13 @@ def check_flags(deployment: Deployment, release: Release, tool_parser: str | Non
         present[name] = value
         if refused := refused_value(name, value, deployment, release):
             findings.append(refused)
-        elif name in all_specs() or _releases_with(name, deployment.offline):
-            pieces += _unlisted_pieces(name, value)
-        else:
+        elif not _exists(name, deployment):
             what = say("command.unknown-flag", flag=long_flag(name), release=release.name)
             near = nearest(long_flag(name), tuple(parsers_for(release.name)[0].spellings))
             fix = say("command.did-you-mean", name=near) if near else say("command.check-spelling")
             findings.append(not_checked(what, fix=fix))
     if deployment.other_flags:
         findings += _pair_findings(present, deployment, release, tool_parser)
-    if pieces:
-        findings.append(unchecked_effect(say("command.unlisted", pieces=listed(pieces))))
+    if unknown := unlisted_flags(deployment, release):
+        findings.append(unknown)
     return findings

@@ -28,13 +28,13 @@ _FORMATS = (*_AT_LOADING, "awq", "gptq", "compressed-tensors", "modelopt")
 _QWEN_NAME = re.compile(r"(?:\AQwen/|\A[/.~].*/|\A)Qwen[^/]*-(AWQ|GPTQ|FP8)(?:-Int\d)?/?\Z")
 
 
-def _has_own_config(model: Model) -> bool:
+def has_own_config(model: Model) -> bool:
     return model.folder is not None and (model.folder / "config.json").is_file()
 
 
 def checkpoint_method(model: Model) -> str | None:
     """Return how a checkpoint is quantized: "" if it is not, and None if that is not known."""
-    if model.folder and model.config and _has_own_config(model):
+    if model.folder and model.config and has_own_config(model):
         key = "quantization_config"
         settings = model.config.get(key) or model.text_config.get(key)
         if isinstance(settings, dict):
@@ -89,7 +89,7 @@ def _kernel_findings(server: Server, methods: list[str], is_asked: bool) -> Iter
     dtypes = sorted({dtype for need in usable for dtype in need["dtypes"]})
     dtype: str | None = deployment.asked_dtype
     if dtype == "auto" and "bfloat16" not in dtypes and server.gpu.has_bfloat16:
-        dtype = stored_dtype(server.model.config) if _has_own_config(server.model) else None
+        dtype = stored_dtype(server.model.config) if has_own_config(server.model) else None
         if not dtype:
             what = say("command.stored-dtype", method=method, release=server.release.name)
             yield not_checked(what, fix=say("command.let-vllm-choose"))

@@ -21,6 +21,7 @@ _ANY_CASE = (
     *("quantization", "load_format", "tokenizer_mode", "model_impl", "attention_backend"),
     *("mm_encoder_attn_backend", "attention_config.backend", "compilation_config.cudagraph_mode"),
 )
+_EXACT_NAMES = ("quantization", "tool_call_parser", "reasoning_parser")  # these have no "auto"
 _SAME_NAMES = {
     "mm_encoder_attn_backend": "attention_backend",
     "attention_config.backend": "attention_backend",
@@ -32,6 +33,7 @@ class BadValue(NamedTuple):
     why: Text
     meant: Any = None  # a value that the release takes, where one is close
     other_release: str | None = None  # one that takes the value as it is
+    is_certain: bool = True
 
 
 def _is_number(value: Any) -> bool:
@@ -71,13 +73,14 @@ def _numbers_in_order(choice: str) -> tuple[int, str]:
 def _not_a_choice(path: str, value: Any, spec: Spec | None, release: Release) -> BadValue | None:
     table = f"names {_SAME_NAMES.get(path, path)}"
     by_parser = spec.choices if spec and spec.values == "one" else ()
-    choices = by_parser or names_in(table, release)
+    choices = by_parser or (() if path == "model_impl" else names_in(table, release))
     text = str(value)
     spellings = {text, text.lower(), text.upper()} if path in _ANY_CASE else {text}
     if not choices or spellings & set(choices) or (path == "dtype" and text.lower() in choices):
         return None
-    is_enum_number = "." in path and text.isdigit()
-    if not by_parser and (text.lower() in ("auto", "slow") or "." in text or is_enum_number):
+    is_enum_number = path == "compilation_config.cudagraph_mode" and text.isdigit()
+    is_alias = path not in _EXACT_NAMES and (text.lower() in ("auto", "slow") or "." in text)
+    if not by_parser and (is_alias or is_enum_number):
         return None  # vLLM first resolves an alias, a class to import or an enum's number
     values = {"release": release.name, "flag": spelled(path), "value": short(text)}
     why = say("command.not-a-choice", **values)
@@ -127,7 +130,11 @@ def _bad_key(name: str, key: Any, settings: dict[Any, Any], release: Release) ->
         count = value.get("count", 0) if has_options else value
         if type(count) is int and count >= 0:
             return None
-        return BadValue(wrong_form(spelled(path), value, say("command.whole-number"), release.name))
+        why = wrong_form(spelled(path), value, say("command.count"), release.name)
+        # A release without the options starts with a negative count, and then takes no such item.
+        return BadValue(
+            why, is_certain=type(count) is not int or has_check("limit options", release)
+        )
     bad = _not_a_choice(path, value, None, release) or _out_of_range(path, value, release)
     return bad._replace(meant=settings | {key: bad.meant}) if bad and bad.meant else bad
 
@@ -139,6 +146,8 @@ def bad_value(name: str, given: Any, release: Release, is_read: bool = True) -> 
     """
     value = read_value(given)
     specs = [parser.specs[name] for parser in parsers_for(release.name) if name in parser.specs]
+    if given == "None" and specs and specs[0].choices:
+        value = given  # argparse compares the word itself
     if value is None or not specs or (value == "auto" and "auto" in specs[0].forms):
         return None
     if expected := _expected_type(name, value, specs[0]):

@@ -86,16 +86,24 @@ def _transformers_findings(server: Server, version: Version) -> Iterator[Finding
         yield not_checked(what, fix=say("command.verify"))
 
 
+def unknown_release(server: Server) -> Finding | None:
+    """Return the finding for a version of vLLM that is not in the table."""
+    version = server.deployment.vllm
+    if not version or is_recorded(version):
+        return None
+    values = {"version": version, "release": server.release.name}
+    if vllm_version(version) > NEWEST.version:
+        what = say("command.release-newer", **values)
+    else:
+        what = say("command.release-unknown", **values)
+    return not_checked(what, fix=join((say("command.check-version"), say("command.verify"))))
+
+
 def check_versions(server: Server) -> Iterator[Finding]:
     """Yield versions that do not go together, and a release or a GPU that mmlab does not know."""
     deployment, release = server.deployment, server.release
-    if deployment.vllm and not is_recorded(deployment.vllm):
-        values = {"version": deployment.vllm, "release": release.name}
-        if vllm_version(deployment.vllm) > NEWEST.version:
-            what = say("command.release-newer", **values)
-        else:
-            what = say("command.release-unknown", **values)
-        yield not_checked(what, fix=join((say("command.check-version"), say("command.verify"))))
+    if unknown := unknown_release(server):
+        yield unknown
     if deployment.gpu and not server.known_gpu:
         what = say("command.gpu-unknown", gpu=short(deployment.gpu))
         yield not_checked(what, fix=say("command.name-the-gpu"))

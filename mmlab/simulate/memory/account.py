@@ -19,6 +19,9 @@ from mmlab.simulate.memory.setting import Setting, Span
 
 _SORTED_LOGIT_BYTES, _LOGIT_BYTES = 38, 12  # what the sampler needs for each token of a vocabulary
 _V0_LEAST_BATCH, _V0_LONGEST_UNCHUNKED = 5120, 32768
+# What an extensible KV cache leaves free at any utilization (v1/worker/extensible_kv_cache.py).
+_LEAST_MARGIN, _MARGIN_OF_PEAK = GIB, 0.75
+_CUDA_CONTEXT = GIB // 2
 _GATED_ENCODERS = ("qwen2_5_vl", "gemma4", "mistral3", "pixtral")
 # Where the config does not give the patches behind an embedding, as a number on each side.
 _MERGED_SIDES = {"gemma3": 4, "gemma4": 3, "llama4": 2}
@@ -46,6 +49,8 @@ def _encoder_bytes(setting: Setting, embeddings: int) -> int:
 
 def _processed(setting: Setting, item: Item) -> int:
     """Return an item's real embeddings. Early releases declare a far larger Qwen3-VL video."""
+    if setting.dummy_image and item.modality == "image":
+        return setting.dummy_image.embeddings
     if "deepstack_visual_indexes" in setting.shape.vision and item.modality == "video":
         images = [other.embeddings for other in setting.items if other.modality == "image"]
         return min(item.embeddings, max(images, default=16384))
@@ -142,21 +147,33 @@ class Account:
     kv_cache: KvCache
     logged: tuple[str, ...] = ()  # what a log has replaced: "card", "weights", "KV cache"
     slack: int = 0  # what the log's KV cache has beyond all that the card could leave
+    real_need: int | None = None  # the KV cache that a real release asked for
 
     @property
     def utilization(self) -> float:
-        return self.setting.flags.utilization or self.setting.rules.utilization
+        return self.setting.flags.utilization or self.setting.default_utilization
+
+    def _granted(self, overhead: int) -> int:
+        if self.setting.flags.cache_bytes:  # which overrides the utilization
+            return self.card
+        share = int(self.card * self.utilization)
+        if not self.setting.has_extensible_cache:
+            return share
+        peak = (self.parts.encoder_peak + self.parts.activations) * overhead
+        margin = max(_LEAST_MARGIN, int(_MARGIN_OF_PEAK * peak / max(1, self.overhead.estimate)))
+        return max(0, min(share, self.card - _CUDA_CONTEXT - margin))
 
     @property
     def granted(self) -> int:
-        """The bytes that vLLM may use. --kv-cache-memory-bytes overrides the utilization."""
-        return self.card if self.setting.flags.cache_bytes else int(self.card * self.utilization)
+        """The bytes that vLLM may use."""
+        return self._granted(self.overhead.estimate)
 
     @property
     def room(self) -> Span:
         """What the weights and the overhead leave. It is negative where they do not fit."""
-        taken = [sum(parts) for parts in zip(self.weights, self.overhead, strict=True)]
-        return Span(*(self.granted + self.slack - size for size in reversed(taken)))
+        readings = zip(reversed(self.weights), reversed(self.overhead), strict=True)
+        left = (self._granted(overhead) - weights - overhead for weights, overhead in readings)
+        return Span(*(size + self.slack for size in left))
 
     @property
     def available(self) -> Span:
@@ -172,7 +189,7 @@ class Account:
 
     @property
     def needed(self) -> int:
-        return self.kv_cache.start_bytes(self.context)
+        return self.real_need or self.kv_cache.start_bytes(self.context)
 
     @property
     def spare(self) -> int:

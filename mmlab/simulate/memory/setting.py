@@ -21,6 +21,11 @@ _ONE_BYTE_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 _MOST_GPUS, _MOST_ADAPTERS = 1024, 4096
 _DEFAULT_LORA_RANK = 16
 _MOST_BYTES = {4: 0.65, 8: 1.03}  # of a quantized weight, with small groups and their scales
+# With these vLLM turns its extensible KV cache off. Most KV connectors do too.
+_FIX_THE_CACHE = (
+    *("kv_cache_memory_bytes", "num_gpu_blocks_override"),
+    *("enable_elastic_ep", "kv_transfer_config"),
+)
 _WHOLE_ENCODERS = ("gemma4",)  # vLLM runs transformers' own tower, which it cannot split
 
 
@@ -38,6 +43,7 @@ class Flags:
     quantization: str | None
     one_byte_cache: bool
     cache_bytes: int | None
+    allows_extensible_cache: bool
     block_size: int  # 0 leaves it to the release
     offloaded_bytes: int
     eager: bool
@@ -99,6 +105,8 @@ def read_flags(deployment: Deployment) -> Flags:
         quantization=str(method).lower() if method else None,
         one_byte_cache=cache_dtype in _ONE_BYTE_CACHES,
         cache_bytes=int(cache_bytes) if cache_bytes else None,
+        allows_extensible_cache=flags.get("enable_extensible_kv_cache") is not False
+        and all(flags.get(name) in (None, False) for name in _FIX_THE_CACHE),
         block_size=_count(flags, "block_size", 2**16, default=0),
         offloaded_bytes=int((_number(flags, "cpu_offload_gb", 0, 10_000) or 0) * GIB),
         eager=flags.get("enforce_eager") is True,
@@ -132,6 +140,15 @@ class Setting:
     items: tuple[Item, ...]
     dtype: str
     max_num_seqs: int
+    dummy_image: Item | None = None  # where --limit-mm-per-prompt shrinks the profiler's image
+
+    @property
+    def has_extensible_cache(self) -> bool:
+        return self.rules.has_extensible_cache and self.flags.allows_extensible_cache
+
+    @property
+    def default_utilization(self) -> float:
+        return 1.0 if self.has_extensible_cache else self.rules.utilization
 
     @property
     def number_bytes(self) -> int:

@@ -14,7 +14,7 @@ from mmlab.models.family import Item
 from mmlab.models.shape import shape_of
 from mmlab.models.weights import DTYPE_BYTES
 from mmlab.read.log_facts import memory_figures
-from mmlab.simulate.limits import UNKNOWN_LENGTH, max_num_seqs
+from mmlab.simulate.limits import UNKNOWN_LENGTH, dummy_image, max_num_seqs
 from mmlab.simulate.memory.account import (
     Account,
     Fault,
@@ -28,7 +28,16 @@ from mmlab.simulate.server import Server
 
 MEMORY_CODES = ("out-of-memory", "kv-cache-too-small")
 _V0_REQUESTS = 256
+_AMPLE_CARD = 2**50
 _CHANGES_THE_COUNT = ("hf_overrides", "hf_config_path", "config", "num_gpu_blocks_override")
+
+
+@dataclass(frozen=True)
+class RealCache:
+    """What a real release's own arithmetic says of a server's KV cache."""
+
+    utilization: float  # --gpu-memory-utilization, or the release's default
+    needed: int  # the fewest bytes on each GPU with which it starts
 
 
 @dataclass(frozen=True)
@@ -131,7 +140,8 @@ def _setting(server: Server, limits: Limits, items: tuple[Item, ...], dtype: str
     if limits.runs_v0 and not server.deployment.max_num_seqs:
         requests = _V0_REQUESTS
     dtype = dtype if dtype and dtype in DTYPE_BYTES else "bfloat16"
-    return Setting(shape, server.release.memory, flags, limits, items, dtype, requests)
+    dummy = dummy_image(server, items)
+    return Setting(shape, server.release.memory, flags, limits, items, dtype, requests, dummy)
 
 
 def _unchecked(case: Case, server: Server, reason: MmlabError) -> MemoryCheck:
@@ -152,14 +162,18 @@ def check_memory(
     items: tuple[Item, ...],
     dtype: str | None,
     log: Measurement | None = None,
+    real: RealCache | None = None,
 ) -> MemoryCheck:
     """Return the account of the server's GPU memory, and the shortage if there is one.
 
     `log` comes from an earlier check, when the flags have been changed since the log was written.
+    `real` replaces mmlab's own count of the KV cache.
     """
     gpu, figures = server.deployment.gpu, memory_figures(case.log.lines)
+    is_any_gpu = not gpu and not figures
     try:
-        if not gpu and not figures:  # before any file is read
+        # A KV cache of a given size can be too small on any GPU. Else no file need be read.
+        if is_any_gpu and "kv_cache_memory_bytes" not in server.deployment.other_flags:
             raise NotCovered(say("memory.no-gpu"))
         for name, value in case.reading.unknown_flags.items():
             if name in (*MEMORY_FLAGS, "max_model_len", "dtype"):
@@ -169,12 +183,18 @@ def check_memory(
         if not setting.flags.utilization and 0 < figures.get("utilization", 0) <= 1:
             flags = replace(setting.flags, utilization=figures["utilization"])
             setting = replace(setting, flags=flags)
+        if real and real.utilization != (setting.flags.utilization or setting.default_utilization):
+            setting = replace(setting, flags=replace(setting.flags, utilization=real.utilization))
         log = log or measurement_in(figures, setting)
-        cards = cards_for(gpu, log)
+        cards = {0: _AMPLE_CARD} if is_any_gpu else cards_for(gpu, log)
         accounts = {size: account_of(setting, card, log) for size, card in sorted(cards.items())}
     except MmlabError as reason:
         return _unchecked(case, server, reason)
+    if real and not setting.flags.fits_context:
+        accounts = {size: replace(one, real_need=real.needed) for size, one in accounts.items()}
     size = next((size for size, account in accounts.items() if not account.fault()), max(accounts))
     has_started = log.has_started and setting == log.setting
     shortage = None if has_started else _finding(case, server, accounts, size)
+    if is_any_gpu:
+        return MemoryCheck(finding=shortage, unchecked=say("memory.no-gpu"))
     return MemoryCheck(accounts[size], log, shortage, _notes(server, accounts, size))

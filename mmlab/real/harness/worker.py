@@ -1,28 +1,30 @@
-"""Measures one GPU's weights and KV cache with vLLM's own model classes on the meta device.
+"""Builds the model on the meta device as vLLM's workers do, and runs its KV cache arithmetic.
 
-The harness runs this inside a release, and gives it the globals `deployment` and `reply`.
+This is a script for the listener. No kernel runs, so the memory that is left is an input.
 """
 
 import bisect
-import contextlib
 import importlib
-import os
 import re
-import traceback
-from typing import Any, NoReturn
+from typing import Any
 from unittest import mock
 
-from api_server import Reply, configure
+from configure import configure, runs_v0
 from machine import fill, find
 
+_MIB = 2**20
+_AMPLE_MIB = 2**26
 
-def _join_groups(config: Any, tensor: int, pipeline: int, stage: int) -> None:
+
+def _join_groups(config: Any, stage: int) -> None:
     """Set up process groups that only report their size, since nothing is ever sent."""
     parallel = config.parallel_config
     state = importlib.import_module("vllm.distributed.parallel_state")
-    parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tensor, pipeline
-    sizes = {"_TP": tensor, "_EP": tensor, "_ETP": tensor, "_PP": pipeline}
-    for name in ("_WORLD", "_DP", "_DCP", "_PCP", *sizes):
+    tensor, data = parallel.tensor_parallel_size, parallel.data_parallel_size
+    sizes = {"_TP": tensor, "_ETP": tensor, "_DP": data, "_EP": tensor * data}
+    sizes["_PP"] = parallel.pipeline_parallel_size
+    sizes["_DCP"] = getattr(parallel, "decode_context_parallel_size", 1)
+    for name in ("_WORLD", "_PCP", *sizes):
         size, rank = sizes.get(name, 1), stage if name == "_PP" else 0
         group = mock.MagicMock(world_size=size, rank_in_group=rank, rank=rank, local_rank=0)
         group.is_first_rank, group.is_last_rank = rank == 0, rank == size - 1
@@ -94,6 +96,7 @@ def _plan(config: Any, stages: list[Any], available: int) -> list[str]:
     for name in ("get_kv_cache_specs", "get_kv_cache_layer_configs"):
         getattr(executor, name).side_effect = lambda: [dict(layers) for layers in stages]
     executor.determine_available_memory.return_value = [available] * len(stages)
+    executor.extensible_kv_cache_unsupported_reason.return_value = None  # CUDA's drivers have it
     if layouts := find("get_supported_kv_cache_layouts", "v1.attention.backends.utils"):
         attention = config.compilation_config.static_forward_context.values()
         backends = {layer.get_attn_backend() for layer in attention if hasattr(layer, "impl")}
@@ -113,42 +116,56 @@ def _plan(config: Any, stages: list[Any], available: int) -> list[str]:
     return lines
 
 
-def _measure(config: Any, tensor: int, pipeline: int, available: int) -> dict[str, Any]:
-    stages, weights = [], []
-    for stage in range(pipeline):
-        _join_groups(config, tensor, pipeline, stage)
+def _least_mib(config: Any, stages: list[Any], guess: int) -> int:
+    """Return the smallest KV cache with which vLLM starts. A right guess saves the search."""
+
+    def starts(mebibytes: int) -> bool:
+        try:
+            _plan(config, stages, mebibytes * _MIB)
+        except ValueError:
+            return False
+        return True
+
+    if starts(guess) and not starts(guess - 1):
+        return guess
+    return bisect.bisect_left(range(_AMPLE_MIB), True, key=starts)
+
+
+def _measure(config: Any, deployment: dict[str, Any]) -> dict[str, Any]:
+    stages, weights, cache = [], [], config.cache_config
+    for stage in range(config.parallel_config.pipeline_parallel_size):
+        _join_groups(config, stage)
         parameters = _build(config).parameters()
         weights.append(sum(weight.numel() * weight.element_size() for weight in parameters))
         stages.append(_layers(config))
-
-    def starts(mebibytes: int) -> bool:
-        with contextlib.suppress(ValueError):
-            return bool(_plan(config, stages, mebibytes * 2**20))
-        return False
-
-    logged = re.search(r"per request: ([\d.]+)x", " ".join(_plan(config, stages, available)))
-    assert logged
+    available = getattr(cache, "kv_cache_memory_bytes", None) or deployment["available"]
+    try:
+        log = " ".join(_plan(config, stages, available or _AMPLE_MIB * _MIB))
+    except ValueError as error:
+        return {"cache_error": f"ValueError: {error}"}
+    logged = re.search(r"per request: ([\d.]+)x", log)
+    assert logged, "vLLM planned no KV cache"
+    utilization = getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization)
     return {
         "weights": max(weights),
-        "least_mib": bisect.bisect_left(range(available // 2**20), True, key=starts),
+        "utilization": utilization,
+        "least_mib": _least_mib(config, stages, deployment["guessed_mib"]),
         "concurrency": float(logged[1]),
     }
 
 
-def run_kv_cache(deployment: dict[str, Any], reply: Reply) -> NoReturn:
-    """Reply with the weights' bytes, the smallest cache that starts, and the logged concurrency."""
+def answer(deployment: dict[str, Any]) -> dict[str, Any]:
+    """Return one GPU's weights, the smallest KV cache that starts, and the memory utilization.
+
+    `concurrency` is what vLLM logs for the deployment's `available` bytes. A failure is returned as
+    `cache_error` if it is the KV cache's, and else as `build_error`, which a stand-in may cause.
+    """
     try:
-        config = configure(deployment, {})[1]
-        config.cache_config.enable_extensible_kv_cache = False  # it asks a real GPU's allocator
-        # It is checked against the RAM of this machine.
-        config.cache_config.swap_space = config.cache_config.swap_space_bytes = 0
+        config = configure(deployment)[1]
+        if runs_v0():
+            return {}
         _stand_in_for_the_gpu()
         with find("set_current_vllm_config", "config")(config):
-            reply(_measure(config, **deployment["kv_cache"]))
-    except BaseException:
-        reply({"could_not_run": traceback.format_exc()[-1500:]})
-    finally:
-        os._exit(0)
-
-
-run_kv_cache(deployment, reply)  # noqa: F821
+            return _measure(config, deployment)
+    except Exception as error:
+        return {"build_error": f"{type(error).__name__}: {error}"}
