@@ -22,6 +22,7 @@ from mmlab.generate.runs import (
 
 _OFF_TASK = ("echo", "wrong-script")
 _MARGIN = 0.05  # the largest loss that counts as small: of the characters, answers or best score
+_LOOP_LEAD = 0.25  # the share of the best score that its loops may account for
 _FEWEST_PROMPTS = 5  # to call a cheaper setting no worse
 _FEWEST_TRIALS = 8  # to say that nothing loops
 _MANY_SETTINGS = 8  # after which a fault that none of them fixes is unlikely to be the sampling's
@@ -160,9 +161,23 @@ class Advisor:
             is_judged and loss.low <= 0 and loss.high <= self._margin(measure)
         )
 
+    def _loses_only_to_loops(self, candidate: Candidate, top: Candidate) -> bool:
+        """Return whether the top score's lead is moderate, and comes from its runaway loops.
+
+        A loop inflates a score that counts lines, words or matches.
+        """
+        runaways = {run.prompt for run in top.trials if run.reading.loop and run.reading.cut_off}
+        rest = replace(top, trials=[run for run in top.trials if run.prompt not in runaways])
+        is_moderate = candidate.loss(top, "score").mean <= _LOOP_LEAD * self._score_scale
+        return is_moderate and candidate.loss(rest, "score").mean <= self._margin("score")
+
     def _is_safe(self, candidate: Candidate) -> bool:
         """Return whether a setting gives up little of the best quality, whatever it gains."""
-        return all(candidate.loss(top, m).mean <= self._margin(m) for m, top in self._tops.items())
+        return all(
+            candidate.loss(top, measure).mean <= self._margin(measure)
+            or (measure == "score" and self._loses_only_to_loops(candidate, top))
+            for measure, top in self._tops.items()
+        )
 
     def _damage(self, candidate: Candidate) -> tuple[object, ...]:
         """Rank by quality, then by broken answers, answers off the task and likelihood."""

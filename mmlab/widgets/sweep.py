@@ -286,7 +286,9 @@ class SweepExplorer(Explorer):
         runner, started = CURRENT_SWEEP.get(None), time.monotonic()
         if runner is None or started < self._next_redraw:
             return
-        self.growing.value = to_html(growing_blocks(runner.result(say("sweep.running"))))
+        if not (blocks := growing_blocks(runner.result(say("sweep.running")))):
+            return
+        self.growing.value = to_html(blocks)
         reveal(self._result_box, False)
         # Drawing blocks the model, so it gets at most a tenth of the time.
         self._next_redraw = started + max(_REDRAW_SECONDS, 10 * (time.monotonic() - started))

@@ -163,6 +163,17 @@ def test_the_same_call_resumes_after_a_lost_kernel(pages, tmp_path):
         mmlab.open_sweep(options["save_to"])
 
 
+def test_a_stopped_sweep_compares_its_settings_on_the_prompts_that_all_finished():
+    def answer(text, settings):
+        if text == "b" and settings.top_k == 2:
+            raise KeyboardInterrupt
+        return "Fine."
+
+    runs = sweep(["a", "b"], Scripted(answer), top_k=[1, 2])
+    assert len(runs.runs) == 3
+    assert [runs.rate(name, "ok") for name in runs.settings] == [(1, 1), (1, 1)]
+
+
 def test_a_failed_run_is_tried_again(tmp_path):
     failing = Scripted(lambda *_: {"finish_reason": "error", "error": "HTTP 503"})
     assert sweep(["Hi"], failing, save_to=tmp_path / "progress").error

@@ -152,31 +152,20 @@ def test_a_stopped_sweep_keeps_its_unfinished_rows_and_counts_no_half_setting(ti
     }
     whole = mmlab.sweep(tiny, **options, max_tokens=20)
 
-    def stopped_at(share):
-        def interrupt(text, fraction):
-            if fraction > share:
-                raise KeyboardInterrupt
+    reports = iter(range(4))
 
-        return mmlab.sweep(tiny, **options, max_tokens=20, progress=interrupt)
+    def interrupt(text, fraction):
+        if ": 0 of" not in text and next(reports, None) is None:
+            raise KeyboardInterrupt
 
-    early = stopped_at(0.15)
+    early = mmlab.sweep(tiny, **options, max_tokens=20, progress=interrupt)
     assert {run.finished for run in early.of("ends by chance")} == {True, False}
-    for run, full in zip(early.runs, whole.runs, strict=False):
-        assert (
-            run.generation.token_ids
-            == full.generation.token_ids[: len(run.generation.token_ids)]
-            != ()
-        )
-    assert (early.rate("brief", "loop").total, early.rate("ends by chance", "loop").total) == (
-        12,
-        0,
-    )
+    for run, full in zip(early.runs, whole.runs, strict=True):
+        tokens = run.generation.token_ids
+        assert tokens == full.generation.token_ids[: len(tokens)] != ()
+    assert [early.rate(name, "loop").total for name in settings] == [24, 0]
     assert "interrupted" in early.error
-    assert early.recommend().setting is None
-    late = stopped_at(0.65)
-    assert [late.rate(name, "ok", "cut-off") for name in settings] == [
-        whole.rate(name, "ok", "cut-off", prompt="a") for name in settings
-    ]
+    assert "not enough evidence" in early.recommend().summary
 
 
 def test_the_explorer_shows_rows_as_they_grow_on_a_photo_and_stop_keeps_them(tiny, monkeypatch):
