@@ -8,7 +8,8 @@ from typing import NamedTuple
 from mmlab.core.behaviour import Limits
 from mmlab.core.finding import CAUSES, Finding, finding, not_checked
 from mmlab.core.media import Cost
-from mmlab.core.messages import say
+from mmlab.core.messages import join, say
+from mmlab.simulate.limits import has_shrunk_budget
 from mmlab.simulate.server import Server
 
 _SCHEDULER_SOURCE = (
@@ -86,6 +87,8 @@ def _admission_finding(
     if slot.charge > limits.cache and (wording := server.release.over_budget_error):
         figures = {"charge": slot.charge, "budget": limits.cache}
         message = say("scheduler.rejected", medium=cost.label, **figures)
+        if has_shrunk_budget(server):
+            message = join((message, say("startup.shrunk-budget")))
         error = say(wording, modality=cost.modality, **figures)
         return finding("encoder-rejected", message, outcome="rejected", error=error, image=index)
     return None

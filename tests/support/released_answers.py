@@ -19,6 +19,8 @@ def commands():
     cases = sorted(mmlab.sample("guard4-square-image.json").parent.glob("*.json"))
     house = mmlab.sample("house.png")
     lines = {f"diagnose {case.stem}": ["diagnose", case] for case in cases}
+    for name in ("gemma3-newline-control", "gemma3-newline-merge"):  # these follow the newest
+        lines[f"diagnose {name}"] += ["--vllm", "0.35.0"]
     for model in ("gemma3", "gemma4", "guard4", "qwen2.5-vl", "qwen3-vl", "smolvlm", "pixtral"):
         lines[f"cost {model}"] = ["cost", model, "640x480", "4032x3024", "9000x40"]
     lines["cost video"] = ["cost", "qwen3-vl", "1280x720x900@30"]
@@ -33,6 +35,8 @@ def commands():
         ]
         for flags in ("--max-model-len 8192", "--max-model-len 8192 -tp 2", "--dtype float32"):
             serve = f"{_GUARD} {flags}"
+            if vllm == "0.35.0":  # the released answers wrongly assumed that it is off by default
+                serve += " --no-enable-extensible-kv-cache"
             lines[f"memory {vllm} {flags}"] = ["memory", "--serve", serve, *settings]
     return lines
 
