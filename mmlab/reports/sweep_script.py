@@ -97,7 +97,9 @@ def _reference(request: Request, settings: dict[str, dict[str, Any]]) -> dict[st
 
 def _notes(sweep: Sweep, prompt: str, names: list[str], withheld: list[str]) -> Iterator[str]:
     which = (
-        f" to “{prompt}”, the worst of its {len(sweep.prompts)} prompts," if sweep.prompts else ""
+        f" to “{prompt}”, the worst of its {len(sweep.prompts)} prompts,"
+        if len(sweep.prompts) > 1
+        else ""
     )
     basis = next((run.generation.basis for name in names for run in sweep.of(name)), sweep.basis)
     yield f"Generates the report's answers{which} again. The originals were {basis}."
