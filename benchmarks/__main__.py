@@ -5,6 +5,7 @@ import sys
 NAMES = (
     "cost_map",
     "sweep",
+    "many_prompts",
     "inspect_cost",
     "diagnose",
     "scan",
