@@ -60,7 +60,10 @@ def test_connect_reads_what_the_server_offers(server, smol):
         engine.deployment = mmlab.core.deployment.Deployment(
             "m", vllm="0.9.2"
         )  # the old way to ids
-        assert engine.generate(RAIN, **raw).token_ids == smol.generate(RAIN, **raw).token_ids
+        for request in (RAIN, "Once upon"):
+            theirs, ours = engine.generate(request, **raw), smol.generate(request, **raw)
+            assert (theirs.token_ids, theirs.pieces) == (ours.token_ids, ours.pieces)
+            assert theirs.top_logprobs[0] == pytest.approx(ours.top_logprobs[0], abs=0.01)
     with pytest.raises(mmlab.MmlabError, match="API key"):
         mmlab.connect(server.url, api_key="wrong")
 
