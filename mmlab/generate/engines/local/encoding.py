@@ -145,6 +145,15 @@ class Encoder:
         positions = [0, *range(ids.shape[1])] if doubled else list(range(1, ids.shape[1]))
         return inputs | {name: inputs[name][:, positions] for name in per_token}
 
+    def _processor_kwargs(self, request: Request) -> dict[str, Any]:
+        """Return the request's kwargs. Older transformers needs both of Qwen's limits or none."""
+        kwargs = request.processor_kwargs
+        if "size" in kwargs or not kwargs.keys() & {"min_pixels", "max_pixels"}:
+            return kwargs
+        size = dict(getattr(self.processor.image_processor, "size", None) or {})
+        own = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
+        return {name: value for name, value in own.items() if value} | kwargs
+
     def encode(self, request: Request) -> Inputs:
         request = with_image_faults(request, self.faults)
         images = list(map(upright_pixels, request.images))
@@ -156,7 +165,7 @@ class Encoder:
         options = {"text": text, "add_special_tokens": add_special_tokens, "return_tensors": "pt"}
         try:
             if images:
-                kwargs = request.option("mm_processor_kwargs")
+                kwargs = self._processor_kwargs(request)
                 # transformers has deprecated names that vLLM still takes, such as max_pixels.
                 with warnings.catch_warnings(action="ignore", category=FutureWarning):
                     encoded = self.processor(images=images, **options, **kwargs)
