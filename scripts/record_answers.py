@@ -154,7 +154,10 @@ def by_vllm() -> Iterator[Case]:
         "mm_processor_kwargs": {"size": cases.ONE_TILE},
         "override_generation_config": {"repetition_penalty": 1.15},
     }
-    parts = "{% for part in messages[0].content %}{{ part.text or '<image>' }}{% endfor %}"
+    parts = (  # vLLM passes the parts only to a template that loops over them in this way
+        "{% for message in messages %}{% for part in message['content'] %}"
+        "{{ part.text or '<image>' }}{% endfor %}{% endfor %}"
+    )
     no_penalty = {"repetition_penalty": 1}
     bodies = {
         "none": no_penalty,

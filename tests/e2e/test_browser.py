@@ -541,4 +541,5 @@ mmlab.explore(answer, engine=engine)"""
         x, y = brightest_share(live.locator("[data-part=light]"))
         assert box.left <= 700 * x <= box.right
         assert box.top <= 300 * y <= box.bottom
-    assert lab.errors == []
+    # anywidget complains if a script takes over two seconds to load, and then goes on.
+    assert [error for error in lab.errors if "[anywidget]" not in error.message] == []
