@@ -62,7 +62,9 @@ def _token_row(position: int, token: Token) -> list[b.Cell]:
 def banner(answer: Inspection) -> b.Banner:
     """Return the headline. Looking inside checks nothing, so it never has a tick."""
     tone = tone_of(answer.reading)
-    return b.Banner("info" if tone == "good" else tone, "Inside the answer", answer.summary)
+    label = answer.reading.label  # the summary speaks only of a loop
+    title = "Inside the answer" if label in ("ok", "loop") else f"Inside the answer ({label})"
+    return b.Banner("info" if tone == "good" else tone, title, answer.summary)
 
 
 @text_view(Inspection)

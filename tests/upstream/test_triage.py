@@ -72,3 +72,13 @@ def test_explain_finds_gemmas_global_rope_and_float16_from_the_text_alone(gemma)
     text = gemma.with_fault("global-rope").generate(FEW_SHOT, temperature=0, max_tokens=24).text
     assert mmlab.explain(gemma, FEW_SHOT, text, temperature=0).cause == "global-rope"
     assert mmlab.explain(gemma, FEW_SHOT, "", temperature=0).cause == "float16"
+
+
+def test_triage_tries_more_resolution_before_it_blames_the_sampling():
+    content = [mmlab.sample("receipt.png"), "Transcribe this receipt."]
+    one_tile = {"size": {"longest_edge": 512}}
+    request = {"messages": [{"role": "user", "content": content}], "mm_processor_kwargs": one_tile}
+    with mmlab.load(assets.hub_model(assets.SMOL_VLM), device="cpu", progress=False) as engine:
+        triage = mmlab.triage(engine, request | {"temperature": 0}, max_tokens=64)
+    assert triage.cause == "resolution"
+    assert '"longest_edge": 1024' in mmlab.text(triage)
