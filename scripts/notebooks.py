@@ -14,6 +14,8 @@ from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 WIDGET = "application/vnd.jupyter.widget-view+json"
+# An explorer's id and style sheet, and the style sheet of a DataFrame.
+_LIVE_ONLY = r' id="mmlab-saved-\w+"|<style>.*</style>$|<style scoped>[^<]*</style>'
 
 
 def execute(path: Path, cwd: Path, **env: str) -> nbformat.NotebookNode:
@@ -45,7 +47,7 @@ def plain(output: nbformat.NotebookNode) -> nbformat.NotebookNode:
     if "image/png" in data:
         data["image/png"] = smaller(data["image/png"])
     if "text/html" in data:
-        html = re.sub(r' id="mmlab-saved-\w+"|<style>.*</style>$', "", data["text/html"])
+        html = re.sub(_LIVE_ONLY, "", data["text/html"])
         data["text/html"] = re.sub(r'(?<=png;base64,)[^"]+', lambda png: smaller(png[0]), html)
     return output
 

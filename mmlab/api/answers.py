@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mmlab.api.models import require_engine
 from mmlab.core.errors import MmlabError
 from mmlab.core.progress import Report, reporting
 from mmlab.core.request import Request
-from mmlab.generate.engines.base import Engine, Generation
+from mmlab.generate.engines.base import Engine, Generation, require_engine
 from mmlab.generate.engines.body import body_settings, read_body
 from mmlab.generate.engines.settings import Settings
 from mmlab.generate.explain.result import Explanation

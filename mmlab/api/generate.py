@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from mmlab.core.errors import MmlabError, clip
+from mmlab.core.errors import MmlabError
 from mmlab.core.progress import Report, reporting
 from mmlab.core.trace import Trace
-from mmlab.generate.engines.base import Engine
+from mmlab.generate.engines.base import Engine, require_engine
 from mmlab.generate.growth import Growth, measure_growth
 from mmlab.generate.guard import Classification, Classifications, is_batch, run_guard
 from mmlab.generate.id_comparison import IdComparison, run_id_comparison
@@ -110,7 +110,7 @@ def classify(
     if not requests:
         raise MmlabError("There is nothing to classify. Give a text, messages or a list of them.")
     with reporting(progress) as report:
-        results = run_guard(engine, requests, excluded, categories, report)
+        results = run_guard(require_engine(engine), requests, excluded, categories, report)
     return Classifications(results[0].basis, tuple(results)) if is_batch(request) else results[0]
 
 
@@ -134,7 +134,7 @@ def measure(
     """
     rows = resolution_grid(mm_processor_kwargs=mm_processor_kwargs, max_image_side=max_image_side)
     with reporting(progress) as report:
-        return measure_growth(engine, read_images(images), text, rows, report)
+        return measure_growth(require_engine(engine), read_images(images), text, rows, report)
 
 
 def compare_ids(engine: Engine, trace: Trace, *, max_tokens: int = 24) -> IdComparison:
@@ -150,6 +150,4 @@ def compare_ids(engine: Engine, trace: Trace, *, max_tokens: int = 24) -> IdComp
     >>> comparison.places, comparison.fork, comparison.vllm.text
     (0, None, ' Paris')
     """
-    if not isinstance(engine, Engine):
-        raise MmlabError(f"{clip(engine)} is not an engine. Use mmlab.load, serve or connect.")
-    return run_id_comparison(engine, trace, max_tokens)
+    return run_id_comparison(require_engine(engine), trace, max_tokens)

@@ -66,13 +66,13 @@ def _with_peak_memory(
     """Return the answer, and the most memory that it added on this process's device."""
     if device is None:
         return generate(), None
-    if device == "cuda":
+    if device.startswith("cuda"):
         import torch
 
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
         answer = generate()
-        return answer, torch.cuda.max_memory_allocated() - before
+        return answer, torch.cuda.max_memory_allocated(device) - before
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
 

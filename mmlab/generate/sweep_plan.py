@@ -8,9 +8,9 @@ from typing import Any
 
 from mmlab.core import limits
 from mmlab.core.deployment import whole_number
-from mmlab.core.errors import MmlabError, clip
+from mmlab.core.errors import MmlabError
 from mmlab.core.request import Request
-from mmlab.generate.engines.base import Engine
+from mmlab.generate.engines.base import Engine, require_engine
 from mmlab.generate.engines.body import body_settings
 from mmlab.generate.engines.settings import RESOLUTION_SETTINGS, Settings, format_settings
 from mmlab.generate.prompt_set import ONE_PROMPT
@@ -51,10 +51,7 @@ def read_engines(engines: Any) -> dict[str, Engine]:
     if isinstance(engines, (list, tuple)):
         engines = {f"engine {number}": engine for number, engine in enumerate(engines, 1)}
     named = dict(engines) if engines and isinstance(engines, Mapping) else {"": engines}
-    for engine in named.values():
-        if not isinstance(engine, Engine):
-            raise MmlabError(f"{clip(engine)} is not an engine. Use mmlab.load, serve or connect.")
-    return {str(name): engine for name, engine in named.items()}
+    return {str(name): require_engine(engine) for name, engine in named.items()}
 
 
 def engine_row(engine: str, setting: str) -> str:

@@ -8,9 +8,8 @@ import ipywidgets as w
 import numpy as np
 import traitlets
 
-from mmlab.api.models import require_engine
 from mmlab.core.errors import MmlabError
-from mmlab.generate.engines.base import Engine
+from mmlab.generate.engines.base import Engine, require_engine
 from mmlab.generate.inspection import Inspection
 from mmlab.show import blocks as b
 from mmlab.show.inspection import banner, full_gain

@@ -74,6 +74,7 @@ def test_explain_finds_gemmas_global_rope_and_float16_from_the_text_alone(gemma)
     assert mmlab.explain(gemma, FEW_SHOT, "", temperature=0).cause == "float16"
 
 
+@pytest.mark.slow
 def test_triage_tries_more_resolution_before_it_blames_the_sampling():
     content = [mmlab.sample("receipt.png"), "Transcribe this receipt."]
     one_tile = {"size": {"longest_edge": 512}}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from mmlab.core.deployment import Deployment
-from mmlab.core.errors import MmlabError
+from mmlab.core.errors import MmlabError, clip
 from mmlab.core.progress import Report, silent
 from mmlab.core.request import Request
 from mmlab.core.result import Basis, Result
@@ -146,3 +146,14 @@ class Engine(ABC):
 
     def __repr__(self) -> str:
         return "\n".join((str(self.basis), *self.basis.assumptions))
+
+
+def require_engine(engine: Any) -> Engine:
+    """Return the engine, or say how to make one."""
+    if not isinstance(engine, Engine):
+        what = clip(engine) if isinstance(engine, str) else f"A {type(engine).__name__}"
+        raise MmlabError(
+            f"{what} is not an engine. Make one with mmlab.load(name), "
+            "mmlab.load(model, processor) or mmlab.connect(url)."
+        )
+    return engine

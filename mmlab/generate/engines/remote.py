@@ -142,7 +142,7 @@ class RemoteEngine(Engine):
         return say("engines.connection-failed", url=self.url)
 
     @contextmanager
-    def _post(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+    def post(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
         """Yield the reply's JSON. An error while reading it counts as the server's."""
         try:
             body = body | {"model": self.model}
@@ -194,7 +194,7 @@ class RemoteEngine(Engine):
             return list(request.prompt_token_ids)
         body = body_to_send(request)
         body = {name: value for name, value in body.items() if name in _TOKENIZE_FIELDS}
-        with self._post("/tokenize", body) as reply:
+        with self.post("/tokenize", body) as reply:
             return list(reply["tokens"])
 
     def prompt_length(self, request: Request) -> int | None:
@@ -207,7 +207,7 @@ class RemoteEngine(Engine):
 
     def score(self, ids: Sequence[int]) -> list[float]:
         body = {"prompt": list(ids), "max_tokens": 1, "prompt_logprobs": 0}
-        with self._post("/v1/completions", body) as reply:
+        with self.post("/v1/completions", body) as reply:
             entries = zip(reply["choices"][0]["prompt_logprobs"][1:], ids[1:], strict=True)
             return [float(entry[str(token)]["logprob"]) for entry, token in entries]
 
@@ -271,7 +271,7 @@ class RemoteEngine(Engine):
     def _detokenize(self, token: int) -> str | None:
         """Return a token's text as the server decodes it, or None if it does not."""
         if token not in self._token_texts:
-            with suppress(MmlabError), self._post("/detokenize", {"tokens": [token]}) as reply:
+            with suppress(MmlabError), self.post("/detokenize", {"tokens": [token]}) as reply:
                 self._token_texts[token] = str(reply["prompt"])
         return self._token_texts.get(token)
 

@@ -75,7 +75,7 @@ class ServerReader:
         start = next((at for at, (old, new) in pairs if old != new), len(prompt))
         body = body_to_send(whole) | {"max_tokens": 1, "prompt_logprobs": settings.top_logprobs}
         path = "/v1/chat/completions" if whole.messages else "/v1/completions"
-        with self._engine._post(path, body) as reply:
+        with self._engine.post(path, body) as reply:
             entries = reply.get("prompt_logprobs") or reply["choices"][0].get("prompt_logprobs")
             if not entries:
                 raise MmlabError(

@@ -39,6 +39,8 @@ def _with_ids(inputs: Inputs, ids: Sequence[int]) -> Inputs:
 
 def with_answer(inputs: Inputs, answer: Sequence[int]) -> Inputs:
     """Return the inputs with text tokens appended to the prompt."""
+    if not answer:
+        return inputs
     added = {"input_ids": answer, "attention_mask": [1] * len(answer)}
     added |= dict.fromkeys(_TOKEN_TYPES, [0] * len(answer))
     return inputs | {

@@ -33,26 +33,13 @@ from mmlab.generate.engines.body import as_sent, server_only_fields
 from mmlab.generate.engines.faults import with_faults
 from mmlab.generate.engines.local import loading
 from mmlab.generate.engines.local.decoding import MAX_ROWS, Batch, Decoder, Prompt, fail_rows
-from mmlab.generate.engines.local.encoding import Encoder, Inputs
+from mmlab.generate.engines.local.encoding import Encoder, Inputs, with_answer
 from mmlab.generate.engines.local.faults import check_fault, faulty_weights
 from mmlab.generate.engines.local.image_features import ImageFeatures
 from mmlab.generate.engines.local.jobs import Group, JobQueue, group_jobs
 from mmlab.generate.engines.local.prefill import reset_mrope
 from mmlab.generate.engines.local.rows import Row
 from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
-
-
-def _with_answer_start(inputs: Inputs, start: Sequence[int]) -> Inputs:
-    """Return the inputs with text tokens appended to the prompt."""
-    if not start:
-        return inputs
-    added = {"input_ids": start, "attention_mask": [1] * len(start)}
-    added |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), [0] * len(start))
-    return inputs | {
-        name: torch.cat([inputs[name], inputs[name].new_tensor([list(values)])], 1)
-        for name, values in added.items()
-        if name in inputs
-    }
 
 
 class LocalEngine(Engine):
@@ -210,7 +197,7 @@ class LocalEngine(Engine):
                 raise MmlabError(say("engines.out-of-memory", model=self.plan.model))
             inputs = self.encode(as_sent(group.request, rows[0]))
             ids = inputs["input_ids"][0].tolist()
-            inputs = self.to_device(_with_answer_start(inputs, group.answer_start))
+            inputs = self.to_device(with_answer(inputs, group.answer_start))
         except Exception as error:  # a processor rejects odd inputs with errors of any class
             failed = [self.new_row(settings, []) for settings in rows]
             fail_rows(failed, error)
