@@ -261,7 +261,10 @@ class _Experiments:
         prompt = read_request({"prompt_token_ids": ids})
         greedy = Settings(temperature=0, max_tokens=self.greedy.max_tokens)
         engines = (self.engine, self.reference)
-        tested, trusted = (engine.run_one(prompt, greedy).token_ids for engine in engines)
+        answers = [engine.run_one(prompt, greedy) for engine in engines]
+        if errors := [answer.summary for answer in answers if answer.failed]:
+            return _skipped(errors[0])
+        tested, trusted = (answer.token_ids for answer in answers)
         scores = (engine.score([*ids, *trusted]) for engine in engines)
         gaps = [abs(first - second) for first, second in zip(*scores, strict=True)]
         if not all(map(math.isfinite, gaps)):

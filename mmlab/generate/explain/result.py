@@ -14,6 +14,8 @@ NONE, UNEXPLAINED, PENALTY = "none", "unexplained", "penalty"
 # In nats. By Markov's inequality, each of 13 faults gets such a lead over the true model for at
 # most 1 answer in 13 × 50, so at most 1 sound answer in 50 is blamed on any of them.
 BLAME = 6.5
+# Rounding errors have far thinner tails than sampling: this lead is about three times their spread.
+_BLAME_GREEDY = 4.0
 TIE = 3.0
 # A small penalty fits any answer, and so does a lost stop token if the answer never reached one.
 _NEVER_RULED_OUT = (NONE, PENALTY, "no-stop-token")
@@ -41,14 +43,17 @@ class DecidingToken:
     instead: str  # the sound model's likeliest token there
 
 
-def choose_causes(candidates: Sequence[Candidate], prompt_tokens: int | None) -> tuple[str, ...]:
+def choose_causes(
+    candidates: Sequence[Candidate], is_greedy: bool, prompt_tokens: int | None
+) -> tuple[str, ...]:
     """Return the cause, and after it any that cannot be told from it.
 
     `candidates` starts with the sound model. `prompt_tokens` is the server's count, if known.
     """
     sound, *faults = candidates
     fitting = [fault for fault in faults if fault.fits]
-    lead = BLAME if sound.fits else TIE
+    needed = _BLAME_GREEDY if is_greedy else BLAME
+    lead = needed if sound.fits else TIE
     blamed = sorted(
         (fault for fault in fitting if fault.cost <= sound.cost - lead),
         key=lambda fault: fault.cost,
@@ -57,7 +62,7 @@ def choose_causes(candidates: Sequence[Candidate], prompt_tokens: int | None) ->
         tied = [fault for fault in fitting if fault.cost <= blamed[0].cost + TIE]
         tied = [fault for fault in tied if fault.prompt_tokens == prompt_tokens] or tied
         return tuple(fault.cause for fault in sorted(tied, key=lambda fault: fault.cost))
-    is_beaten = any(fault.cost <= sound.cost - BLAME for fault in faults)
+    is_beaten = any(fault.cost <= sound.cost - needed for fault in faults)
     return (NONE,) if sound.fits and not is_beaten else (UNEXPLAINED,)
 
 

@@ -85,7 +85,8 @@ def explain_answers(
         all_trials, notes = _run_trials(engine, evidence, report)
     by_cause = _best_forms(all_trials)
     trials = list(by_cause.values())
-    causes = choose_causes(list(map(_candidate, trials)), pairs[0].answer.prompt_tokens)
+    is_greedy = all(item.sound.settings.greedy for item in evidence)
+    causes = choose_causes(list(map(_candidate, trials)), is_greedy, pairs[0].answer.prompt_tokens)
     best = by_cause.get(causes[0]) or min(trials, key=lambda trial: trial.rank[1])
     tokens, gaps = deciding_tokens(engine.encoder, trials, best)
     candidates = [
