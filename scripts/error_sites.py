@@ -135,8 +135,12 @@ def registered(package: Path) -> Iterator[str]:
     tree = ast.parse((package / "model_executor" / "models" / "registry.py").read_bytes())
     for node in tree.body:
         match node:
-            case ast.Assign([ast.Name(name)], ast.Dict(keys)) if name in _REGISTRIES:
-                yield from (key.value for key in keys if isinstance(key, ast.Constant))
+            case ast.Assign([ast.Name(name)], ast.Dict(keys, places)) if name in _REGISTRIES:
+                for key, place in zip(keys, places, strict=True):
+                    # The transformers backend runs text models too.
+                    is_multimodal = "MULTIMODAL" in name or "MultiModal" in ast.unparse(place)
+                    if isinstance(key, ast.Constant) and is_multimodal:
+                        yield key.value
 
 
 def write_wordings() -> None:

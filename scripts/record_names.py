@@ -246,8 +246,11 @@ def architectures(package: Path) -> Iterator[tuple[str, list[str]]]:
     ):
         models = registry.get(table, ast.Dict([], []))
         for name, place in zip(models.keys, models.values, strict=True):
-            if name and ("TEXT" not in table or name.value.startswith("Gemma")):
-                inherited = ancestors(names_in(place, {})[-1])
+            model_class = names_in(place, {})[-1] if name else ""
+            # A text model that has moved to the transformers backend is not a new one.
+            is_multimodal = "MULTIMODAL" in table or "MultiModal" in model_class
+            if name and (is_multimodal or name.value.startswith("Gemma")):
+                inherited = ancestors(model_class)
                 yield name.value, [kind for base, kind in INTERFACES.items() if base in inherited]
     for name in names_in(registry.get("_PREVIOUSLY_SUPPORTED_MODELS"), {}):
         yield name, ["refused"]

@@ -191,3 +191,12 @@ def test_only_a_harmless_value_cannot_matter():
     assert not cannot_matter("swap_space", "400")
     assert not cannot_matter("compilation_config", '{"cudagraph_mode": "NONE", "backend": "x"}')
     assert not cannot_matter("gpu_memory_utilization", "0.9")
+
+
+@pytest.mark.parametrize("vllm", ["0.9.2", "0.32.0", "0.36.0"])
+def test_a_text_model_that_moved_to_the_transformers_backend_is_not_new(tmp_path, vllm):
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}'
+    )
+    diagnosis = mmlab.diagnose(serve=f"vllm serve {tmp_path} --enable-lora", vllm=vllm)
+    assert [finding.code for finding in diagnosis.findings if finding.code != "not-checked"] == []
