@@ -22,6 +22,7 @@ from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
+from mmlab.show.token_text import visible
 
 MAX_ROWS = 200
 _MAX_CHARACTERS = 200_000
@@ -98,6 +99,23 @@ def _draw_entropy(ax: Axes, answer: Generation) -> None:
     ax.set_ylim(0, 1.25 * max([0.1, *filter(math.isfinite, entropies)]))
 
 
+def _write_pieces(ax: Axes, answer: Generation) -> None:
+    """Write the tokens above the plot. Where they crowd, the least likely ones are kept."""
+    gap = math.ceil(len(answer.pieces) * 0.13 / canvas.size_of(ax)[0])  # in tokens
+    written: list[int] = []
+    for position in np.argsort(answer.logprobs)[: len(answer.pieces)].tolist():
+        if any(abs(position - other) < gap for other in written):
+            continue
+        written.append(position)
+        style = {
+            "rotation": 90,
+            "va": "bottom",
+            "fontsize": 7,
+            "transform": ax.get_xaxis_transform(),
+        }
+        canvas.write(ax, position, 1.01, visible(answer.pieces[position])[:12], **style)
+
+
 @plot_view(Generation, "tokens")
 def plot_tokens(answer: Generation, ax: Axes | None) -> Figure:
     if not answer.logprobs:
@@ -106,6 +124,7 @@ def plot_tokens(answer: Generation, ax: Axes | None) -> Figure:
     ax = canvas.axes(ax, 3.9, right=0.8)
     ax.plot(chosen, "o-", color=canvas.BLUE, ms=3, lw=1, label="probability of the chosen token")
     ax.set(ylim=(0, 1.25), yticks=np.linspace(0, 1, 6))
+    _write_pieces(ax, answer)
     entropy_ax = ax.twinx()
     _draw_entropy(entropy_ax, answer)
     reading = label_generation(answer)

@@ -346,3 +346,17 @@ def test_a_processor_or_an_engine_stands_for_the_model_with_its_own_settings(gem
         embeddings = mmlab.cost(PHOTO, model).images[0].embeddings
         assert embeddings == max(map(list(ids).count, ids)) or model is gemma
         assert mmlab.budget(PHOTO, model).outcome == "ok"
+
+
+def test_a_generations_plot_has_its_tokens_and_its_alternatives_are_in_order(gemma):
+    settings = {"temperature": 0, "logprobs": True, "logit_bias": dict.fromkeys(range(40, 66), 50)}
+    for length in (20, 200):
+        answer = gemma.generate(user("Hi"), **settings, max_tokens=length)
+        figure = mmlab.plot(answer)
+        assert flaws(figure) == []
+        assert answer.pieces[np.argmin(answer.logprobs)] in [
+            t.get_text() for t in figure.axes[0].texts
+        ]
+    assert all(
+        list(top.values()) == sorted(top.values(), reverse=True) for top in answer.top_logprobs
+    )

@@ -1,7 +1,7 @@
 """The interface that all engines share, and the result of one generation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -59,6 +59,14 @@ class Generation(Result):
 Job = tuple[Request, Settings]
 Results = Iterator[tuple[int, Generation]]  # each job's index and answer, in order of finishing
 Snapshots = dict[int, Callable[[], Generation]]  # for each started job, gives its answer so far
+
+
+def likeliest_first(logprobs: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Return the logprobs by their token's text. Of two with one text, the likelier is kept."""
+    ordered: dict[str, float] = {}
+    for text, logprob in sorted(logprobs, key=lambda pair: -pair[1]):
+        ordered.setdefault(text, logprob)
+    return ordered
 
 
 def with_notes(basis: Basis, *notes: str) -> Basis:

@@ -14,7 +14,7 @@ import openai
 
 from mmlab.core.messages import say
 from mmlab.core.result import Basis
-from mmlab.generate.engines.base import UNFINISHED, Generation, with_notes
+from mmlab.generate.engines.base import UNFINISHED, Generation, likeliest_first, with_notes
 from mmlab.generate.engines.settings import Settings
 from mmlab.generate.engines.usage import Span
 from mmlab.read.generations import all_said, message_texts
@@ -37,13 +37,13 @@ def _read_tokens(logprobs: dict[str, Any]) -> Iterator[_Token]:
     """Read a chunk's logprobs, in the format of chat completions or of completions."""
     for entry in logprobs.get("content") or ():
         others = entry.get("top_logprobs") or ()
-        top = {other["token"]: _logprob(other["logprob"]) for other in others}
+        top = likeliest_first((other["token"], _logprob(other["logprob"])) for other in others)
         yield _Token(entry["token"], _logprob(entry["logprob"]), top)
     pieces = logprobs.get("tokens") or ()
     values = logprobs.get("token_logprobs") or ()
     tops = logprobs.get("top_logprobs") or [None] * len(pieces)
     for piece, value, others in zip(pieces, values, tops, strict=False):
-        top = {other: _logprob(logprob) for other, logprob in (others or {}).items()}
+        top = likeliest_first((other, _logprob(value)) for other, value in (others or {}).items())
         yield _Token(piece, _logprob(value), top)
 
 

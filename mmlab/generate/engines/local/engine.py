@@ -27,6 +27,7 @@ from mmlab.generate.engines.base import (
     Job,
     Results,
     Snapshots,
+    likeliest_first,
     with_notes,
 )
 from mmlab.generate.engines.body import as_sent, server_only_fields
@@ -293,8 +294,7 @@ class LocalEngine(Engine):
             logprobs=tuple(row.logprobs),
             entropies=tuple(row.entropies[: len(row.tokens)]),
             top_logprobs=tuple(
-                # Reversed, so that the likelier of two tokens with the same text is kept.
-                {decode([token]): logprob for token, logprob in reversed(top.items())}
+                likeliest_first((decode([token]), logprob) for token, logprob in top.items())
                 for top in row.top_logprobs[: len(row.tokens)]
             ),
         )

@@ -21,11 +21,19 @@ from mmlab.core.request import Request
 from mmlab.generate.engines.local.encoding import Inputs, with_answer
 from mmlab.generate.engines.local.engine import LocalEngine
 from mmlab.generate.engines.local.sampling import Sampler
-from mmlab.generate.engines.settings import Settings
+from mmlab.generate.engines.settings import RESOLUTION_SETTINGS, Settings
 
 POSITIONS_AT_ONCE = 32
 _QUERIES_AT_ONCE = 128
-_NO_EFFECT_ON_GREEDY = {"temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos"}
+_NO_EFFECT_ON_GREEDY = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "stop",
+    "ignore_eos",
+    *RESOLUTION_SETTINGS,
+}
 _MEDIA_IDS = ("image_token_id", "video_token_id", "audio_token_id", "vision_start_token_id")
 
 
