@@ -75,7 +75,7 @@ def test_image_boundaries(lab, phone_photo, small_photo):
     explorer = lab.run_notebook(1)
     explorer.shows("loses image 1 at token 109")
     house, text = mmlab.sample("house.png"), "What colour is the house?"
-    settings = {"vllm": "0.35.0", "content_format": "string"}
+    settings = {"vllm": "0.36.0", "content_format": "string"}
     for label, option, change in [
         ("patch", "with the complete fix", {"fix": "complete"}),
         ("patch", "vLLM as released", {"fix": "released"}),
@@ -259,7 +259,7 @@ def test_the_plain_controls_work_where_no_script_loads(lab, small_photo):
         lab.load()
         explorer = lab.run_code('import mmlab\nmmlab.explore(mmlab.budget((4000, 4000), "guard4"))')
         explorer.upload(small_photo, button=re.compile("Upload files"))
-        fit = mmlab.budget(small_photo, GUARD, vllm="0.35.0")
+        fit = mmlab.budget(small_photo, GUARD, vllm="0.36.0")
         explorer.agrees_with(fit)
         explorer.lacks("Point at the map")
         explorer.lacks("javascript error")

@@ -145,7 +145,7 @@ def test_every_box_lies_where_a_gradient_says(model, process, size, kwargs):
         assert np.abs(measured - centres)[sees_pixels].max() < 0.004
 
 
-@pytest.mark.parametrize("vllm", ["0.35.0", "0.9.2"])
+@pytest.mark.parametrize("vllm", ["0.36.0", "0.9.2"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_boxes_are_in_the_stored_pixels_whatever_the_exif_tag(orientation, vllm):
     def saved(image):
@@ -156,7 +156,7 @@ def test_boxes_are_in_the_stored_pixels_whatever_the_exif_tag(orientation, vllm)
 
     def process(image):  # vLLM applies the tag from 0.24.0, as a recorded real run shows
         opened = PIL.Image.open(saved(image))
-        return QWEN2(PIL.ImageOps.exif_transpose(opened) if vllm == "0.35.0" else opened)
+        return QWEN2(PIL.ImageOps.exif_transpose(opened) if vllm == "0.36.0" else opened)
 
     size = (170, 110)
     tokens = boxes_of(saved(PIL.Image.new("RGB", size)).getvalue(), "qwen2.5-vl", vllm=vllm)
