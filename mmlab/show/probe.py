@@ -117,4 +117,5 @@ def plot_counters(probe: Probe, ax: Axes | None) -> Figure:
     title = f"State: {probe.state}."
     if probe.status == "no fault found":
         title = f"The server is healthy: it answered in {probe.pings[0].seconds:.2f} s."
-    return canvas.finish(requests, title, probe, "time (s)")
+    requests.set_xlabel("time (s)", fontsize=10)
+    return canvas.finish(ax or requests, title, probe)

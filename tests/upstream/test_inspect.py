@@ -74,7 +74,9 @@ def check_against_eager(engine, folder, images, kwargs, with_gain=True):
     return answer
 
 
-@pytest.mark.parametrize("name", ["gemma3", "llama4", "qwen2_5_vl", "qwen3_vl", "smolvlm"])
+@pytest.mark.parametrize(
+    "name", ["gemma3", "gemma4", "llama4", "qwen2_5_vl", "qwen3_vl", "smolvlm"]
+)
 def test_logprobs_and_attention_equal_an_eager_pass(tmp_path, name):
     folder, images = tiny.VISION_MODELS[name](tmp_path), [PHOTO, PHOTO.resize((120, 200))]
     with mmlab.load(folder, progress=False, dtype="float32", device="cpu") as engine:
@@ -82,7 +84,7 @@ def test_logprobs_and_attention_equal_an_eager_pass(tmp_path, name):
     for number, boxes in answer.attention(0).groupby("image"):
         corners = boxes.left.min(), boxes.top.min(), boxes.right.max(), boxes.bottom.max()
         assert corners == pytest.approx((0, 0, *images[number].size))
-    assert len(answer.patches[0].regions) > 1 or name.startswith("qwen")
+    assert len(answer.patches[0].regions) > 1 or name.startswith(("qwen", "gemma4"))
 
 
 def test_smolvlm_equals_an_eager_pass():

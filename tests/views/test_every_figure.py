@@ -102,11 +102,11 @@ def test_other_results_figures_are_whole(tmp_path):
 
 def test_the_matrix_says_drift_where_real_ids_are_not_the_processors():
     matrix = mmlab.matrix()
-    newest = {c.case: c.measured for c in matrix.cells if c.release == "0.35.0"}
+    newest = {c.case: c.measured for c in matrix.cells if c.release == "0.36.0"}
     drifting = [case for case, state in newest.items() if state == "drift"]
     assert drifting == ["Gemma 3: 3 newlines before"]
     oldest = {c.case: c.measured for c in matrix.cells if c.release == "0.8.0"}
     assert oldest["Gemma 3: lone image, string"] == "drift"  # it merges no newlines at all
     assert (mmlab.table(matrix).measured == "drift").any()
-    assert "0.35.0: drift" in mmlab.text(matrix)
+    assert "0.36.0: drift" in mmlab.text(matrix)
     assert flaws(mmlab.plot(matrix)) == []

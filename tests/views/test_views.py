@@ -81,6 +81,7 @@ def healthy(tmp_path_factory):
     server = {"gpu": "A100 80GB", "vllm": "0.35.0"}
     trace = mmlab.tokens(request, "gemma3", **server)
     ran = Behaviour("ok")
+    (probe,) = mmlab.open_report(mmlab.sample("starved-probe.json")).results
     return [
         trace,
         mmlab.diagnose(request, serve="vllm serve gemma3", **server),
@@ -90,6 +91,7 @@ def healthy(tmp_path_factory):
         mmlab.memory("gemma3", **server),
         mmlab.worst_case("guard4", **server),
         Verification(trace.basis, trace.request, trace.deployment, ran, ran, True, False),
+        replace(probe, state="healthy", findings=(), request=None, request_outcome=None),
     ]
 
 

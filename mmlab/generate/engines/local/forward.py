@@ -45,16 +45,16 @@ class ImageAttention:
         self._total = torch.zeros(queries, len(image_positions))
         self._layers = 0
 
-    def add_layer(self, query: Tensor, keys: Tensor, mask: Tensor | None, scale: float) -> None:
+    def add_layer(self, query: Tensor, keys: Tensor, mask: Tensor, scale: float) -> None:
         keys = keys[0, :, None].float().mT  # [groups of heads, 1, head_dim, keys]
         key_positions = torch.arange(keys.shape[3], device=keys.device)
         image_positions = self._image_positions.to(keys.device)
         for start in range(0, len(self._total), _QUERIES_AT_ONCE):
             total = self._total[start : start + _QUERIES_AT_ONCE]
             rows = key_positions[self._first_query + start :][: len(total)]
-            scores = query[0, :, rows].float().unflatten(0, (len(keys), -1)) @ keys * scale
-            visible = key_positions <= rows[:, None] if mask is None else mask[0, 0, rows]
-            weights = scores.masked_fill_(~visible, -math.inf).softmax(3)
+            from_end = rows - len(key_positions)  # Gemma 4's last layers skip the prompt's queries
+            scores = query[0, :, from_end].float().unflatten(0, (len(keys), -1)) @ keys * scale
+            weights = scores.masked_fill_(~mask[0, 0, from_end], -math.inf).softmax(3)
             total += weights.mean((0, 1))[:, image_positions].cpu()
         self._layers += 1
 
@@ -74,8 +74,13 @@ def _watched_attention(
     return sdpa_attention_forward(module, query, keys, values, mask, **options)
 
 
+def _whole_mask(*args: Any, **options: Any) -> Any:
+    """Return the mask even where it is only causal: without one, fewer queries are misaligned."""
+    return sdpa_mask(*args, **options | {"allow_is_causal_skip": False})
+
+
 transformers.AttentionInterface.register("mmlab_watched", _watched_attention)
-transformers.AttentionMaskInterface.register("mmlab_watched", sdpa_mask)
+transformers.AttentionMaskInterface.register("mmlab_watched", _whole_mask)
 
 
 @contextmanager
