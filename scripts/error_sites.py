@@ -138,7 +138,7 @@ def registered(package: Path) -> Iterator[str]:
             case ast.Assign([ast.Name(name)], ast.Dict(keys, places)) if name in _REGISTRIES:
                 for key, place in zip(keys, places, strict=True):
                     # The transformers backend runs text models too.
-                    is_multimodal = "MULTIMODAL" in name or "MultiModal" in ast.unparse(place)
+                    is_multimodal = "MULTIMODAL" in (name + ast.unparse(place)).upper()
                     if isinstance(key, ast.Constant) and is_multimodal:
                         yield key.value
 

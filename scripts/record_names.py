@@ -248,7 +248,7 @@ def architectures(package: Path) -> Iterator[tuple[str, list[str]]]:
         for name, place in zip(models.keys, models.values, strict=True):
             model_class = names_in(place, {})[-1] if name else ""
             # A text model that has moved to the transformers backend is not a new one.
-            is_multimodal = "MULTIMODAL" in table or "MultiModal" in model_class
+            is_multimodal = "MULTIMODAL" in (table + model_class).upper()
             if name and (is_multimodal or name.value.startswith("Gemma")):
                 inherited = ancestors(model_class)
                 yield name.value, [kind for base, kind in INTERFACES.items() if base in inherited]
