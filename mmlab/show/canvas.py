@@ -8,7 +8,9 @@ import io
 import re
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +39,20 @@ _MARGIN = 0.13
 _OURS = "mmlab"  # the id of a figure that mmlab made, and whose size it may change
 _FEWEST_COLUMNS = 24
 _MISSING_GLYPH = "Glyph|Matplotlib currently"  # the warnings for a character that the font lacks
+_HAS_FRAME = ContextVar("has_frame", default=True)
+
+
+@contextmanager
+def without_frame() -> Iterator[None]:
+    """Draw figures without title and footer, for a page that has both as text.
+
+    A figure's own title, without the verdict, is then its `get_label()`.
+    """
+    token = _HAS_FRAME.set(False)
+    try:
+        yield
+    finally:
+        _HAS_FRAME.reset(token)
 
 
 def _saved(figure: Figure, file_format: str, **options: Any) -> bytes:
@@ -197,6 +213,8 @@ def _add_text(
 ) -> tuple[Any, float]:
     """Add text that fits this width, and return it with the height that it takes."""
     text = figure.text(0, 0, "", parse_math=False, linespacing=1.3, **style)
+    if not paragraphs:
+        return text, _MARGIN / 2
     while True:
         text.set_text(_wrapped(paragraphs, columns))
         box = text.get_window_extent()
@@ -248,7 +266,10 @@ def finish(ax: Axes, title: str, result: Result, xlabel: str = "", ylabel: str =
     if ylabel:
         ax.set_ylabel(ylabel, fontsize=10, parse_math=False)
     origin, assumptions = origin_of(result)
-    if figure.get_gid() == _OURS:
+    if not _HAS_FRAME.get():
+        figure.set_label(title)
+        _frame(figure, [], [])
+    elif figure.get_gid() == _OURS:
         _frame(figure, _title(title, result), [origin, assumptions])
     else:
         columns = int(size_of(ax)[0] * 12)
