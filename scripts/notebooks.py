@@ -12,7 +12,13 @@ import nbformat
 import PIL.Image
 from nbclient import NotebookClient
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+
+def number_of(path: Path) -> int:
+    """Return the number that a notebook's name starts with."""
+    return int(path.name.partition("-")[0])
+
+
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("[0-9]*.ipynb"), key=number_of)
 WIDGET = "application/vnd.jupyter.widget-view+json"
 # An explorer's id and style sheet, and the style sheet of a DataFrame.
 _LIVE_ONLY = r' id="mmlab-saved-\w+"|<style>.*</style>$|<style scoped>[^<]*</style>'

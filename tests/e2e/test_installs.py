@@ -1,7 +1,6 @@
 """mmlab away from its checkout: from a wheel, from a git URL, and among Colab's versions."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -13,37 +12,11 @@ import pytest
 import uv
 
 import mmlab
-from scripts.notebooks import NOTEBOOKS, WIDGET, execute
-from tests.support import assets
+from scripts.notebooks import NOTEBOOKS, WIDGET, number_of
+from tests.support.colab import COLAB, COLAB_MODELS, environment, in_kernel_of, run
 from tests.support.notebooks import FINDINGS, shown
 
 ROOT = Path(__file__).parents[2]
-COLAB = [
-    "ipywidgets==7.7.1",
-    "ipython==7.34.0",
-    "ipykernel==6.17.1",
-    "numpy==2.1.3",
-    "matplotlib==3.10.0",
-    "pip",
-]
-COLAB_MODELS = ["torch==2.11.0", "torchvision==0.26.0", "transformers==5.15.0", "accelerate"]
-
-
-def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def environment(folder, *packages):
-    run(
-        uv.find_uv_bin(), "venv", "--python", os.environ.get("COLAB_PYTHON", sys.executable), folder
-    )
-    try:
-        run(uv.find_uv_bin(), "pip", "install", "--python", folder, *packages)
-    except AssertionError as error:
-        assets.unavailable("packages", error)
-    return folder / "bin"
 
 
 @pytest.fixture(scope="module")
@@ -96,18 +69,6 @@ def test_the_base_install_from_a_git_url(tmp_path, gemma_folder):
         assert f'"{extra}" extra' in refused.stderr
 
 
-def in_kernel_of(bin_, path, folder, monkeypatch):
-    """Run a notebook on another environment's Python."""
-    spec = folder / "kernels" / "python3"
-    spec.mkdir(parents=True, exist_ok=True)
-    argv = [str(bin_ / "python"), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    (spec / "kernel.json").write_text(
-        json.dumps({"argv": argv, "display_name": "colab", "language": "python"})
-    )
-    monkeypatch.setenv("JUPYTER_PATH", str(folder))
-    return execute(path, folder)
-
-
 MOVE_CONTROLS = """
 import io, ipywidgets, IPython, PIL.Image, mmlab
 assert (ipywidgets.__version__, IPython.__version__) == ("7.7.1", "7.34.0")
@@ -138,7 +99,7 @@ def colab_session(tmp_path, wheel, packages, notebooks, monkeypatch):
     executed = [in_kernel_of(bin_, path, tmp_path, monkeypatch) for path in notebooks]
     assert before < versions()
     for path, notebook in zip(notebooks, executed, strict=True):
-        assert all(finding in shown(notebook) for finding in FINDINGS[path.name[0]])
+        assert all(finding in shown(notebook) for finding in FINDINGS[str(number_of(path))])
     return bin_, executed
 
 

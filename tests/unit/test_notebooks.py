@@ -8,7 +8,7 @@ import nbformat
 import pytest
 
 import mmlab
-from scripts.notebooks import NOTEBOOKS, WIDGET
+from scripts.notebooks import NOTEBOOKS, WIDGET, number_of
 from tests.support.notebooks import FINDINGS, outputs_of, shown
 
 
@@ -21,7 +21,7 @@ def test_the_stored_notebook_suits_every_viewer(path):
     assert any("image/png" in output.get("data", {}) for output in notebook.cells[2].outputs)
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     assert all(output.get("name") != "stderr" for output in outputs_of(notebook))
-    assert all(finding in shown(notebook) for finding in FINDINGS[path.name[0]])
+    assert all(finding in shown(notebook) for finding in FINDINGS[str(number_of(path))])
     for unwanted in (WIDGET, "<script", "<style", "it/s]", "site-packages/", ".cache", "/tmp/"):
         assert unwanted not in shown(notebook)
 
