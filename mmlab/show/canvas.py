@@ -90,9 +90,9 @@ def figure_of(ax: Axes) -> Figure:
     return figure
 
 
-def panels(ax: Axes | None, places: Sequence[Place]) -> list[Axes]:
+def panels(ax: Axes | None, places: Sequence[Place], width: float = WIDTH) -> list[Axes]:
     """Return axes at these places, in a new figure or scaled into the user's axes."""
-    width = max(WIDTH if ax is None else 0, *(left + across for left, _, across, _ in places))
+    width = max(width if ax is None else 0, *(left + across for left, _, across, _ in places))
     height = max(top + down for _, top, _, down in places)
     boxes = [
         (left / width, 1 - (top + down) / height, across / width, down / height)
@@ -209,12 +209,13 @@ def _wrapped(paragraphs: Sequence[str], columns: int) -> str:
 
 
 def _add_text(
-    figure: Figure, paragraphs: Sequence[str], columns: int, width: float, **style: Any
+    figure: Figure, paragraphs: Sequence[str], width: float, **style: Any
 ) -> tuple[Any, float]:
     """Add text that fits this width, and return it with the height that it takes."""
     text = figure.text(0, 0, "", parse_math=False, linespacing=1.3, **style)
     if not paragraphs:
         return text, _MARGIN / 2
+    columns = int(width / style["size"] * (118 if "weight" in style else 138))
     while True:
         text.set_text(_wrapped(paragraphs, columns))
         box = text.get_window_extent()
@@ -236,8 +237,8 @@ def _frame(figure: Figure, title: Sequence[str], footer: Sequence[str]) -> None:
     used = Bbox.union([extent for extent in extents if extent]).transformed(to_inches)
     shift = max(0.0, _MARGIN - used.x0)
     width = max(figure.get_figwidth(), used.x1 + shift + _MARGIN)
-    head, above = _add_text(figure, title, 92, width, va="top", size=11.5, weight="bold", color=INK)
-    foot, below = _add_text(figure, footer, 165, width, va="bottom", size=7.5, color=GREY)
+    head, above = _add_text(figure, title, width, va="top", size=11.5, weight="bold", color=INK)
+    foot, below = _add_text(figure, footer, width, va="bottom", size=7.5, color=GREY)
     height = above + used.height + below
     boxes = [ax.get_position(original=True).transformed(figure.transFigure) for ax in figure.axes]
     figure.set_size_inches(width, height)
