@@ -22,7 +22,7 @@ from mmlab.core.storage import Array, Bytes
 from mmlab.diagnosis.image_fixes import cropped_sizes, scaled_sizes
 from mmlab.diagnosis.limit_fixes import smallest_flags
 from mmlab.diagnosis.verdict import judge
-from mmlab.diagnosis.video_fixes import video_fixes
+from mmlab.diagnosis.video_fixes import VideoChange, video_changes
 from mmlab.models.family import CostGrid
 from mmlab.simulate.server import releases_for
 from mmlab.simulate.simulate import require_counts, simulate, vary, with_counted_text
@@ -82,6 +82,15 @@ class ReleaseFit:
 
 
 @dataclass(frozen=True)
+class VideoFix:
+    """A change that lets the videos through. One in the request's own settings has only a text."""
+
+    text: str  # short enough for a button
+    flags: dict[str, Any] | None = None  # as `Deployment.changed` takes them
+    media: tuple[str, ...] | None = None  # a size for each of `Fit.media`, as `budget` takes them
+
+
+@dataclass(frozen=True)
 class Fit(CaseResult):
     deployment: Deployment
     release: str  # the row of the release table that applies
@@ -99,6 +108,7 @@ class Fit(CaseResult):
     clips: tuple[Video | Audio, ...] = ()
     request_media_kwargs: dict[str, Any] = field(default_factory=dict)
     video_cures: tuple[str, ...] = ()  # each works on its own
+    video_fixes: tuple[VideoFix, ...] = field(default=(), repr=False)  # the same, as data
     video_map: VideoMap | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -189,6 +199,19 @@ def _across_releases(simulation: Simulation) -> Iterator[ReleaseFit]:
         yield ReleaseFit(release.name, varied.outcome, varied.cause, charge, varied.limits.ceiling)
 
 
+def _video_fix(found: VideoChange, simulation: Simulation) -> VideoFix:
+    label, change = found
+    if not change.request or change.request.media == simulation.request.media:
+        return VideoFix(label, flags=change.flags or None)
+    sizes = (
+        "{}x{}".format(*simulation.server.as_received(medium).size)
+        if isinstance(medium, Image)
+        else medium.spelled or ""
+        for medium in change.request.media
+    )
+    return VideoFix(label, media=tuple(sizes))
+
+
 def _charts(simulation: Simulation) -> Charts:
     family = simulation.server.family_for(simulation.request)
     focus = _focus_of(simulation.costs, simulation.stop.image if simulation.stop else None)
@@ -228,6 +251,7 @@ def fit_of(simulation: Simulation, findings: tuple[Finding, ...] | None = None) 
     is_stopped = simulation.outcome not in ("ok", "not checked")
     can_resize = is_stopped and request.images and not simulation.startup.fails
     scaled = scaled_sizes(simulation) if can_resize else None
+    for_videos = video_changes(simulation) if is_stopped else []
     fit = Fit(
         basis=simulation.basis,
         findings=findings,
@@ -245,7 +269,8 @@ def fit_of(simulation: Simulation, findings: tuple[Finding, ...] | None = None) 
         request_kwargs=request.processor_kwargs,
         clips=request.clips,
         request_media_kwargs=request.option("media_io_kwargs"),
-        video_cures=tuple(fix.text for fix in video_fixes(simulation)) if is_stopped else (),
+        video_cures=tuple(change.text for _, change in for_videos),
+        video_fixes=tuple(_video_fix(found, simulation) for found in for_videos),
     )
     has_formula = server.family.video if fit.clips else server.family.has_formula
     return _with_figure_data(fit, simulation) if has_formula else fit

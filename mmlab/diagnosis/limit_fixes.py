@@ -17,7 +17,7 @@ from mmlab.diagnosis.image_fixes import image_fixes
 from mmlab.diagnosis.image_sizes import costliest
 from mmlab.diagnosis.memory_fixes import memory_fixes
 from mmlab.diagnosis.request_fixes import without_images
-from mmlab.diagnosis.video_fixes import video_fixes
+from mmlab.diagnosis.video_fixes import video_changes
 from mmlab.models.names import hint_for
 from mmlab.simulate.limits import UNKNOWN_LENGTH, item_limit
 from mmlab.simulate.memory.verdict import MEMORY_CODES
@@ -152,7 +152,7 @@ def _higher_limits(counted: Simulation) -> Iterator[Change]:
 
 def _shorter_video(counted: Simulation) -> Iterator[Change]:
     """Yield the first fix for a video, naming the others too: only the user knows what matters."""
-    fixes = video_fixes(counted)
+    fixes = [change for _, change in video_changes(counted)]
     if not fixes:
         return
     text = fixes[0].text

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmlab.core.finding import Change
 from mmlab.core.flags import has_flag
@@ -21,6 +21,11 @@ _SMALLEST_SIDE = 64  # a smaller video shows the model nothing
 _PROCESSED_STEPS = 64  # of a search in which each step runs a processor
 
 
+class VideoChange(NamedTuple):
+    label: str  # short enough for a button
+    change: Change
+
+
 def _video_costs(simulation: Simulation) -> list[VideoCost]:
     return [cost for cost in simulation.costs if isinstance(cost, VideoCost)]
 
@@ -34,14 +39,14 @@ def _map_videos(request: Request, change: Callable[[Video], Video]) -> Request:
 
 
 def _mildest(
-    simulation: Simulation, steps: range, change_at: Callable[[int], Change]
-) -> Change | None:
+    simulation: Simulation, steps: range, change_at: Callable[[int], VideoChange]
+) -> VideoChange | None:
     """Return the change of the largest step that works, even for a long video of unknown size."""
     if not simulation.server.family.video:
         steps = steps[:: max(1, len(steps) // _PROCESSED_STEPS)]
 
     def works(step: int) -> bool:
-        change = change_at(step)
+        change = change_at(step).change
         request = (change.request or simulation.request).with_unknown_as(LONG_VIDEO)
         return vary(simulation, request, **change.flags).outcome in ("ok", "not checked")
 
@@ -70,7 +75,7 @@ def _frame_limit(simulation: Simulation, frames: int) -> Change:
     return Change(say("fix.serve-with", flags=server.deployment.spell(flags)), flags)
 
 
-def _side_limit(simulation: Simulation, side: int) -> Change:
+def _side_limit(simulation: Simulation, side: int) -> VideoChange:
     def scaled(video: Video) -> Video:
         share = side / max(video.width, video.height)
         if share >= 1:
@@ -82,11 +87,14 @@ def _side_limit(simulation: Simulation, side: int) -> Change:
     request = _map_videos(simulation.request, scaled)
     sizes = {f"{video.width}×{video.height}" for video in request.videos}
     if len(sizes) == 1:
-        return Change(say("fix.scale-video", size=sizes.pop()), request=request)
-    return Change(say("fix.scale-videos", side=side), request=request)
+        size = sizes.pop()
+        label, text = say("video.size-label", size=size), say("fix.scale-video", size=size)
+    else:
+        label, text = say("video.side-label", side=side), say("fix.scale-videos", side=side)
+    return VideoChange(label, Change(text, request=request))
 
 
-def video_fixes(simulation: Simulation) -> list[Change]:
+def video_changes(simulation: Simulation) -> list[VideoChange]:
     """Return the fix by fewer frames and the fix by fewer pixels. Each works on its own."""
     costs, request = _video_costs(simulation), simulation.request
     if not any(cost.length for cost in costs) or simulation.startup.fails:
@@ -94,7 +102,12 @@ def video_fixes(simulation: Simulation) -> list[Change]:
     longest = vary(simulation, request.with_unknown_as(LONG_VIDEO))
     most_frames = max(cost.loaded_frames for cost in _video_costs(longest))
     pairs = range(2, most_frames, 2)  # most models encode frames in pairs
-    fixes = [_mildest(simulation, pairs, lambda frames: _frame_limit(simulation, frames))]
+
+    def fewer_frames(frames: int) -> VideoChange:
+        label = say("video.frames-label", frames=frames)
+        return VideoChange(label, _frame_limit(simulation, frames))
+
+    fixes = [_mildest(simulation, pairs, fewer_frames)]
     if all(video.known for video in request.videos):
         sides = range(_SMALLEST_SIDE, max(max(cost.width, cost.height) for cost in costs), 2)
         fixes.append(_mildest(simulation, sides, lambda side: _side_limit(simulation, side)))

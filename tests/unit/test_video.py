@@ -159,3 +159,30 @@ def test_the_explorer_follows_its_controls():
     assert explorer.result.outcome == "ok"
     explorer.controls["video"].value = "1280x720x16"
     assert (explorer.result.outcome, explorer.result.cost.frames) == ("hang", 16)
+
+
+@pytest.mark.parametrize("vllm", ["0.9.1", "0.11.0", "0.20.0", "0.35.0"])
+@pytest.mark.parametrize(
+    "media",
+    [["1280x720x900@30"], ["1280x720x64"], ["1280x720x64@jpeg"], ["640x480", "1280x720x900@30"]],
+)
+def test_every_fix_for_a_video_is_accepted_as_data_and_as_printed(media, vllm):
+    settings = {"gpu": "A100 80GB", "vllm": vllm}
+    fit = mmlab.budget(media, serve=QWEN_2, **settings)
+    assert fit.outcome != "ok"
+    assert len(fit.video_fixes) == 2
+    for fix, printed in zip(fit.video_fixes, fit.video_cures, strict=True):
+        changed = fit.deployment.changed(**fix.flags or {})
+        assert mmlab.budget(fix.media or media, serve=changed).outcome == "ok", fix
+        if fix.flags:
+            command = f"{QWEN_2} {printed.removeprefix('serve with ')}"
+            assert mmlab.budget(media, serve=command, **settings).outcome == "ok", printed
+    command = f"{QWEN_2} {fit.deployment.spell(fit.flags)}"
+    assert mmlab.budget(media, serve=command, **settings).outcome == "ok"
+
+
+def test_an_overwritten_file_gets_a_new_verdict(tmp_path):
+    path = tmp_path / "clip.mp4"
+    for size in ((64, 48), (128, 96)):
+        write_video(path, *size, 8)
+        assert mmlab.budget(path, "qwen2-vl").clips[0].size == (*size, 8)
