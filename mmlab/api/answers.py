@@ -22,7 +22,13 @@ def _settings_for(request: Request, answer: Generation | None, given: Mapping[st
 
 
 def inspect(
-    engine: Engine, request: Any, answer: Any = None, *, images: Any = None, **settings: Any
+    engine: Engine,
+    request: Any,
+    answer: Any = None,
+    *,
+    images: Any = None,
+    progress: Report | bool = True,
+    **settings: Any,
 ) -> Inspection:
     """Look inside an answer: each token's probability and alternatives, and where the model looked.
 
@@ -40,7 +46,8 @@ def inspect(
     request = read_body(request, images)
     given = None if answer is None else read_answer(answer)
     values = Settings.of(_settings_for(request, given, settings))
-    return inspect_answer(require_engine(engine), request, values, given)
+    with reporting(progress) as report:
+        return inspect_answer(require_engine(engine), request, values, given, report)
 
 
 def _read_pairs(request: Any, answer: Any) -> list[tuple[Any, Any]]:

@@ -137,7 +137,9 @@ def measure(
         return measure_growth(require_engine(engine), read_images(images), text, rows, report)
 
 
-def compare_ids(engine: Engine, trace: Trace, *, max_tokens: int = 24) -> IdComparison:
+def compare_ids(
+    engine: Engine, trace: Trace, *, max_tokens: int = 24, progress: Report | bool = True
+) -> IdComparison:
     """Check whether the difference between vLLM's and the processor's ids changes the answer.
 
     It compares the next-token probabilities and the greedy answers for both. `trace` is the result
@@ -150,4 +152,5 @@ def compare_ids(engine: Engine, trace: Trace, *, max_tokens: int = 24) -> IdComp
     >>> comparison.places, comparison.fork, comparison.vllm.text
     (0, None, ' Paris')
     """
-    return run_id_comparison(require_engine(engine), trace, max_tokens)
+    with reporting(progress) as report:
+        return run_id_comparison(require_engine(engine), trace, max_tokens, report)

@@ -118,7 +118,7 @@ def measure_growth(
     engine: Engine, images: tuple[Image, ...], text: str, rows: list[Settings], report: Report
 ) -> Growth:
     warm_up = read_request([{"role": "user", "content": text}])
-    engine.run_one(warm_up, Settings(max_tokens=1))
+    engine.run_one(warm_up, Settings(max_tokens=1), lambda text, _: report(text, 0))
     measurements = []
     for done, (image, resolution) in enumerate(itertools.product(images, rows)):
         report(f"Measuring {image}", done / (len(images) * len(rows)))

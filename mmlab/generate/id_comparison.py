@@ -8,10 +8,11 @@ from typing import Literal, NamedTuple
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.messages import counted, join, say
+from mmlab.core.progress import Report
 from mmlab.core.request import Part, Request
 from mmlab.core.result import Result
 from mmlab.core.trace import Trace
-from mmlab.generate.engines.base import Engine, Generation, with_notes
+from mmlab.generate.engines.base import Engine, Generation, report_part, with_notes
 from mmlab.generate.engines.settings import Settings
 
 Match = Literal["both", "vllm", "processor", "neither", "unexpanded", "failed"]
@@ -179,13 +180,15 @@ def ask_server(engine: Engine, trace: Trace) -> Tokenized:
     return Tokenized(matches, len(ids), first_difference(ids, trace.ids))
 
 
-def _answer(engine: Engine, trace: Trace, ids: tuple[int, ...], settings: Settings) -> Generation:
+def _answer(
+    engine: Engine, trace: Trace, ids: tuple[int, ...], settings: Settings, report: Report
+) -> Generation:
     if trace.request.images and (with_ids := engine.with_ids(ids)):
-        answer = with_ids.run_one(_request_with_pixels(trace), settings)
+        answer = with_ids.run_one(_request_with_pixels(trace), settings, report)
     else:
         if trace.request.images:
             ids = tuple(token for token in ids if token != trace.embedding_id)
-        answer = engine.run_one(Request(prompt_token_ids=ids), settings)
+        answer = engine.run_one(Request(prompt_token_ids=ids), settings, report)
     if answer.failed:
         raise MmlabError(answer.summary)
     if answer.finite is False:
@@ -195,16 +198,18 @@ def _answer(engine: Engine, trace: Trace, ids: tuple[int, ...], settings: Settin
     return answer
 
 
-def run_id_comparison(engine: Engine, trace: Trace, max_tokens: int) -> IdComparison:
+def run_id_comparison(
+    engine: Engine, trace: Trace, max_tokens: int, report: Report
+) -> IdComparison:
     reference_ids, images = _reference_ids(trace), trace.request.images
     greedy = Settings(
         temperature=0, max_tokens=max_tokens, logprobs=True, top_logprobs=TOP_LOGPROBS
     )
     without_images = bool(images) and engine.with_ids(()) is None
     _require_same_model(engine, trace, uses_pixels=bool(images) and not without_images)
-    vllm = processor = _answer(engine, trace, trace.ids, greedy)
+    vllm = processor = _answer(engine, trace, trace.ids, greedy, report_part(report, 0, 1, 2))
     if reference_ids != trace.ids:
-        processor = _answer(engine, trace, reference_ids, greedy)
+        processor = _answer(engine, trace, reference_ids, greedy, report_part(report, 1, 1, 2))
     flags = trace.deployment.spell(trace.deployment.flags()) or say("ids.default-flags")
     notes = [
         say("ids.calculated-for", release=trace.basis.versions[0], flags=flags),

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.messages import counted, join, say
 from mmlab.core.patches import Patches
+from mmlab.core.progress import Report, reporting
 from mmlab.core.request import Request
 from mmlab.core.result import Result
 from mmlab.core.storage import Bytes
@@ -133,13 +134,19 @@ class Inspection(Result):
         return frame.assign(weight=weights.astype(float))
 
     def branch(
-        self, engine: Engine, position: int, token: str | int, **settings: Any
+        self,
+        engine: Engine,
+        position: int,
+        token: str | int,
+        *,
+        progress: Report | bool = True,
+        **settings: Any,
     ) -> "Inspection":
         """Put a text or a token id at this position, generate from there, and inspect the result.
 
         The settings are this answer's, unless you give others. `max_tokens` counts the new tokens.
         """
-        position, reader = self.check_position(position), reader_for(engine)
+        position = self.check_position(position)
         if not isinstance(token, (str, int, np.integer)) or token == "":
             raise MmlabError(f"Give a text or a token id to go on from, not {clip(token)}.")
         merged = Settings.of(own_settings(self.generation) | settings)
@@ -148,14 +155,16 @@ class Inspection(Result):
             if token == other.text and other.id is not None and engine.device:
                 choice = other.id  # its text may encode to other ids
                 break
-        answer = reader.go_on(self.request, merged, self.tokens[:position], choice)
-        branch = inspect_answer(engine, self.request, merged, answer)
+        with reporting(progress) as report:
+            reader = reader_for(engine, report)
+            answer = reader.go_on(self.request, merged, self.tokens[:position], choice)
+            branch = inspect_answer(engine, self.request, merged, answer, report)
         return replace(branch, parent=replace(self, parent=None))
 
 
 def inspect_answer(
-    engine: Engine, request: Request, settings: Settings, answer: Generation | None
+    engine: Engine, request: Request, settings: Settings, answer: Generation | None, report: Report
 ) -> Inspection:
     """Look inside the given answer, or else inside one that the engine generates."""
-    inside = reader_for(engine).read(request, settings, answer)
+    inside = reader_for(engine, report).read(request, settings, answer)
     return Inspection(inside.generation.basis, as_stored(request), *inside)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from mmlab.core.progress import Report, silent
 from mmlab.core.request import Request
 from mmlab.generate.engines.answer_tokens import Inside, Token
 from mmlab.generate.engines.base import Engine, Generation
@@ -20,10 +21,10 @@ class Reader(Protocol):
         """Return an answer that begins with these tokens and then the chosen text or id."""
 
 
-def reader_for(engine: Engine) -> Reader:
+def reader_for(engine: Engine, report: Report = silent) -> Reader:
     if engine.device is None:
-        return ServerReader(engine)
+        return ServerReader(engine, report)
     from mmlab.generate.engines.local.reader import LocalReader  # it needs torch
 
     local: Any = engine
-    return LocalReader(local)
+    return LocalReader(local, report)

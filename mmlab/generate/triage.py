@@ -10,10 +10,10 @@ from typing import Any, Literal
 from mmlab.core import finding
 from mmlab.core.errors import MmlabError
 from mmlab.core.messages import fixed, join, say
-from mmlab.core.progress import Report, silent
+from mmlab.core.progress import Report
 from mmlab.core.request import Request, user_turn
 from mmlab.core.result import Result
-from mmlab.generate.engines.base import Engine
+from mmlab.generate.engines.base import Engine, Generation
 from mmlab.generate.engines.body import body_settings
 from mmlab.generate.engines.settings import Settings
 from mmlab.generate.explain.result import NONE, UNEXPLAINED, Explanation
@@ -110,14 +110,32 @@ class _Experiments:
     """The checks, and the greedy answer that they share. `settings` are those of the request."""
 
     def __init__(
-        self, engine: Engine, request: Request, reference: Engine | None, settings: Settings
+        self,
+        engine: Engine,
+        request: Request,
+        reference: Engine | None,
+        settings: Settings,
+        report: Report,
     ) -> None:
         self.engine, self.request, self.reference = engine, request, reference
+        self._report = report
+        self.start_step("Generating", 0)
         unset = tuple(name for name in settings.unset if name != "temperature")
         self.greedy = replace(settings, temperature=0, unset=unset)
-        self.answer = engine.run_one(request, self.greedy)
+        self.answer = self._generate(request, self.greedy)
         self.label = fixed(label_generation(self.answer, request).label)
         self.explanation: Explanation | None = None
+
+    def start_step(self, name: str, fraction: float) -> None:
+        self._step = name, fraction
+        self._report(*self._step)
+
+    def _report_step(self, *_: object) -> None:
+        """Report the present step again, which lets the caller stop it between two tokens."""
+        self._report(*self._step)
+
+    def _generate(self, request: Request, settings: Settings) -> Generation:
+        return self.engine.run_one(request, settings, self._report_step)
 
     # These are asked for inside a check, which is skipped if the engine cannot tell.
     @cached_property
@@ -159,13 +177,13 @@ class _Experiments:
         ):
             return _skipped(say("triage.raw-prompt"))
         chat = user_turn(text)
-        label = label_generation(self.engine.run_one(chat, self.greedy), chat).label
+        label = label_generation(self._generate(chat, self.greedy), chat).label
         evidence = say("triage.raw-and-chat", raw=self.label, chat=fixed(label))
         return _check(evidence, "template-missing" if label in NO_FAULT_FOUND else None)
 
     def check_finite(self) -> Check:
         settings = replace(self.greedy, max_tokens=8, min_tokens=0, logprobs=True)
-        probe = self.engine.run_one(self.request, settings)
+        probe = self._generate(self.request, settings)
         if self.answer.finite is False or probe.finite is False:
             evidence = say("triage.nan-logits", start=join(self.answer.token_ids[:5], ", "))
             return _check(evidence, "float16-overflow")
@@ -179,7 +197,7 @@ class _Experiments:
         stop_ids, answers = self.special_ids["stop"], [self.answer]
         if self.answer.finish_reason != "stop" and self.request.messages:
             short_question = user_turn("Reply with one word: is snow white?")
-            answers.append(self.engine.run_one(short_question, self.greedy))
+            answers.append(self._generate(short_question, self.greedy))
         for answer in answers:
             for index, token in enumerate(answer.token_ids[:-1]):
                 if token in stop_ids:
@@ -202,7 +220,7 @@ class _Experiments:
     def check_batching(self) -> Check:
         rows = [replace(self.greedy, temperature=1, seed=seed) for seed in range(7)]
         rows.insert(3, self.greedy)
-        batched = dict(self.engine.run([(self.request, row) for row in rows]))[3]
+        batched = dict(self.engine.run([(self.request, row) for row in rows], self._report_step))[3]
         label = fixed(label_generation(batched, self.request).label)
         key = "triage.batch-same" if batched.text == self.answer.text else "triage.batch-differs"
         evidence = say(key, alone=self.label, count=len(rows), batched=label)
@@ -219,7 +237,7 @@ class _Experiments:
 
         reference: Any = self.reference
         pair = Pair(self.request, self.answer, own_settings(self.answer))
-        self.explanation = explain_answers(reference, [pair], silent)
+        self.explanation = explain_answers(reference, [pair], self._report_step)
         cause, evidence = self.explanation.cause, self.explanation.summary
         if cause == UNEXPLAINED:
             return _skipped(evidence)
@@ -243,7 +261,7 @@ class _Experiments:
             return _skipped(say("triage.no-higher-resolution"))
         for tokens, kwargs in options[:_MAX_RESOLUTIONS]:
             settings = replace(self.greedy, mm_processor_kwargs=kwargs)
-            answer = self.engine.run_one(self.request, settings)
+            answer = self._generate(self.request, settings)
             if answer.failed:
                 return _skipped(answer.summary)
             label = fixed(label_generation(answer, self.request).label)
@@ -261,7 +279,7 @@ class _Experiments:
         prompt = read_request({"prompt_token_ids": ids})
         greedy = Settings(temperature=0, max_tokens=self.greedy.max_tokens)
         engines = (self.engine, self.reference)
-        answers = [engine.run_one(prompt, greedy) for engine in engines]
+        answers = [engine.run_one(prompt, greedy, self._report_step) for engine in engines]
         if errors := [answer.summary for answer in answers if answer.failed]:
             return _skipped(errors[0])
         tested, trusted = (answer.token_ids for answer in answers)
@@ -328,7 +346,7 @@ def run_triage(
     values = body_settings(request)
     values["max_tokens"] = max(max_tokens, values.get("min_tokens", 0))
     as_sent = engine.with_defaults(values)
-    experiments = _Experiments(engine, request, reference, as_sent)
+    experiments = _Experiments(engine, request, reference, as_sent, report)
     answer = experiments.answer
     if answer.failed and answer.finite is not False:
         raise MmlabError(f"The request gets no answer to examine. {answer.error}")
@@ -345,7 +363,7 @@ def run_triage(
     ]
     checks = []
     for done, (name, run_check) in enumerate(steps):
-        report(name, done / (len(steps) + 1))
+        experiments.start_step(name, done / (len(steps) + 1))
         try:
             check = run_check()
         except MmlabError as error:  # for example, a server without /tokenize

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, clip
-from mmlab.core.progress import Report, silent
+from mmlab.core.progress import Report, reporting, silent
 from mmlab.core.request import Request
 from mmlab.core.result import Basis, Result
 from mmlab.generate.engines.body import body_settings, read_body
@@ -96,13 +96,16 @@ class Engine(ABC):
         When a job starts, `as_sent` gives its request, so few scaled images exist at once.
         """
 
-    def run_one(self, request: Request, settings: Settings) -> Generation:
-        return dict(self.run([(request, settings)]))[0]
+    def run_one(self, request: Request, settings: Settings, report: Report = silent) -> Generation:
+        return dict(self.run([(request, settings)], report))[0]
 
-    def generate(self, request: Any, *, images: Any = None, **settings: Any) -> Generation:
+    def generate(
+        self, request: Any, *, images: Any = None, progress: Report | bool = False, **settings: Any
+    ) -> Generation:
         """Answer messages, a request body or a raw prompt. `settings` override the body's."""
         request = read_body(request, images)
-        answer = self.run_one(request, Settings.of(body_settings(request) | settings))
+        with reporting(progress) as report:
+            answer = self.run_one(request, Settings.of(body_settings(request) | settings), report)
         if answer.finish_reason == "error":
             raise MmlabError(answer.summary)
         return answer

@@ -8,6 +8,7 @@ from typing import Any
 
 from mmlab.core.errors import MmlabError
 from mmlab.core.messages import say
+from mmlab.core.progress import Report
 from mmlab.core.request import Message, Part, Request
 from mmlab.generate.engines.answer_tokens import Alternative, Inside, Token
 from mmlab.generate.engines.base import Engine, Generation, with_notes
@@ -54,8 +55,9 @@ def _from_prompt_logprobs(token: int, entries: dict[str, Any]) -> Token:
 class ServerReader:
     """Reads from a server or a recording, which give logprobs and nothing else."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, report: Report) -> None:
         self._engine: Any = engine
+        self._report = report
 
     def _score(self, request: Request, settings: Settings, answer: Generation) -> list[Token]:
         """Return a given answer's tokens, from the logprobs of a prompt that ends with it."""
@@ -86,7 +88,7 @@ class ServerReader:
 
     def read(self, request: Request, settings: Settings, answer: Generation | None) -> Inside:
         if answer is None:
-            answer = self._engine.run_one(request, replace(settings, logprobs=True))
+            answer = self._engine.run_one(request, replace(settings, logprobs=True), self._report)
             assert answer is not None
             if answer.failed:
                 raise MmlabError(answer.summary)
@@ -112,7 +114,7 @@ class ServerReader:
         if not isinstance(choice, str):
             raise MmlabError("A server goes on from a text, not from a token id. Give the text.")
         text = "".join(token.text for token in start) + choice
-        rest: Generation = self._engine.run_one(_with_start(request, text), settings)
+        rest: Generation = self._engine.run_one(_with_start(request, text), settings, self._report)
         if rest.failed:
             raise MmlabError(rest.summary)
         return Generation(rest.basis, settings, text + rest.text, rest.finish_reason)

@@ -13,6 +13,7 @@ from mmlab.generate.engines.base import with_notes
 from mmlab.generate.engines.body import as_stored
 from mmlab.generate.engines.local.engine import LocalEngine
 from mmlab.generate.engines.local.image_features import ImageFeatures
+from mmlab.generate.engines.local.turns import sole_use
 from mmlab.generate.explain.deciding import deciding_tokens
 from mmlab.generate.explain.evidence import Evidence, Pair, Trial
 from mmlab.generate.explain.penalty import best_penalty
@@ -79,7 +80,7 @@ def explain_answers(
     features: ImageFeatures | None = None,
 ) -> Explanation:
     """Return the cause under which the trusted model would have given all these answers."""
-    with (features or ImageFeatures(2**30)).reused_by(engine.model):
+    with sole_use(engine.model, report), (features or ImageFeatures(2**30)).reused_by(engine.model):
         report("Trying the sound model", 0)
         evidence = [Evidence(engine, pair) for pair in pairs]
         all_trials, notes = _run_trials(engine, evidence, report)

@@ -5,7 +5,7 @@ import gc
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -40,6 +40,7 @@ from mmlab.generate.engines.local.image_features import ImageFeatures
 from mmlab.generate.engines.local.jobs import Group, JobQueue, group_jobs
 from mmlab.generate.engines.local.prefill import reset_mrope
 from mmlab.generate.engines.local.rows import Row
+from mmlab.generate.engines.local.turns import sole_use
 from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
 
 
@@ -86,8 +87,9 @@ class LocalEngine(Engine):
         return engine
 
     def close(self) -> None:
-        self._decoder.free_graph()
-        self._decoder.model = None
+        with suppress(MmlabError), sole_use(self.model, silent):  # it may be closed already
+            self._decoder.free_graph()
+            self._decoder.model = None
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -116,10 +118,11 @@ class LocalEngine(Engine):
         }
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, report: Report = silent) -> Iterator[None]:
         """Prepare the model for inference with this engine's faults, and restore it afterwards."""
         faults = self.encoder.faults
         with (
+            sole_use(self.model, report),
             loading.explain_errors(self.plan.model),
             loading.ready_for_inference(self.model),
             faulty_weights(self.model, faults),
@@ -178,14 +181,14 @@ class LocalEngine(Engine):
         return self._run(JobQueue(group_jobs(jobs)), report, {} if snapshots is None else snapshots)
 
     def continue_from(
-        self, request: Request, settings: Settings, start: Sequence[int]
+        self, request: Request, settings: Settings, start: Sequence[int], report: Report = silent
     ) -> Generation:
         """Return an answer that begins with the ids `start`. It has no logprobs.
 
         The given ids count as the answer's for the penalties, but not towards max_tokens.
         """
         group = Group(request, {0: replace(settings, logprobs=False)}, answer_start=start)
-        answer = dict(self._run(JobQueue([group]), silent, {}))[0]
+        answer = dict(self._run(JobQueue([group]), report, {}))[0]
         if answer.error:
             raise MmlabError(answer.error)
         return replace(answer, mean_logprob=None)
@@ -241,7 +244,7 @@ class LocalEngine(Engine):
         """Answer the jobs in a batch. If memory runs out, its rows restart in a smaller one."""
         max_rows = limit = self.max_batch or MAX_ROWS
         features = ImageFeatures(max_bytes=2**24)  # it always keeps the last, which is needed next
-        with self.running():
+        with self.running(report):
             while queue.waiting:
                 free_bytes = loading.find_hardware(self.device).free_bytes
                 prompts = self._prompts(queue)

@@ -15,6 +15,7 @@ from mmlab.core.errors import MmlabError
 from mmlab.core.media import Image
 from mmlab.core.messages import say
 from mmlab.core.patches import Patches, orientation_of
+from mmlab.core.progress import Report
 from mmlab.core.request import Request, user_turn
 from mmlab.generate.engines.answer_tokens import Alternative, Inside, Token
 from mmlab.generate.engines.base import Generation, with_notes
@@ -30,6 +31,7 @@ from mmlab.generate.engines.local.forward import (
     logprobs_before,
 )
 from mmlab.generate.engines.local.image_features import ImageFeatures
+from mmlab.generate.engines.local.turns import sole_use
 from mmlab.generate.engines.request_faults import change_pixels, with_image_faults
 from mmlab.generate.engines.settings import Settings
 from mmlab.models.family import Family
@@ -52,8 +54,8 @@ def ids_of(encoder: Encoder, answer: Generation) -> list[int] | None:
 
 
 class LocalReader:
-    def __init__(self, engine: LocalEngine) -> None:
-        self._engine, self._encoder = engine, engine.encoder
+    def __init__(self, engine: LocalEngine, report: Report) -> None:
+        self._engine, self._encoder, self._report = engine, engine.encoder, report
         self._decode = engine.encoder.tokenizer.decode
 
     def _image_positions(self, inputs: Inputs) -> Tensor:
@@ -137,6 +139,7 @@ class LocalReader:
         self, request: Request, tokens: list[Token], ids: list[int], weights: Tensor | None
     ) -> list[Token]:
         """Return the tokens with what the images add to each, and with their attention."""
+        self._report("Reading the answer with grey images", None)
         grey = self._encoder.encode(_with_grey_images(request))
         logprobs = chain.from_iterable(logprobs_before(answer_logits(self._engine, grey, ids)))
         shares = [None] * len(ids) if weights is None else weights.sum(1).tolist()
@@ -146,18 +149,21 @@ class LocalReader:
         ]
 
     def read(self, request: Request, settings: Settings, answer: Generation | None) -> Inside:
-        with ImageFeatures().reused_by(self._engine.model):  # generating encodes the images too
+        model = self._engine.model
+        # Generating encodes the images too.
+        with sole_use(model, self._report), ImageFeatures().reused_by(model):
             return self._read(request, settings, answer)
 
     def _read(self, request: Request, settings: Settings, answer: Generation | None) -> Inside:
         engine, sent = self._engine, as_sent(request, settings)
         if answer is None:
-            answer = engine.run_one(request, settings)
+            answer = engine.run_one(request, settings, self._report)
             if answer.failed:
                 raise MmlabError(answer.summary)
             ids = list(answer.token_ids)
         else:
             ids = ids_of(self._encoder, answer) or self._encoder.tokenize(answer.text)
+        self._report("Reading the answer", None)
         inputs = encode_for_answer(engine, sent, settings, ids)
         prompt, positions = inputs["input_ids"][0].tolist(), self._image_positions(inputs)
         received = with_image_faults(sent, self._encoder.faults).images
@@ -203,4 +209,4 @@ class LocalReader:
         ids += self._encoder.tokenize(choice) if isinstance(choice, str) else [choice]
         sent = as_sent(request, settings)
         encode_for_answer(self._engine, sent, settings, ids)  # refuses an unknown id
-        return self._engine.continue_from(sent, settings, ids)
+        return self._engine.continue_from(sent, settings, ids, self._report)
