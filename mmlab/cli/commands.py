@@ -1,6 +1,5 @@
 """One function for each command. Its docstring is the command's help."""
 
-import contextlib
 import os
 import re
 import sys
@@ -15,7 +14,6 @@ import mmlab
 from mmlab.analysis.diagnose import diagnose_case
 from mmlab.core import limits
 from mmlab.core.errors import MmlabError, clip, require
-from mmlab.core.facts import shipped
 from mmlab.core.finding import NOT_CHECKED, Finding
 from mmlab.core.media import Cost
 from mmlab.core.messages import counted
@@ -116,9 +114,11 @@ def _check_output(args: Namespace, flag: str, *endings: str) -> None:
 
 def _check_report(args: Namespace) -> None:
     if args.report:
-        from mmlab.reports.report import ENDINGS
+        from mmlab.reports.report import ENDINGS, STANDALONE_ENDINGS
 
         _check_output(args, "report", *ENDINGS)
+    if args.standalone and not (args.report and args.report.lower().endswith(STANDALONE_ENDINGS)):
+        raise MmlabError("--standalone needs a --report whose name ends in .ipynb or .zip.")
 
 
 def _case_arguments(args: Namespace) -> dict[str, Any]:
@@ -134,7 +134,7 @@ def _save_report(args: Namespace, *results: Result) -> None:
         report = mmlab.report(*results, **_attributes(args, "keep_text", "keep_images", "shrink"))
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
-            report.save(args.report)
+            report.save(args.report, standalone=args.standalone)
 
 
 def _save_plot(args: Namespace, result: Result) -> None:
@@ -244,25 +244,24 @@ def envs(args: Namespace) -> Answer:
     return Answer({"environments": to_plain(environments)}, lambda: text, False)
 
 
-def _copy_notebooks(folder: Path) -> list[Path]:
-    """Copy the notebooks into a folder, and return the copies. Existing files are kept."""
-    folder.mkdir(parents=True, exist_ok=True)
-    copied = []
-    for notebook in sorted(shipped("notebooks").glob("*.ipynb")):
-        with contextlib.suppress(FileExistsError), (folder / notebook.name).open("xb") as copy:
-            copy.write(notebook.read_bytes())
-            copied.append(folder / notebook.name)
-    return copied
-
-
 def lab(args: Namespace) -> Answer:
     """Copy the notebooks to a folder, overwriting nothing, and open them in JupyterLab."""
+    from mmlab.portable.notebooks import copy_notebooks
+
     if not args.no_open:
-        require("jupyterlab", "lab")
-    copied = _copy_notebooks(args.folder)
-    text = f"Copied {counted(len(copied), 'notebook')} to {args.folder}."
+        try:
+            require("jupyterlab", "lab")
+        except MmlabError as error:
+            raise MmlabError(f"{error}\nTo only copy the notebooks, pass --no-open.") from error
+    copied, skipped = copy_notebooks(args.folder, args.standalone)
+    noun = "standalone notebook" if args.standalone else "notebook"
+    text = f"Copied {counted(len(copied), noun)} to {args.folder}."
     if not copied:
         text = f"The notebooks are already in {args.folder}, and were left as they are."
+    elif skipped:
+        text += f" Already there, and left as they are: {', '.join(skipped)}."
+    if skipped and args.standalone:
+        text += " For standalone copies of those, choose another folder."
     if not args.no_open:
         print(text, file=sys.stderr, flush=True)
         # By default Jupyter drops an upload over 10 MiB in silence.
@@ -272,4 +271,4 @@ def lab(args: Namespace) -> Answer:
             options.append("--allow-root")
         # JupyterLab replaces this process, so none is left behind.
         os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *options, str(args.folder)])
-    return Answer({"copied": [path.name for path in copied]}, lambda: text, False)
+    return Answer({"copied": copied, "skipped": skipped}, lambda: text, False)

@@ -52,6 +52,7 @@ def _case_flags(parser: argparse.ArgumentParser, needs_request: bool = True) -> 
     add("--report", metavar="FILE", help="write a bug report: .md .py .ipynb .html .json or .zip")
     add("--keep-text", action="store_true", help="keep the prompt's text in the report")
     add("--keep-images", action="store_true", help="keep the real images in the report")
+    add("--standalone", action="store_true", help="put mmlab inside the report's notebook")
     add("--shrink", action="store_true", help="report the smallest request that still fails")
 
 
@@ -111,6 +112,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--report", metavar="FILE", help="write a bug report: .md .ipynb .html .json or .zip")
     add("--keep-text", action="store_true", help="keep the prompt's text in the report")
     add("--keep-images", action="store_true", help="keep the real images in the report")
+    add("--standalone", action="store_true", help="put mmlab inside the report's notebook")
     probe.set_defaults(shrink=False)
 
     scan = command(commands.scan)
@@ -141,4 +143,6 @@ def build_parser() -> argparse.ArgumentParser:
     lab = command(commands.lab)
     lab.add_argument("folder", nargs="?", type=Path, default=Path("mmlab-notebooks"))
     lab.add_argument("--no-open", action="store_true", help="only copy")
+    what = "put mmlab inside each notebook, so that it runs by itself, as on Colab"
+    lab.add_argument("--standalone", action="store_true", help=what)
     return parser

@@ -1,6 +1,7 @@
 """The one exception that mmlab raises on purpose."""
 
 import importlib
+import sys
 from types import ModuleType
 
 
@@ -17,13 +18,16 @@ class NotCovered(MmlabError):
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or name the extra that brings it."""
+    """Import an optional dependency, or say how to install the extra that brings it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        from mmlab.core.packages import missing
+
+        pip = "%pip" if "ipykernel" in sys.modules else "pip"
         raise MmlabError(
-            f"This needs {module}, which could not be imported ({error}). Install mmlab's "
-            f'"{extra}" extra: in a clone, pip install ".[{extra}]"'
+            f"This needs {module}, which could not be imported ({error}). Install what is missing "
+            f'of mmlab\'s "{extra}" extra: {pip} install {" ".join(missing(extra)) or module}'
         ) from error
 
 

@@ -13,6 +13,8 @@ from mmlab.core.errors import MmlabError
 from mmlab.core.messages import counted
 from mmlab.core.result import Result
 from mmlab.core.storage import undamaged
+from mmlab.portable.cell import carrying, folded, set_up_source
+from mmlab.portable.package import packed
 from mmlab.read.case import read_case
 from mmlab.reports import bug_form, images
 from mmlab.reports.no_gpu_script import no_gpu_script
@@ -26,6 +28,8 @@ from mmlab.show.to_text import to_text
 
 NO_GPU = "_no_gpu.py"
 _LONGEST_ISSUE = 65_536  # characters, on GitHub
+_NEEDS_MMLAB = "To run this again you need mmlab, or its wheel beside this notebook."
+_CARRIES_MMLAB = "This notebook carries the reporter's copy of mmlab, so it runs by itself."
 _OPEN_DATA = "import json\n\nimport mmlab\n\nresults = mmlab.open_report(json.loads(DATA)).results"
 _DIAGNOSE = "mmlab.diagnose(found.request, serve=found.deployment)"
 _RECALCULATED = "The same case, recalculated. `mmlab.verify(again)` runs it on the real release."
@@ -81,20 +85,25 @@ def _recalculated(diagnosis: Diagnosis, contents: Contents) -> Diagnosis | None:
     return again if not finding or finding.code in again.codes else None
 
 
-def _notebook(contents: Contents) -> str:
+def _notebook(contents: Contents, standalone: bool = False) -> str:
     """Return a notebook with its outputs. It holds its own data, so it runs anywhere."""
     from nbformat import v4
 
     data = to_json(contents).decode()
     contents = from_json(json.loads(data), "The report")  # the outputs show what the cells load
-    cells = [v4.new_markdown_cell(f"## {escape(contents.title)}\nInstall mmlab to run this again.")]
+    needs = _CARRIES_MMLAB if standalone else _NEEDS_MMLAB
+    cells = [v4.new_markdown_cell(f"## {escape(contents.title)}\n{needs}")]
 
     def add_code(source: str, output: dict[str, str] | None = None, **options: Any) -> None:
         count = sum(cell.cell_type == "code" for cell in cells) + 1
         outputs = [v4.new_output("execute_result", output, execution_count=count)] if output else []
         cells.append(v4.new_code_cell(source, execution_count=count, outputs=outputs, **options))
 
-    add_code(NOTEBOOK_DATA.format(data), metadata={"jupyter": {"source_hidden": True}})
+    set_up = set_up_source()
+    if standalone:
+        set_up = carrying(set_up, packed(with_notebooks=False))
+    add_code(set_up, metadata=folded())
+    add_code(NOTEBOOK_DATA.format(data), metadata=folded())
     add_code(_OPEN_DATA)
     for index, result in enumerate(contents.results):
         if png := _figure(result):
@@ -121,21 +130,18 @@ _WRITERS: dict[str, Callable[[Contents], str | None]] = {
     ".md": _markdown,
     ".py": script_of,
     NO_GPU: _no_gpu_script,
-    ".ipynb": _notebook,
     ".html": _page,
     ".json": lambda contents: to_json(contents).decode(),
 }
 
 
-def _zip(contents: Contents) -> bytes:
+def _zip(contents: Contents, standalone: bool) -> bytes:
     """Return all files as a zip. Each kept image is one member, to which the others refer."""
     results, reproduction = images.without_pixels((contents.results, contents.reproduction))
     without_images = replace(contents, results=results, reproduction=reproduction)
-    members = {
-        f"report{ending}": write_file(without_images if ending == ".ipynb" else contents, ending)
-        for ending in _WRITERS
-        if ending != ".json"
-    }
+    members = {f"report{ending}": write_file(contents, ending) for ending in (".md", ".py", NO_GPU)}
+    members["report.ipynb"] = write_file(without_images, ".ipynb", standalone)
+    members["report.html"] = write_file(contents, ".html")
     members["report.json"] = to_json(contents, embeds_images=False)
     members |= images.take_out(contents.results)[1]
     buffer = io.BytesIO()
@@ -148,10 +154,10 @@ def _zip(contents: Contents) -> bytes:
     return buffer.getvalue()
 
 
-def write_file(contents: Contents, ending: str) -> bytes | None:
+def write_file(contents: Contents, ending: str, standalone: bool = False) -> bytes | None:
     """Return the file with this ending, or None if the report has no such script."""
     if ending == ".zip":
-        return _zip(contents)
+        return _zip(contents, standalone)
     with undamaged("The report"):
-        text = _WRITERS[ending](contents)
+        text = _notebook(contents, standalone) if ending == ".ipynb" else _WRITERS[ending](contents)
     return None if text is None else text.encode(errors="replace")

@@ -38,6 +38,7 @@ from mmlab.show.to_html import to_html
 from mmlab.show.to_text import printable, to_text
 
 ENDINGS = (".md", ".py", ".ipynb", ".html", ".json", ".zip")
+STANDALONE_ENDINGS = (".ipynb", ".zip")
 _GITHUB_BYTES = 25_000_000  # the largest attachment
 _LONGEST_TITLE = 200
 _PACKAGES = ("mmlab", "vllm", "transformers", "torch", "tokenizers", "pillow", "numpy")
@@ -97,9 +98,15 @@ class Report(Contents):
             blocks += [b.Small(f"From {where}:"), b.Code(text)]
         return blocks
 
-    def to_bytes(self, ending: str) -> bytes:
+    def to_bytes(self, ending: str, *, standalone: bool = False) -> bytes:
         """Return the file for an ending such as ".md". Warn if it is too large for GitHub."""
-        data = write_file(self._contents, _ending_of(ending))
+        ending = _ending_of(ending)
+        if standalone and ending not in STANDALONE_ENDINGS:
+            raise MmlabError(
+                f"Only a notebook can carry mmlab. Save an .ipynb or a .zip, not a {ending}, or "
+                "leave out standalone."
+            )
+        data = write_file(self._contents, ending, standalone)
         if data is None:
             raise MmlabError(
                 "This report has no such script. A script needs a model, and the one that runs "
@@ -109,14 +116,15 @@ class Report(Contents):
             warnings.warn(warning, stacklevel=2)
         return data
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
+    def save(self, path: str | os.PathLike[str], *, standalone: bool = False) -> Path:
         """Print the free text, and write the file that the path's ending asks for.
 
-        Saving bug.py also writes bug_no_gpu.py, unless that file exists.
+        Saving bug.py also writes bug_no_gpu.py, unless that file exists. With `standalone`, the
+        notebook of an .ipynb or a .zip carries mmlab, so it runs where mmlab is not installed.
         """
         ending = _ending_of(path)
         check_writable(path, "report")
-        data = self.to_bytes(ending)
+        data = self.to_bytes(ending, standalone=standalone)
         if self.free_text:
             print(to_text(self.review_blocks()), file=sys.stderr)
         saved = write_atomically(path, data)

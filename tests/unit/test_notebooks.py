@@ -8,7 +8,8 @@ import nbformat
 import pytest
 
 import mmlab
-from scripts.notebooks import NOTEBOOKS, WIDGET, number_of
+from mmlab.portable.cell import set_up_source
+from scripts.notebooks import MODELS, NOTEBOOKS, WIDGET, number_of
 from tests.support.notebooks import FINDINGS, outputs_of, shown
 
 
@@ -26,24 +27,24 @@ def test_the_stored_notebook_suits_every_viewer(path):
         assert unwanted not in shown(notebook)
 
 
-def set_up_cell(path):
-    return nbformat.read(path, as_version=4).cells[1].source
-
-
-def test_every_notebook_has_the_same_set_up():
-    assert len(set(map(set_up_cell, NOTEBOOKS))) == 1
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_every_notebook_has_the_folded_set_up_cell(path):
+    """If not, run `scripts/notebooks.py --stamp`."""
+    cell = nbformat.read(path, as_version=4).cells[1]
+    assert cell.source == set_up_source(MODELS.get(number_of(path), ()))
+    assert (cell.metadata.cellView, cell.metadata.jupyter.source_hidden) == ("form", True)
 
 
 def test_the_set_up_cell_installs_a_clone_or_says_what_is_missing(tmp_path):
     """On a Python without mmlab. test_installs.py has it install a wheel for real."""
     show_pip = "import subprocess; subprocess.run = lambda words, check: print(words[-1])\n"
-    command = [sys.executable, "-S", "-E", "-c", show_pip + set_up_cell(NOTEBOOKS[0])]
+    command = [sys.executable, "-S", "-E", "-c", show_pip + set_up_source()]
     alone = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "mmlab is not installed. Put mmlab-0.1.0" in alone.stderr
+    assert "mmlab is not installed. Put its wheel" in alone.stderr
     (tmp_path / "mmlab" / "mmlab").mkdir(parents=True)
     (tmp_path / "mmlab" / "mmlab" / "__init__.py").touch()
     beside = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert beside.stdout == f"mmlab @ {(tmp_path / 'mmlab').as_uri()}\n"
+    assert beside.stdout == f"{tmp_path / 'mmlab'}\n"
 
 
 def test_notebook_6_saves_the_readers_bug_and_not_the_example(tmp_path, monkeypatch, capsys):

@@ -1,0 +1,1 @@
+"""Lets a notebook run anywhere: its set-up cell, and the copy of mmlab that it can carry."""
