@@ -9,6 +9,7 @@ from mmlab.analysis.cost import Series, cost_by_tiles, cost_by_width
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import NotCovered
 from mmlab.core.finding import Finding
+from mmlab.core.media import Audio, Image, Video
 from mmlab.core.messages import Text, counted, say
 from mmlab.core.result import CaseResult
 from mmlab.diagnosis.memory_fixes import memory_fixes
@@ -79,6 +80,10 @@ class Memory(CaseResult):
     load: Load | None
     by_size: tuple[Curve, ...] = field(default=(), repr=False)  # one for each shape of image
     by_tiles: Curve | None = field(default=None, repr=False)
+    # The user's request, if it is a single one: its media, and its tokens of text.
+    images: tuple[Image, ...] = field(default=(), repr=False, compare=False)
+    clips: tuple[Video | Audio, ...] = field(default=(), repr=False, compare=False)
+    text_tokens: int = field(default=100, repr=False, compare=False)
 
     @property
     def parts(self) -> dict[str, int]:
@@ -212,6 +217,9 @@ def memory_of(simulation: Simulation, requests: Iterable[Simulation]) -> Memory:
     return Memory(
         basis=server.basis(*server.image_notes(simulation.request.images), *notes),
         deployment=server.deployment,
+        images=simulation.request.images,
+        clips=simulation.request.clips,
+        text_tokens=sum(simulation.gaps),
         fits=not check.finding or not account.fault(),
         dtype=account.setting.dtype,
         gpu_bytes=account.card,
