@@ -34,6 +34,7 @@ _PLACE_OF_CLASS = {
     "Settings": "the sampling settings",
     "Sweep": "the name of a prompt or setting",
     "Verdict": "the verdict on the encoder budget",
+    "VideoFix": "a suggested fix",
 }
 
 
