@@ -23,6 +23,7 @@ from .api.generate import measure as measure
 from .api.generate import outputs as outputs
 from .api.generate import sweep as sweep
 from .api.probe import probe as probe
+from .api.set_up import set_up as set_up
 from .api.show import html as html
 from .api.show import plot as plot
 from .api.show import table as table

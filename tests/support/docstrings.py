@@ -7,7 +7,16 @@ import mmlab
 EXAMPLES = {
     "release": ["verify", "verify_many", "bisect"],
     "server": ["serve", "connect", "probe"],  # test_vllm_server.py runs these
-    "model": ["load", "best_engine", "classify", "measure", "compare_ids", "inspect", "explain"],
+    "model": [
+        "set_up",
+        "load",
+        "best_engine",
+        "classify",
+        "measure",
+        "compare_ids",
+        "inspect",
+        "explain",
+    ],
 }
 EXAMPLES["offline"] = sorted({*mmlab.__all__} - {"MmlabError"}.union(*EXAMPLES.values()))
 
