@@ -1,6 +1,7 @@
-"""mmlab away from its checkout: from a wheel, from a git URL, and among Colab's versions."""
+"""mmlab away from its checkout: from a wheel, from a git URL, and carried by a notebook."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -12,18 +13,15 @@ import pytest
 import uv
 
 import mmlab
-from scripts.notebooks import NOTEBOOKS, WIDGET, number_of
-from tests.support.colab import COLAB, COLAB_MODELS, environment, in_kernel_of, run
-from tests.support.notebooks import FINDINGS, shown
+from mmlab.portable.notebooks import copy_notebooks
+from mmlab.portable.package import package_files
+from scripts.notebooks import MODELS, NOTEBOOKS, WIDGET, number_of
+from tests.support.colab import CLEAN, COLAB, COLAB_LIBRARIES, environment, in_kernel_of, run
+from tests.support.notebooks import FINDINGS, outputs_of, shown
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    run(uv.find_uv_bin(), "build", "--wheel", "--out-dir", folder, ROOT)
-    return next(folder.glob("*.whl"))
+# Without torch only notebook 3 has answers, from a recording. test_cards.py runs the models.
+WITHOUT_TORCH = [path for path in NOTEBOOKS if number_of(path) not in MODELS.keys() - {3}]
 
 
 def check_with_a_real_tokenizer(bin_, gemma_folder):
@@ -63,16 +61,65 @@ def test_the_base_install_from_a_git_url(tmp_path, gemma_folder):
         (["-m", "mmlab", "lab"], "lab"),
         (["-c", "import mmlab; mmlab.load('gemma3')"], "transformers"),
     ):
+        options = {"cwd": tmp_path, "env": os.environ | CLEAN}
         refused = subprocess.run(
-            [bin_ / "python", *words], capture_output=True, text=True, cwd=tmp_path
+            [bin_ / "python", *words], capture_output=True, text=True, **options
         )
-        assert f'"{extra}" extra' in refused.stderr
+        assert f'"{extra}" extra: pip install' in refused.stderr
+
+    code = "from mmlab.portable.package import package_files; print(*package_files(True))"
+    assert set(run(bin_ / "python", "-I", "-c", code).split()) == set(package_files(True))
+
+
+@pytest.fixture(scope="module")
+def colab(tmp_path_factory):
+    """An environment without mmlab. The first notebook that runs installs what else it lacks."""
+    return environment(tmp_path_factory.mktemp("colab") / "env", *COLAB, *COLAB_LIBRARIES)
+
+
+@pytest.fixture(scope="module")
+def standalone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("standalone")
+    copy_notebooks(folder, standalone=True)
+    return folder
+
+
+def versions(bin_):
+    return set(run(uv.find_uv_bin(), "pip", "freeze", "--python", bin_ / "python").splitlines())
+
+
+def run_cells(bin_, folder, monkeypatch, *sources):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), folder / "cells.ipynb")
+    return in_kernel_of(bin_, folder / "cells.ipynb", folder, monkeypatch)
+
+
+def set_up_of(path):
+    return nbformat.read(path, as_version=4).cells[1].source
+
+
+@pytest.mark.parametrize("path", WITHOUT_TORCH, ids=lambda path: path.stem)
+def test_a_standalone_notebook_runs_alone_among_colabs_packages(
+    path, colab, standalone, tmp_path, monkeypatch
+):
+    before = versions(colab)
+    notebook = in_kernel_of(colab, standalone / path.name, tmp_path, monkeypatch)
+    assert before <= versions(colab)
+    assert not any(line.startswith(("mmlab", "torch")) for line in versions(colab))
+    assert all(finding in shown(notebook) for finding in FINDINGS[str(number_of(path))])
+    assert WIDGET in shown(notebook)
+    assert all(output.name == "stdout" for output in notebook.cells[1].outputs)
+    if number_of(path) in MODELS:
+        assert "google/gemma-3-4b-it" in notebook.cells[1].outputs[-1].text
+        # Without torch, as without a network, the recording answers and says so.
+        assert "recorded · HuggingFaceTB/SmolLM2-135M-Instruct (stand-in)" in shown(notebook)
+        assert "measured ·" not in shown(notebook)
+        assert "clone" not in shown(notebook)
 
 
 MOVE_CONTROLS = """
 import io, ipywidgets, IPython, PIL.Image, mmlab
 assert (ipywidgets.__version__, IPython.__version__) == ("7.7.1", "7.34.0")
-assert "site-packages" in mmlab.__file__
 explorer = mmlab.explore(mmlab.budget((4000, 4000), "guard4", vllm="0.9.2", gpu="A100"))
 explorer.controls["gpu"].value = "H100"
 assert explorer.result.outcome == "ok"
@@ -88,47 +135,54 @@ explorer
 """
 
 
-def colab_session(tmp_path, wheel, packages, notebooks, monkeypatch):
-    bin_ = environment(tmp_path / "env", *packages)
-    shutil.copy(wheel, tmp_path)  # "uploaded"; the first set-up cell installs it
-
-    def versions():
-        return set(run(bin_ / "python", "-m", "pip", "freeze").splitlines())
-
-    before = versions()
-    executed = [in_kernel_of(bin_, path, tmp_path, monkeypatch) for path in notebooks]
-    assert before < versions()
-    for path, notebook in zip(notebooks, executed, strict=True):
-        assert all(finding in shown(notebook) for finding in FINDINGS[str(number_of(path))])
-    return bin_, executed
+def test_the_controls_work_with_colabs_ipywidgets(colab, standalone, tmp_path, monkeypatch):
+    set_up = set_up_of(standalone / NOTEBOOKS[0].name)
+    assert WIDGET in shown(run_cells(colab, tmp_path, monkeypatch, set_up, MOVE_CONTROLS))
 
 
-def test_the_notebooks_among_colabs_versions(tmp_path, wheel, monkeypatch):
-    bin_, executed = colab_session(
-        tmp_path, wheel, COLAB, [*NOTEBOOKS[:3], *NOTEBOOKS[4:6]], monkeypatch
+def test_the_carried_copy_replaces_another_and_writes_the_other_notebooks(
+    colab, standalone, tmp_path, monkeypatch
+):
+    (tmp_path / "mmlab").mkdir()
+    (tmp_path / "mmlab" / "__init__.py").write_text("__version__ = '0.0.1'")
+    set_up = set_up_of(standalone / NOTEBOOKS[0].name)
+    index = nbformat.read(standalone / NOTEBOOKS[0].name, as_version=4).cells[-1].source
+    notebook = run_cells(
+        colab,
+        tmp_path,
+        monkeypatch,
+        "import mmlab; print(mmlab.__version__)",
+        set_up,
+        "import mmlab as first; print(first.__version__, first.cost((4000, 4000), 'guard4').images[0].length)",
+        set_up,
+        "import mmlab; assert mmlab is first",
+        re.search("`(!mmlab .*?)`", index)[1],
     )
-    assert all(WIDGET in shown(notebook) for notebook in executed)
-    # Without torch, as without a network, the recording answers and says so.
-    assert "recorded · HuggingFaceTB/SmolLM2-135M-Instruct (stand-in)" in shown(executed[2])
-    assert "measured ·" not in shown(executed[2])
-
-    nbformat.write(
-        nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(MOVE_CONTROLS)]),
-        tmp_path / "move.ipynb",
+    printed = [
+        output.text.strip() for output in outputs_of(notebook) if "Installing" not in output.text
+    ]
+    assert printed[:2] == ["0.0.1", f"{mmlab.__version__} 2467"]
+    assert printed[2].startswith(f"Copied {len(NOTEBOOKS)} standalone notebooks")
+    assert all(
+        set_up_of(tmp_path / path.name) == set_up_of(standalone / path.name) for path in NOTEBOOKS
     )
-    assert WIDGET in shown(in_kernel_of(bin_, tmp_path / "move.ipynb", tmp_path, monkeypatch))
 
-    report = mmlab.report(mmlab.diagnose(mmlab.sample("guard4-square-image.json"))).save(
-        tmp_path / "bug.ipynb"
-    )
-    stored, again = nbformat.read(report, 4), in_kernel_of(bin_, report, tmp_path, monkeypatch)
+
+@pytest.mark.parametrize("is_standalone", [True, False])
+def test_a_reports_notebook_runs_by_itself_or_beside_a_wheel(
+    is_standalone, colab, tmp_path, monkeypatch, request
+):
+    report = mmlab.report(mmlab.diagnose(mmlab.sample("guard4-square-image.json")))
+    path = report.save(tmp_path / "bug.ipynb", standalone=is_standalone)
+    if not is_standalone:
+        run(uv.find_uv_bin(), "build", "--wheel", "--out-dir", tmp_path, ROOT)
+        request.addfinalizer(
+            lambda: run(uv.find_uv_bin(), "pip", "uninstall", "--python", colab / "python", "mmlab")
+        )
+    before = versions(colab)
+    stored, again = nbformat.read(path, 4), in_kernel_of(colab, path, tmp_path, monkeypatch)
     assert stored.cells[-1].outputs[0].data == again.cells[-1].outputs[0].data
-
-
-@pytest.mark.slow
-def test_the_model_notebooks_on_colabs_torch(tmp_path, wheel, monkeypatch):
-    _, executed = colab_session(tmp_path, wheel, COLAB + COLAB_MODELS, NOTEBOOKS[2:4], monkeypatch)
-    assert all("measured ·" in shown(notebook) for notebook in executed)
+    assert before <= versions(colab)
 
 
 @pytest.mark.slow
