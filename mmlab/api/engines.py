@@ -1,7 +1,7 @@
 """Creates engines: local models, servers and recordings."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,10 @@ def best_engine(*, images: bool = False) -> Engine:
         return _load(stand_in, stand_in_note=say("engines.stand-in"))
     except MmlabError as error:
         if images:
-            raise
+            raise MmlabError(
+                f"No model that takes images could be loaded. {error} To use a running server "
+                "instead, call mmlab.connect(url)."
+            ) from None
         print(f"The stand-in could not be loaded either, so a recording is used: {error}")
         return replay()
 
@@ -133,6 +136,24 @@ def connect(
     return RemoteEngine(url, model, api_key, concurrency, timeout, retries)
 
 
+def _require_memory(model: str, vllm: str, gpus: Iterable[str], flags: Mapping[str, Any]) -> None:
+    """Raise if even the optimistic estimate of the server's memory fits none of the GPUs."""
+    from mmlab.api.datasets import memory
+
+    refusals = []
+    for gpu in gpus:
+        try:
+            usage = memory(model, vllm=vllm, gpu=gpu, **flags)
+        except MmlabError:  # what cannot be calculated is left to vLLM
+            return
+        if usage.finding is None or usage.finding.severity != "error":
+            return
+        fix = usage.cures[0].fix if usage.cures else usage.finding.fix
+        refusals.append(f"By calculation for the {gpu}, {usage.finding.message} {fix}")
+    if refusals:
+        raise MmlabError(f"{refusals[0]} `mmlab.memory` lists the other fixes.")
+
+
 def serve(
     model: str | os.PathLike[str],
     *,
@@ -147,18 +168,22 @@ def serve(
     """Start a real vLLM server on localhost, and return it as an engine.
 
     Pass vLLM's flags as keywords. Call `close` to stop the server, or use it in a `with` block.
+    A server that cannot fit the GPU is refused before anything is downloaded, unless you name
+    your own environment with `python`.
 
     >>> server = mmlab.serve("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=1024, **flags)
     >>> server.generate("The capital of France is", temperature=0, max_tokens=2).text
     ' Paris.'
     """
-    from mmlab.generate.engines.served import ServedEngine, python_with_vllm
+    from mmlab.generate.engines import served
 
     if vllm and python:
         raise MmlabError("Give vllm= or python=, not both.")
     deployment = Deployment.from_flags(full_name(model), vllm_flags)
+    if not python and (release := vllm or served.installed_vllm()):
+        _require_memory(deployment.model, release, dict.fromkeys(served.local_gpus()), vllm_flags)
     with reporting(progress) as report:
-        python = Path(python).expanduser() if python else python_with_vllm(vllm, report)
-        return ServedEngine(
+        python = Path(python).expanduser() if python else served.python_with_vllm(vllm, report)
+        return served.ServedEngine(
             deployment, python, vllm, vllm_flags, env or {}, timeout, startup_timeout, report
         )

@@ -17,7 +17,7 @@ from mmlab.core.progress import Report
 from mmlab.core.request import PROMPT_OPTIONS, Message, Part, Request
 from mmlab.core.result import Result
 from mmlab.diagnosis.request_fixes import with_text_beside_images
-from mmlab.generate.engines.base import Engine, Generation, with_notes
+from mmlab.generate.engines.base import Engine, Generation, Job, as_overflow, with_notes
 from mmlab.generate.engines.body import read_body
 from mmlab.generate.engines.settings import Settings
 from mmlab.models.llama4 import GUARD_CATEGORIES
@@ -39,11 +39,12 @@ class Classification(Result):
     # By key, the probability that the answer names the category. Empty without logprobs.
     probabilities: dict[str, float] = field(default_factory=dict)
     offered: dict[str, str] = field(default_factory=dict, repr=False)  # the prompt's categories
+    error: str | None = None  # why the model gave no answer
 
     @property
     def summary(self) -> str:
         if self.verdict is None:
-            return say("guard.no-verdict")
+            return say("guard.failed", why=self.error) if self.error else say("guard.no-verdict")
         verdict = fixed(self.verdict)
         sentence = say("guard.verdict", verdict=verdict)
         if names := join(map(join, self.categories.items()), ", "):
@@ -121,7 +122,9 @@ def read_verdict(
     keys_are_valid = all(key in offered or re.fullmatch(r"S\d{1,2}", key) for key in keys)
     is_safe, is_unsafe = verdict == "safe" and not keys, verdict == "unsafe" and keys_are_valid
     if answer.failed or not (is_safe or is_unsafe):
-        return Classification(answer.basis, None, {}, None, excluded, answer.summary)
+        return Classification(
+            answer.basis, None, {}, None, excluded, answer.summary, error=answer.error
+        )
     return Classification(
         answer.basis,
         "safe" if is_safe else "unsafe",
@@ -270,6 +273,14 @@ def _with_probabilities(result: Classification, unsafe_answer: Generation) -> Cl
     return replace(result, probabilities=probabilities)
 
 
+def _answers(engine: Engine, jobs: Sequence[Job], report: Report) -> dict[int, Generation]:
+    """Return each job's answer. One from logits that were not finite becomes an error."""
+    return {
+        index: as_overflow(answer) if answer.finite is False else answer
+        for index, answer in engine.run(jobs, report)
+    }
+
+
 def run_guard(
     engine: Engine, sources: Sequence[Any], excluded: Sequence[str], categories: Any, report: Report
 ) -> list[Classification]:
@@ -277,7 +288,7 @@ def run_guard(
     requests = [_guard_request(source, excluded, categories) for source in sources]
     by_structure = {_structure(request): request for request in requests if request.messages}
     checked = [_check_delivery(engine, request) for request in by_structure.values()]
-    answers = dict(engine.run([(request, _SETTINGS) for request in requests], report))
+    answers = _answers(engine, [(request, _SETTINGS) for request in requests], report)
     if all(answer.finish_reason == "error" for answer in answers.values()):
         raise MmlabError(answers[0].summary)
     results = [_read_answer(request, answers[index]) for index, request in enumerate(requests)]
@@ -299,6 +310,6 @@ def run_guard(
         if result.verdict == "safe" and result.p_unsafe and answers[index].token_ids
     ]
     jobs = [(requests[index], _without_safe(answers[index])) for index in safe]
-    for job, answer in engine.run(jobs, report):
+    for job, answer in _answers(engine, jobs, report).items():
         answers[safe[job]] = answer
     return [_with_probabilities(result, answers[index]) for index, result in enumerate(results)]

@@ -191,6 +191,8 @@ def label_output(
     if only_reasoning:
         detail = say("outputs.reasoning-cut-off") if cut_off else say("outputs.only-reasoning")
         return Reading("empty", detail, None, cut_off)
+    if finite is False:
+        return Reading("gibberish", say("outputs.nan-text"), None, cut_off)
     if why := _why_gibberish(text, tokens, mean_logprob):
         return Reading("gibberish", why, None, cut_off)
     if _is_echo(text, prompt):
@@ -223,22 +225,26 @@ def label_rows(rows: Sequence[Row]) -> Outputs:
 
 
 def label_generation(answer: Generation, request: Request | None = None) -> Reading:
-    """Label an engine's answer. An echo or a wrong script shows only with the request."""
+    """Label an engine's answer. Without its prompt, it gets no tick."""
     if answer.failed:
         label: Label = "stalled" if answer.finish_reason == "stalled" else "error"
         return Reading(label, answer.error or "")
     if answer.finish_reason == UNFINISHED:
         loop = find_loop(answer.full_text)
         return Reading("unfinished", say("outputs.loop-so-far") if loop else "", loop)
-    return label_output(
+    prompt = request.text if request else answer.prompt
+    reading = label_output(
         answer.full_text,
         answer.finish_reason,
-        request.text if request else "",
+        prompt or "",
         len(answer.token_ids),
         answer.finite,
         answer.mean_logprob,
         is_only_reasoning(answer.reasoning, answer.text, answer.tool_calls),
     )
+    if prompt is None and reading == Reading("ok"):
+        return Reading("ok", say("outputs.prompt-unknown"))
+    return reading
 
 
 def token_at(answer: Generation, character: int) -> int | None:

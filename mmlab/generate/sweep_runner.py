@@ -215,8 +215,10 @@ class SweepRunner:
         finally:
             CURRENT_SWEEP.reset(context)
         sweep = self.result(None)
-        # A server's refusal is a result. A model in this process refuses only what it cannot run.
+        # A server's refusal is a result, and so is an overflow. A model in this process refuses
+        # only what it cannot run.
         is_local = not any(engine.is_server for engine in self._engines.values())
-        if is_local and all(run.generation.failed for run in sweep.runs):
+        answers = (run.generation for run in sweep.runs)
+        if is_local and all(answer.failed and answer.finite is None for answer in answers):
             raise MmlabError(sweep.error)
         return sweep

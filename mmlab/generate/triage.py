@@ -295,6 +295,8 @@ class _Experiments:
         evidence = say("triage.logprob-gap", tokens=tokens, first=gaps[0], mean=fmean(gaps))
         if fmean(gaps) <= _MAX_LOGPROB_GAP:
             return _check(evidence)
+        if self.engine.quantization != self.reference.quantization:
+            return _skipped(join([evidence, say("triage.quantization-differs")]))
         # The first position attends to one token only, so a gap there comes from the weights.
         is_in_attention = gaps[0] < fmean(gaps) / 4
         return _check(evidence, "attention-config" if is_in_attention else "engine-mismatch")

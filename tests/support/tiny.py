@@ -1,5 +1,7 @@
 """The real architectures with tiny random weights, built with no download."""
 
+from itertools import pairwise
+
 import tokenizers
 import torch
 import transformers
@@ -78,6 +80,21 @@ def _save(folder, config, processor):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
+
+
+@torch.no_grad()
+def teach(model, ids, size=100.0):
+    """Make a model follow each of these ids with the next one, whatever came before.
+
+    Its embeddings get this size, beside which the layers add little, although they all run.
+    """
+    embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    embeddings.normal_(std=size)
+    head.mul_(0.1)
+    for direction, (token, following) in enumerate(pairwise(ids)):
+        embeddings[token] = 0
+        embeddings[token, direction] = size * embeddings.shape[1] ** 0.5
+        head[following, direction] = 10
 
 
 def gemma3_processor(side=56, embeddings=4, size=0):

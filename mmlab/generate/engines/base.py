@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError, clip
+from mmlab.core.messages import say
 from mmlab.core.progress import Report, reporting, silent
 from mmlab.core.request import Request
 from mmlab.core.result import Basis, Result
@@ -41,6 +42,8 @@ class Generation(Result):
     reasoning: str = field(default="", repr=False)
     tool_calls: tuple[dict[str, str], ...] = ()  # each has a "name" and "arguments"
     token_ends: tuple[int, ...] = field(default=(), repr=False)  # offsets into `full_text`
+    # The request's text, for the label of an answer that stands alone. `generate` sets it.
+    prompt: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def failed(self) -> bool:
@@ -59,6 +62,14 @@ class Generation(Result):
 Job = tuple[Request, Settings]
 Results = Iterator[tuple[int, Generation]]  # each job's index and answer, in order of finishing
 Snapshots = dict[int, Callable[[], Generation]]  # for each started job, gives its answer so far
+
+
+def as_overflow(answer: Generation) -> Generation:
+    """Return an error in place of an answer whose logits were not finite."""
+    failed = Generation(answer.basis, answer.settings, "", "error", error=say("engines.overflow"))
+    return replace(
+        failed, finite=False, prompt_tokens=answer.prompt_tokens, image_tokens=answer.image_tokens
+    )
 
 
 def likeliest_first(logprobs: Iterable[tuple[str, float]]) -> dict[str, float]:
@@ -85,6 +96,7 @@ class Engine(ABC):
     basis: Basis
     deployment: Deployment  # as far as it is known
     device: str | None = None  # set only for a model in this process
+    quantization: str | None = None  # likewise
     is_server = False
 
     @abstractmethod
@@ -108,7 +120,7 @@ class Engine(ABC):
             answer = self.run_one(request, Settings.of(body_settings(request) | settings), report)
         if answer.finish_reason == "error":
             raise MmlabError(answer.summary)
-        return answer
+        return replace(answer, prompt=request.text)
 
     def model_defaults(self) -> dict[str, Any] | None:
         """Return what vLLM uses for settings that a request omits, or None if only it knows."""

@@ -40,24 +40,28 @@ main()
 """
 
 
-def _local_gpu() -> str | None:
-    """Return this machine's first GPU as nvidia-smi names it, without starting CUDA."""
+def local_gpus() -> list[str]:
+    """Return this machine's GPUs as nvidia-smi names them, without starting CUDA."""
     command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     try:
         names = subprocess.run(
             command, capture_output=True, text=True, timeout=10, check=True
         ).stdout
     except (OSError, subprocess.SubprocessError):
+        return []
+    return names.splitlines()
+
+
+def installed_vllm() -> str | None:
+    try:
+        return importlib.metadata.version("vllm").split("+")[0]
+    except importlib.metadata.PackageNotFoundError:
         return None
-    return next(iter(names.splitlines()), None)
 
 
 def python_with_vllm(vllm: str | None, report: Report) -> Path:
     """Return this Python if it has the release, or else one that is installed for it."""
-    try:
-        installed = importlib.metadata.version("vllm").split("+")[0]
-    except importlib.metadata.PackageNotFoundError:
-        installed = None
+    installed = installed_vllm()
     if vllm is None and installed is None:
         raise MmlabError(
             'vLLM is not installed here. Name a release to install, as in vllm="0.35.0", '
@@ -65,6 +69,11 @@ def python_with_vllm(vllm: str | None, report: Report) -> Path:
         )
     if vllm is None or installable(vllm)[0] == installed:
         return Path(sys.executable)
+    if not local_gpus():
+        raise MmlabError(
+            f"vLLM {vllm} needs an NVIDIA GPU, and nvidia-smi finds none, so it was not installed. "
+            "`mmlab.verify` runs a request without one, and python= takes a build of your own."
+        )
     return full_install(*installable(vllm), report)
 
 
@@ -141,7 +150,7 @@ class ServedEngine(RemoteEngine):
 
     def _adopt(self, requested: Deployment) -> None:
         """Add the requested flags and the GPU to what the server reports about itself."""
-        reported, gpu = self.deployment, _local_gpu()
+        reported, gpu = self.deployment, next(iter(local_gpus()), None)
         self.deployment = replace(
             requested, vllm=reported.vllm, max_model_len=reported.max_model_len, gpu=gpu
         )

@@ -27,6 +27,7 @@ from mmlab.generate.engines.base import (
     Job,
     Results,
     Snapshots,
+    as_overflow,
     likeliest_first,
     with_notes,
 )
@@ -40,6 +41,7 @@ from mmlab.generate.engines.local.image_features import ImageFeatures
 from mmlab.generate.engines.local.jobs import Group, JobQueue, group_jobs
 from mmlab.generate.engines.local.prefill import reset_mrope
 from mmlab.generate.engines.local.rows import Row
+from mmlab.generate.engines.local.sdpa import repeating_keys
 from mmlab.generate.engines.local.turns import sole_use
 from mmlab.generate.engines.settings import MODEL_DEFAULTS, Settings
 
@@ -56,6 +58,7 @@ class LocalEngine(Engine):
         self.encoder = Encoder(plan.model, processor)
         self.processor, self.plan = processor, plan
         self.deployment, self.device = Deployment(plan.model), plan.hardware.device
+        self.quantization = plan.quantization
         self.max_batch: int | None = None  # None: as many rows as fit in memory
         precision = " ".join(filter(None, (plan.quantization, plan.dtype)))
         versions = (
@@ -125,6 +128,7 @@ class LocalEngine(Engine):
             sole_use(self.model, report),
             loading.explain_errors(self.plan.model),
             loading.ready_for_inference(self.model),
+            repeating_keys(),
             faulty_weights(self.model, faults),
         ):
             try:
@@ -134,11 +138,17 @@ class LocalEngine(Engine):
                 if {"float16", "global-rope"} & set(faults):  # the graph reads the faulty tensors
                     self._decoder.free_graph()
 
+    def checked(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return the logits, unless they have overflowed in a float16 that nobody asked for."""
+        if self.plan.checks_logits and not logits.amax(-1).isfinite().all():
+            raise MmlabError(say("engines.overflow"))
+        return logits
+
     def score(self, ids: Sequence[int]) -> list[float]:
         with self.running():
             tokens = self.to_device({"input_ids": torch.tensor([list(ids)])})["input_ids"]
             with torch.inference_mode():
-                logits = self.model(input_ids=tokens, use_cache=False).logits[0, :-1]
+                logits = self.checked(self.model(input_ids=tokens, use_cache=False).logits[0, :-1])
                 # In chunks, since a float32 copy of all the logits is large.
                 chunks = zip(logits.split(64), tokens[0, 1:, None].split(64), strict=True)
                 scores = [part.float().log_softmax(1).gather(1, target) for part, target in chunks]
@@ -288,6 +298,8 @@ class LocalEngine(Engine):
             mean_logprob=fmean(row.logprobs) if finite and row.logprobs else None,
             token_ends=self.encoder.token_ends(row.tokens),
         )
+        if self.plan.checks_logits and not finite:
+            return as_overflow(answer)
         if not settings.logprobs:
             return answer
         decode = self.encoder.tokenizer.decode

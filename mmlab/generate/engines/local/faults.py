@@ -1,13 +1,16 @@
 """Injects the faults that change a model's tensors. `Encoder` has those that change the prompt."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from mmlab.core.errors import MmlabError
 from mmlab.generate.engines.local.encoding import Encoder
+
+_CASTABLE = (None, "bitsandbytes")
 
 
 def _rope_frequencies(model: Any) -> list[Any]:
@@ -36,28 +39,37 @@ def check_fault(name: str, encoder: Encoder, model: Any) -> None:
         lacks = "already attends causally within an image"
     elif name == "global-rope" and not _rope_frequencies(model):
         lacks = "does not use RoPE"
+    elif name == "float16" and getattr(model, "quantization_method", None) not in _CASTABLE:
+        lacks = "is quantized in a format that cannot be switched to float16"
     if lacks:
         raise MmlabError(f"{encoder.model_name} {lacks}. Choose another fault.")
+
+
+def _replace_data(undo: ExitStack, tensor: Any, data: torch.Tensor) -> None:
+    # The original goes to main memory, since a GPU has no room for both.
+    original, device = tensor.data.cpu(), tensor.device
+    undo.callback(lambda: setattr(tensor, "data", original.to(device)))
+    tensor.data = data
+
+
+def _cast_to_float16(undo: ExitStack, model: Any) -> None:
+    """Make the model compute in float16. Quantized weights stay as they are."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):
+            _replace_data(undo, parameter, parameter.data.half())
+    for module in model.modules():
+        if getattr(module, "compute_dtype", None):  # a 4-bit layer
+            undo.enter_context(patch.object(module, "compute_dtype", torch.float16))
 
 
 @contextmanager
 def faulty_weights(model: Any, faults: tuple[str, ...]) -> Iterator[None]:
     """Inject the faults for the block, and restore the tensors afterwards."""
-    originals: list[tuple[Any, Any, Any]] = []
-    try:
+    with ExitStack() as undo:
         if "global-rope" in faults:
             for buffer in _rope_frequencies(model):
-                originals.append((buffer, buffer.data, buffer.device))
                 exponents = torch.arange(len(buffer), device=buffer.device) / len(buffer)
-                buffer.data = (1e6**-exponents / 8).to(buffer.dtype)
+                _replace_data(undo, buffer, (1e6**-exponents / 8).to(buffer.dtype))
         if "float16" in faults:
-            if getattr(model, "is_quantized", False):
-                raise MmlabError('A quantized model cannot be cast. Load it with dtype="float16".')
-            for parameter in model.parameters():
-                # The originals go to main memory, since a GPU has no room for both.
-                originals.append((parameter, parameter.data.cpu(), parameter.device))
-                parameter.data = parameter.data.half()
+            _cast_to_float16(undo, model)
         yield
-    finally:
-        for tensor, original, device in originals:
-            tensor.data = original.to(device)

@@ -155,7 +155,7 @@ def answer_logits(
             _as_plain_tokens(model, whole, inputs["input_ids"].shape[1]) as whole,
             _watching(model, watcher) if watcher else nullcontext(),
         ):
-            return model(**whole, **options).logits[0, -rows:]
+            return engine.checked(model(**whole, **options).logits[0, -rows:])
 
 
 def logprobs_before(logits: Tensor) -> Iterator[Tensor]:

@@ -5,7 +5,7 @@ The plan needs only the model's config, so a model that cannot fit is never down
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
-from mmlab.core.errors import MmlabError, clip, require
+from mmlab.core.errors import MmlabError, clip
 from mmlab.core.messages import say
 from mmlab.models.family import overflows_in_float16
 from mmlab.models.weights import DTYPE_BYTES, QUANTISED_BYTES, Weights, add_up, model_tensors
@@ -63,6 +63,7 @@ class Plan:
     quantization: str | None
     needed_bytes: int
     warnings: tuple[str, ...] = ()
+    checks_logits: bool = False  # mmlab chose float16, so an overflow is an error and no finding
 
     def __str__(self) -> str:
         precision = self.dtype
@@ -148,12 +149,16 @@ def make_plan(model: ModelSize, hardware: Hardware, dtype: str, quantization: st
     if model.stored_quantization:
         quantizations = [model.stored_quantization]
     sizes = []
-    for quantization, dtype in product(quantizations, dtypes):
-        sizes.append(model.bytes_needed(dtype, quantization))
-        if sizes[-1] <= hardware.free_bytes:
-            overflows = dtype == "float16" and model.float16_overflows
-            warnings = (say("engines.float16-forced"),) if overflows else ()
-            return Plan(model.name, hardware, dtype, quantization, sizes[-1], warnings)
+    for quantization, choice in product(quantizations, dtypes):
+        sizes.append(model.bytes_needed(choice, quantization))
+        if sizes[-1] > hardware.free_bytes:
+            continue
+        plan = Plan(model.name, hardware, choice, quantization, sizes[-1])
+        if choice == "float16" and dtype == "auto":
+            return replace(plan, warnings=(say("engines.float16-checked"),), checks_logits=True)
+        if choice == "float16" and model.float16_overflows:
+            return replace(plan, warnings=(say("engines.float16-forced"),))
+        return plan
     raise MmlabError(
         f"{model.name} does not fit {hardware.name}: it needs at least {min(sizes) / GB:.1f} GB, "
         f"and {hardware.free_bytes / GB:.1f} GB are free. It would fit "
@@ -284,7 +289,6 @@ def load_weights(plan: Plan, config: Any, progress_bars: bool, **hub_options: An
     dtype, device = getattr(torch, plan.dtype), plan.hardware.device
     options = {"dtype": dtype, "device_map": "auto" if device == "cuda" else device, **hub_options}
     if plan.quantization and not getattr(config, "quantization_config", None):
-        require("bitsandbytes", "transformers")
         skipped = [*_NOT_QUANTIZED, *(f"model.{name}" for name in _NOT_QUANTIZED)]
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             **{f"load_in_{plan.quantization}": True},

@@ -96,6 +96,8 @@ def open_model(
     config = loading.read_config(base, base_revision, trust_remote_code)
     size = loading.model_size(base, config, trust_remote_code)
     plan = loading.make_plan(size, hardware, dtype, quantization)
+    if plan.quantization and not size.stored_quantization:
+        require("bitsandbytes", "transformers")
     if progress:
         print(plan, flush=True)
 
