@@ -81,7 +81,6 @@ def wait_until(condition, seconds=120):
 
 
 def complete(engine, tokens):
-    """Generate without asking for logprobs, which the stand-in model lacks."""
     body = {"model": engine.model, "prompt": "Hello", "max_tokens": tokens}
     with engine.post("/v1/completions", body) as reply:
         assert reply["usage"]["completion_tokens"] == tokens

@@ -42,6 +42,9 @@ class SteppingCore(engine_core.Core):
                 [TOKEN] if request.num_computed_tokens >= request.num_tokens else []
                 for request in requests
             ],
+            logprobs=find("LogprobsLists", "v1.outputs")(
+                [[TOKEN]] * len(requests), [[0.0]] * len(requests), [1] * len(requests)
+            ),
             prompt_logprobs_dict={},
             pooler_output=[],
         )
