@@ -16,6 +16,7 @@ from mmlab.core.finding import Finding, Outcome
 from mmlab.core.media import Audio, Cost, Image, Medium, Video, VideoCost
 from mmlab.core.messages import say
 from mmlab.core.patches import Patches
+from mmlab.core.releases import Release
 from mmlab.core.request import Request, user_turn
 from mmlab.core.result import CaseResult, Result
 from mmlab.core.storage import Array, Bytes
@@ -102,7 +103,8 @@ class Fit(CaseResult):
     flags: dict[str, Any] | None  # the smallest change that works
     nearest_sizes: tuple[tuple[int, int], ...] | None  # of any shape
     scaled_sizes: tuple[tuple[int, int], ...] | None  # of the same shape
-    by_release: tuple[ReleaseFit, ...] = field(repr=False)
+    # This, `charts` and `video_map` are only for figures. `with_charts` fills them in.
+    by_release: tuple[ReleaseFit, ...] = field(default=(), repr=False, compare=False)
     request_kwargs: dict[str, Any] = field(default_factory=dict)  # the request's own settings
     charts: Charts | None = field(default=None, repr=False, compare=False)
     clips: tuple[Video | Audio, ...] = ()
@@ -110,6 +112,7 @@ class Fit(CaseResult):
     video_cures: tuple[str, ...] = ()  # each works on its own
     video_fixes: tuple[VideoFix, ...] = field(default=(), repr=False)  # the same, as data
     video_map: VideoMap | None = field(default=None, repr=False, compare=False)
+    upgrades: tuple[ReleaseFit, ...] = field(default=(), repr=False)  # where the outcome turns
 
     @property
     def media(self) -> tuple[Medium, ...]:
@@ -163,11 +166,15 @@ class Fit(CaseResult):
         return sum(self.gaps) + sum(cost.length for cost in self.costs)
 
     @property
-    def next_working_release(self) -> str | None:
-        """The first later release on which the same request goes through."""
+    def later_releases(self) -> tuple[ReleaseFit, ...]:
+        """The verdicts that are known for later releases, oldest first."""
         names = [row.release for row in self.by_release]
-        later = self.by_release[names.index(self.release) + 1 :]
-        return next((row.release for row in later if row.outcome == "ok"), None)
+        return self.upgrades or (self.by_release[names.index(self.release) + 1 :] if names else ())
+
+    @property
+    def next_working_release(self) -> str | None:
+        """The first later release on which a request that fails here goes through."""
+        return next((row.release for row in self.later_releases if row.outcome == "ok"), None)
 
     @property
     def answer(self) -> str:
@@ -187,9 +194,9 @@ def _verdict(simulation: Simulation) -> Verdict:
     return Verdict("ok", reason=say("analysis.fits-unprofiled", **figures), progress=progress)
 
 
-def _across_releases(simulation: Simulation) -> Iterator[ReleaseFit]:
+def _on_releases(simulation: Simulation, releases: Sequence[Release]) -> Iterator[ReleaseFit]:
     """Yield the verdict on each release that takes the flags, with its own transformers."""
-    for release in releases_for(simulation.server.model):
+    for release in releases:
         varied = simulation
         if release is not simulation.server.release:
             varied = vary(simulation, vllm=release.name, transformers=None)
@@ -197,6 +204,26 @@ def _across_releases(simulation: Simulation) -> Iterator[ReleaseFit]:
                 continue
         charge = max(map(varied.limits.charge, varied.costs))
         yield ReleaseFit(release.name, varied.outcome, varied.cause, charge, varied.limits.ceiling)
+
+
+def _upgrades(simulation: Simulation) -> Iterator[ReleaseFit]:
+    """Yield the next release that works. If the newest fails, add the first that fails again."""
+    own = simulation.server.release
+    later = [
+        other for other in releases_for(simulation.server.model) if other.version > own.version
+    ]
+    # Counting the GPU's memory takes most of the time, and can only add a fault.
+    quick = simulation.without_memory
+    for index, release in enumerate(later):
+        if vary(quick, vllm=release.name, transformers=None).outcome != "ok":
+            continue
+        (working,) = _on_releases(simulation, [release])
+        if working.outcome == "ok":
+            yield working
+            if any(row.outcome != "ok" for row in _on_releases(simulation, later[-1:])):
+                rest = _on_releases(simulation, later[index + 1 :])
+                yield next(row for row in rest if row.outcome != "ok")
+            return
 
 
 def _video_fix(found: VideoChange, simulation: Simulation) -> VideoFix:
@@ -233,18 +260,8 @@ def _charts(simulation: Simulation) -> Charts:
     )
 
 
-def _with_figure_data(fit: Fit, simulation: Simulation) -> Fit:
-    if not fit.clips:
-        return replace(fit, charts=_charts(simulation))
-    video = fit.video_cost
-    return replace(fit, video_map=map_video(simulation, video) if video else None)
-
-
 def fit_of(simulation: Simulation, findings: tuple[Finding, ...] | None = None) -> Fit:
-    """Return the fit. `findings` saves judging the simulation again.
-
-    Without a formula the charts take many runs of the processor, so they are left to `plot`.
-    """
+    """Return the fit, without the data for its figures. `findings` saves judging it again."""
     findings = judge(simulation) if findings is None else findings
     simulation = with_counted_text(simulation)
     request, server = simulation.request, simulation.server
@@ -252,7 +269,7 @@ def fit_of(simulation: Simulation, findings: tuple[Finding, ...] | None = None) 
     can_resize = is_stopped and request.images and not simulation.startup.fails
     scaled = scaled_sizes(simulation) if can_resize else None
     for_videos = video_changes(simulation) if is_stopped else []
-    fit = Fit(
+    return Fit(
         basis=simulation.basis,
         findings=findings,
         deployment=server.deployment,
@@ -265,22 +282,36 @@ def fit_of(simulation: Simulation, findings: tuple[Finding, ...] | None = None) 
         flags=smallest_flags(simulation) if is_stopped else None,
         nearest_sizes=(cropped_sizes(simulation) or scaled) if can_resize else None,
         scaled_sizes=scaled,
-        by_release=tuple(_across_releases(simulation)),
+        upgrades=tuple(_upgrades(simulation)) if is_stopped else (),
         request_kwargs=request.processor_kwargs,
         clips=request.clips,
         request_media_kwargs=request.option("media_io_kwargs"),
         video_cures=tuple(change.text for _, change in for_videos),
         video_fixes=tuple(_video_fix(found, simulation) for found in for_videos),
     )
-    has_formula = server.family.video if fit.clips else server.family.has_formula
-    return _with_figure_data(fit, simulation) if has_formula else fit
 
 
-def with_charts(result: AnyResult) -> AnyResult:
-    """Return the result with the data for its fit's figures, if that is still missing."""
+def _with_figure_data(fit: Fit, kind: str | None) -> Fit:
+    lacks_releases = kind in (None, "releases") and not fit.by_release
+    lacks_charts = kind not in ("releases", "scheduler") and not (fit.charts or fit.video_map)
+    if not lacks_releases and not lacks_charts:
+        return fit
+    case = Case(fit.request, fit.deployment, gaps=fit.gaps, knows_flags=True)
+    simulation = require_counts(simulate(case))
+    if lacks_releases:
+        rows = _on_releases(simulation, releases_for(simulation.server.model))
+        fit = replace(fit, by_release=tuple(rows))
+    if lacks_charts and not fit.clips:
+        return replace(fit, charts=_charts(simulation))
+    if lacks_charts and fit.video_cost:
+        return replace(fit, video_map=map_video(simulation, fit.video_cost))
+    return fit
+
+
+def with_charts(result: AnyResult, kind: str | None = None) -> AnyResult:
+    """Return the result with the data for its fit's figures, or only for one kind of them."""
     fit = result if isinstance(result, Fit) else getattr(result, "fit", None)
-    if fit is None or fit.charts or fit.video_map:
+    if fit is None:
         return result
-    simulation = require_counts(simulate(Case(fit.request, fit.deployment, gaps=fit.gaps)))
-    charted: Any = _with_figure_data(fit, simulation)
+    charted: Any = _with_figure_data(fit, kind)
     return charted if fit is result else replace(result, fit=charted)  # type: ignore[call-arg]

@@ -53,5 +53,4 @@ def plot(result: Result, kind: str | None = None, *, ax: "Axes | None" = None) -
     >>> fit = mmlab.budget((4000, 4000), "guard4", vllm="0.9.2", gpu="A100")
     >>> mmlab.plot(fit, "tiles").savefig("tiles.png")
     """
-    needs_charts = kind not in ("scheduler", "releases")
-    return draw(with_charts(result) if needs_charts else result, kind, ax)
+    return draw(with_charts(result, kind or "default"), kind, ax)

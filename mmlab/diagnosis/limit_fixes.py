@@ -53,10 +53,15 @@ def _limit_hit(simulation: Simulation) -> str | None:
 def _raised_batch(simulation: Simulation) -> dict[str, Any] | None:
     """Return the smallest batch, or else encoder cache, that admits the request."""
     limits, deployment = simulation.limits, simulation.server.deployment
+    quick = simulation.without_memory
 
     def is_enough(batch: int) -> bool:
-        return _limit_hit(vary(simulation, max_num_batched_tokens=batch)) not in _BATCH_CODES
+        return _limit_hit(vary(quick, max_num_batched_tokens=batch)) not in _BATCH_CODES
 
+    # Mostly the costliest item decides, which saves the search.
+    usual = max(map(limits.charge, simulation.costs), default=0)
+    if usual > limits.batch and is_enough(usual) and not is_enough(usual - 1):
+        return {"max_num_batched_tokens": usual}
     context = min(limits.max_model_len, 2**24)
     most = max(simulation.total, limits.largest_item, context, deployment.max_num_seqs or 0)
     if batch := smallest_that_works(range(limits.batch + 1, most + 2048), is_enough):

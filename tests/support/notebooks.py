@@ -13,11 +13,6 @@ FINDINGS = {
 }
 
 
-def number_of(path):
-    """Return "10" for 10-video.ipynb."""
-    return path.name.partition("-")[0]
-
-
 def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 

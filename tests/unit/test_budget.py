@@ -1,6 +1,7 @@
 import pytest
 
 import mmlab
+from mmlab.analysis.budget import with_charts
 
 GUARD = "meta-llama/Llama-Guard-4-12B"
 HANGS = {"vllm": "0.9.2", "gpu": "A100"}
@@ -12,7 +13,7 @@ def test_the_founding_hang_and_its_cures():
     assert (fit.outcome, fit.charge, fit.budget) == ("hang", 2467, 2448)
     assert fit.flags == {"max_num_batched_tokens": 2467}
     assert (fit.nearest_sizes, fit.scaled_sizes) == (((4000, 3000),), ((1008, 1008),))
-    hanging = [each.release for each in fit.by_release if each.outcome == "hang"]
+    hanging = [each.release for each in with_charts(fit).by_release if each.outcome == "hang"]
     assert (hanging[0], hanging[-1], fit.next_working_release) == ("0.8.4", "0.10.0", "0.10.1")
 
 

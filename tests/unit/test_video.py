@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 import mmlab
+from mmlab.analysis.budget import with_charts
 from mmlab.cli import main
 from tests.support.clips import write_video
 from tests.support.figures import flaws
@@ -56,7 +57,7 @@ def test_each_cure_for_a_long_video_is_the_last_that_works(vllm, code, setting):
 
 def test_the_map_has_its_edge_where_the_verdict_changes():
     fit = mmlab.budget("1000x600x90", "qwen2-vl", **SMALL_BUDGET)
-    plane = fit.video_map
+    plane = with_charts(fit).video_map
     for size, most in zip(plane.sizes, plane.most_frames, strict=True):
         outcomes = [
             mmlab.budget((*size, n), "qwen2-vl", **SMALL_BUDGET).outcome for n in (most, most + 1)
@@ -149,7 +150,8 @@ def test_a_report_keeps_a_videos_size_and_not_its_name(tmp_path):
     saved = mmlab.report(found).save(tmp_path / "report.json")
     assert "holiday" not in saved.read_text()
     fit = mmlab.open_report(saved).results[0].fit
-    assert (fit.cost.frames, fit.video_map.most_frames) == (32, found.fit.video_map.most_frames)
+    assert fit.cost.frames == 32
+    assert fit.video_map.most_frames == with_charts(found).fit.video_map.most_frames
 
 
 def test_the_explorer_follows_its_controls():

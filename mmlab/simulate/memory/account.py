@@ -7,6 +7,7 @@ docs/memory.md compares the estimate with public start-up logs.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from mmlab.core.errors import NotCovered
@@ -168,7 +169,7 @@ class Account:
         """The bytes that vLLM may use."""
         return self._granted(self.overhead.estimate)
 
-    @property
+    @cached_property
     def room(self) -> Span:
         """What the weights and the overhead leave. It is negative where they do not fit."""
         readings = zip(reversed(self.weights), reversed(self.overhead), strict=True)
@@ -187,7 +188,7 @@ class Account:
             return max(1, self.kv_cache.longest(self.available.low, length))
         return length
 
-    @property
+    @cached_property
     def needed(self) -> int:
         return self.real_need or self.kv_cache.start_bytes(self.context)
 
@@ -243,6 +244,8 @@ def _estimate(setting: Setting, card: int, has_rope: bool) -> Account:
         Account(setting, card, setting.weights(stage), parts, overhead, setting.kv_cache(stage))
         for stage in setting.stages()
     ]
+    if len(stages) == 1:
+        return stages[0]
     return min(stages, key=lambda account: account.spare)
 
 

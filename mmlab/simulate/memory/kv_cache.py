@@ -4,7 +4,7 @@ vLLM sorts the layers into groups of one kind and one size. All groups draw bloc
 and a block holds one page for each layer of its group.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -50,7 +50,7 @@ class KvCache:
     @cached_property
     def _page_bytes(self) -> int:
         """The size of every page: that of the widest layer, or enough for a state."""
-        attention = self.block_size * max(map(self._token_bytes, self.layers))
+        attention = self.block_size * max(map(self._token_bytes, set(self.layers)))
         return attention * max(1, _pages(self.state_bytes, attention))
 
     @cached_property
@@ -101,11 +101,11 @@ class KvCache:
             null_block = self.block_bytes if self.rules.reserves_null_block else 0
             return self.request_bytes(length) + null_block
         blocks = 0
-        for layer in (self.layers[index] for index in self.stage):
+        for layer, count in Counter(self.layers[index] for index in self.stage).items():
             if layer.kind == "chunk" and not self.rules.checks_chunks:
-                blocks += self._blocks(self._as_allocated(layer), length)
+                blocks += count * self._blocks(self._as_allocated(layer), length)
             elif layer.kind != "shared":
-                blocks += self._blocks(layer, length)
+                blocks += count * self._blocks(layer, length)
         return self._page_bytes * blocks
 
     def concurrency(self, available: int, length: int) -> float:
