@@ -62,6 +62,10 @@ class ClipRule:
         """Whether min_pixels and max_pixels in mm_processor_kwargs apply. `size` always does."""
         return True
 
+    def max_pixels_notes(self, given: Any) -> list[str]:
+        """Say what this max_pixels does to a video, if that is not what it does to an image."""
+        return []
+
     def cost(self, clip: Any) -> VideoCost | AudioCost:
         """Return the cost of `Frames` or `Audio`, whichever is this rule's modality."""
         raise NotImplementedError

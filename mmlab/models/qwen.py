@@ -167,6 +167,7 @@ class Qwen3Video(Qwen2Video):
     num_frames: int = 0  # 0 samples by `fps`
     # The pixels of the profiler's two dummy frames, and the limit to which it scales them.
     profiled_pixels: tuple[int, int] = (25165824, 25165824)
+    default_pixels: int = 25165824  # `max_pixels` by the model's files
     timestamp_tokens: int = 6  # in "<0.2 seconds>"; each further digit adds one
 
     settings = (*Qwen2Video.settings, "num_frames")
@@ -177,7 +178,8 @@ class Qwen3Video(Qwen2Video):
 
     def with_file_settings(self, settings: Mapping[str, Any]) -> Self:
         rule = super().with_file_settings(settings)
-        return replace(rule, profiled_pixels=(rule.max_pixels, rule.max_pixels))
+        pixels = rule.max_pixels
+        return replace(rule, profiled_pixels=(pixels, pixels), default_pixels=pixels)
 
     @property
     def takes_max_pixels(self) -> bool:
@@ -193,7 +195,16 @@ class Qwen3Video(Qwen2Video):
             "max_pixels": (by_all.max_pixels, by_all.max_pixels),
         }
         rule = by_all if self.takes_max_pixels else by_size
-        return replace(rule, profiled_pixels=profiled[self.release.qwen3_profiles_video_by])
+        return replace(
+            rule,
+            profiled_pixels=profiled[self.release.qwen3_profiles_video_by],
+            default_pixels=self.default_pixels,
+        )
+
+    def max_pixels_notes(self, given: Any) -> list[str]:
+        if type(given) is not int or given == self.default_pixels:
+            return []
+        return [say("media.max-pixels-replaces", given=given, default=self.default_pixels)]
 
     @property
     def processor_replaces(self) -> str:

@@ -124,6 +124,8 @@ def clip_notes(request: Request, server: Server) -> list[str]:
     kwargs = server.deployment.mm_processor_kwargs | request.processor_kwargs
     if request.videos and formula and "max_pixels" in kwargs and not formula.takes_max_pixels:
         notes.append(say("media.max-pixels-ignored"))
+    elif request.videos and formula and "max_pixels" in kwargs:
+        notes += formula.max_pixels_notes(kwargs["max_pixels"])
     return list(dict.fromkeys(notes))
 
 

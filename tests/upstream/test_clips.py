@@ -188,3 +188,16 @@ def test_gemma_4_has_a_formula_for_images_and_its_processor_for_clips(tmp_path):
         text=["<|audio|>"], audio=[np.zeros(40000, np.float32)], add_special_tokens=False
     )
     assert costs.audio[0].length == len(sound["input_ids"][0]) > 2
+
+
+def test_qwen3s_max_pixels_replaces_a_larger_limit_for_video_and_the_result_says_so():
+    """vLLM passes max_pixels on as the video processor's size, which the matrix has runs of."""
+    size, under_default = (1920, 1080, 20), 4096**2 - 1  # the default is that of images
+    processor, lengths = qwen_processor("qwen3-vl"), []
+    for kwargs in ({}, {"max_pixels": under_default}):
+        edges = {"shortest_edge": 4096, "longest_edge": kwargs.get("max_pixels", 25165824)}
+        costs = mmlab.cost(size, "qwen3-vl", mm_processor_kwargs=kwargs)
+        lengths.append(len(processed(processor, "<|video_pad|>", size, size=edges, **QUICK)))
+        assert costs.videos[0].length == lengths[-1]
+        assert ("replace the default of 25,165,824" in mmlab.text(costs)) == bool(kwargs)
+    assert lengths == [12040, 8060]

@@ -2,11 +2,17 @@
 
 import warnings
 
+import numpy as np
 import PIL.Image
 import pytest
 import transformers
 
 import mmlab
+from mmlab.core.deployment import Deployment
+from mmlab.core.media import Image
+from mmlab.core.request import user_turn
+from mmlab.generate.engines.settings import Settings
+from mmlab.generate.serving import as_model_gets_it
 from mmlab.models.registry import find_model
 from mmlab.models.stand_in import write_folder
 from tests.support import assets, families, generators
@@ -151,3 +157,41 @@ def test_the_worst_case_search_finds_the_known_hangs():
     old = mmlab.worst_case("qwen2.5-vl", vllm="0.12.0", **settings)
     assert (old.profiled, old.charge, old.found) == (35 * 35, 1280, True)
     assert not mmlab.worst_case("qwen2.5-vl", vllm="0.13.0", **settings).found
+
+
+def pixels_kept(model, kwargs, size, folder):
+    """The width and height at which the real processor holds a white image, without padding."""
+    white, plain = PIL.Image.new("RGB", size, "white"), {"do_normalize": False, **kwargs}
+    if model == "guard4":
+        inputs = transformers.Llama4ImageProcessor()([white], return_tensors="pt", **plain)
+        rows, columns = map(int, inputs["aspect_ratios"][0])
+        tiles = inputs["pixel_values"][: rows * columns, 0].float().numpy()
+        is_image = np.block([list(row) for row in np.split(tiles, rows)]) > 0.5
+        return int(is_image.any(axis=0).sum()), int(is_image.any(axis=1).sum())
+    processor = real_processor(model, folder)
+    if model == "gemma4":
+        inputs = processor.image_processor([white], return_tensors="pt", **plain)
+        return tuple(16 * (int(last) + 1) for last in inputs["image_position_ids"][0].amax(0))
+    inputs = processor(text=["[IMG]"], images=[white], return_tensors="pt", **plain)
+    return tuple(reversed(inputs["pixel_values"].shape[-2:]))
+
+
+@pytest.mark.parametrize(
+    ("model", "kwargs"),
+    [
+        ("guard4", {}),
+        ("guard4", {"max_patches": 4}),
+        ("guard4", {"resize_to_max_canvas": True}),
+        ("gemma4", {}),
+        ("gemma4", {"max_soft_tokens": 70}),
+        ("pixtral", {}),
+        ("mistral-small-3", {"size": {"longest_edge": 700}}),
+    ],
+)
+def test_the_page_figure_resizes_as_the_processor_does(model, kwargs, tmp_path):
+    settings = Settings(mm_processor_kwargs=kwargs)
+    for size in ((1240, 1754), (900, 200), (150, 90), (2500, 333), (337, 700)):
+        page = user_turn(Image(*size))
+        picture, is_known = as_model_gets_it(page, settings, Deployment(model))
+        assert is_known
+        assert picture.size == pixels_kept(model, kwargs, size, tmp_path), size
