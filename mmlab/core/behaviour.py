@@ -23,6 +23,7 @@ class Limits:
     scheduler_charges: str
     runs_v0: bool
     profiled: bool = True  # False: the largest item is not known, so the budget may be higher
+    range_trim: int = 0  # the tokens at each end of an image that are outside its range
 
     @property
     def ceiling(self) -> int:
@@ -30,7 +31,8 @@ class Limits:
         return min(self.budget, self.cache)
 
     def charge(self, cost: Cost) -> int:
-        return int(getattr(cost, self.scheduler_charges))
+        in_range = max(0, cost.length - 2 * self.range_trim)
+        return min(int(getattr(cost, self.scheduler_charges)), in_range)
 
 
 @dataclass(frozen=True)

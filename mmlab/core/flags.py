@@ -170,7 +170,8 @@ def _word(value: Any, spec: Spec | None) -> str:
         return "-1"
     if isinstance(value, float) and value.is_integer() and spec and "fraction" not in spec.forms:
         return str(int(value))
-    return json.dumps(value, default=str) if isinstance(value, (dict, list)) else str(value)
+    is_json = isinstance(value, (dict, list))
+    return json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value)
 
 
 def arguments(flags: Mapping[str, Any], vllm: str | None) -> list[str]:

@@ -97,7 +97,7 @@ def draw_attention(trace: Trace, attention: Attention, ax: Axes | None) -> Figur
     positions = np.linspace(0, total - 1, min(total, _MAX_POINTS)).round().astype(np.int64)
     blocks = embedding_blocks(trace)[positions]
     is_earlier = positions[None, :] <= positions[:, None]
-    side = 3.55 if len(attention.layers) > 1 else 4.6
+    side = 2.7 if len(attention.layers) > 1 else 3.0
     places = [(0.85 + 4.35 * index, 0, side, side) for index in range(len(attention.layers))]
     panels, states = canvas.panels(ax, places), set()
     for layer, panel in zip(attention.layers, panels, strict=True):
@@ -123,7 +123,7 @@ def draw_attention(trace: Trace, attention: Attention, ax: Axes | None) -> Figur
     keys = _legend(states, attention)
     style = {"fontsize": 9, "frameon": False, "loc": "upper left", "borderaxespad": 0}
     if len(panels) > 1:
-        panels[0].legend(handles=keys, bbox_to_anchor=(0, -0.15), ncols=len(keys), **style)
+        panels[0].legend(handles=keys, bbox_to_anchor=(0, -0.18), ncols=len(keys), **style)
     else:
         panels[0].legend(handles=keys, bbox_to_anchor=(1.04, 1), **style)
     return canvas.finish(ax or panels[0], _title(trace, attention, _LATER in states), trace)

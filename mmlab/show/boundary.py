@@ -1,19 +1,23 @@
 """Draws the tokens at the edges of images: as typed, from the processor and from vLLM."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from mmlab.core.messages import counted
 from mmlab.core.trace import Range, Trace
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes
-from mmlab.show.chips import kind_of, label, runs
+from mmlab.show.chips import drawn_label, kind_of, runs
+from mmlab.show.fonts import columns_of
 
 _FILLS = {"embedding": "#BFE1F6", "bookkeeping": "#E4F2FB", "special": canvas.PALE, "text": "white"}
 _MAX_EDGES = 4
-_LEFT, _WIDTH, _ROW = 1.5, 7.35, 0.5  # inches
+_LEFT, _WIDTH, _ROW = 1.5, 7.35, 0.44  # inches
 _LETTER = 0.076  # inches, in the monospaced font at 9 pt
+_DIFFERS, _LOST = "≠", "✕"
+_MARK_WIDTH = 0.16  # inches
 
 
 class _Box(NamedTuple):
@@ -24,7 +28,7 @@ class _Box(NamedTuple):
     token: int
     repeats: int
     position: int
-    is_fault: bool = False
+    fault: str = ""  # its mark
 
 
 class _Edge(NamedTuple):
@@ -72,9 +76,9 @@ def _wanted(trace: Trace, split: list[_Box]) -> list[_Box]:
     actual, token = split[index], trace.miss.expected
     length, before = len(trace.pieces[token]), split[max(0, index - 2) : index]
     if before and before[0].token == trace.embedding_id:
-        return [*before, _Box(actual.start, actual.start + length, token, 1, -1, True)]
+        return [*before, _Box(actual.start, actual.start + length, token, 1, -1, _LOST)]
     after = split[index + 1 : index + 3]
-    return [_Box(actual.end - length, actual.end, token, 1, -1, True), *after]
+    return [_Box(actual.end - length, actual.end, token, 1, -1, _LOST), *after]
 
 
 def _index_of(position: int, boxes: Sequence[_Box]) -> int:
@@ -124,19 +128,31 @@ def _edges(trace: Trace) -> list[_Edge]:
     return sorted(edges)
 
 
+def _marked(boxes: list[_Box], spans: Iterable[tuple[int, int]]) -> list[_Box]:
+    """Mark each box that has a position in one of the spans."""
+    differing = {position for start, end in spans for position in range(start, end)}
+    return [
+        box
+        if differing.isdisjoint(range(box.position, box.position + box.repeats))
+        else box._replace(fault=_DIFFERS)
+        for box in boxes
+    ]
+
+
 def _stages(trace: Trace) -> dict[str, list[_Box]]:
     """Return the whole prompt at each stage, on one scale of characters."""
-    differing = {position for span in trace.differences for position in range(span.start, span.end)}
-    ours = [box._replace(is_fault=box.position in differing) for box in _boxes(trace.ids, trace)]
+    ours = _marked(_boxes(trace.ids, trace), ((span.start, span.end) for span in trace.differences))
+    in_reference = ((span.reference_start, span.reference_end) for span in trace.differences)
     stages = {
         "typed": _typed(trace, ours[-1].end),
-        "processor": _boxes(trace.reference_ids or (), trace),
+        "processor": _marked(_boxes(trace.reference_ids or (), trace), in_reference),
         "vllm": ours,
     }
     if miss := trace.miss:
         split = _boxes(trace.search_ids, trace)
         stages["split"] = [
-            box._replace(is_fault=box.position == miss.search_position) for box in split
+            box._replace(fault=_LOST) if box.position == miss.search_position else box
+            for box in split
         ]
         stages["wanted"] = _wanted(trace, split)
     return stages
@@ -180,21 +196,21 @@ def _window(stages: dict[str, list[_Box]], edge: _Edge, trace: Trace) -> list[_R
 
 
 def _caption(box: _Box, trace: Trace) -> str:
-    piece = trace.pieces[box.token]
-    text = canvas.legible(label(piece, 20 if piece.isascii() else 6), "monospace")
+    text = drawn_label(trace.pieces[box.token], 20)
     caption = f"{text}\n{box.token if box.token >= 0 else '(unsplit)'}"
     return f"{caption} ×{box.repeats}" if box.repeats > 1 else caption
+
+
+def _width(box: _Box, trace: Trace) -> float:
+    letters = max(map(columns_of, _caption(box, trace).splitlines()))
+    return 0.2 + _LETTER * letters + (_MARK_WIDTH if box.fault else 0)
 
 
 def _columns(boxes: Sequence[_Box], trace: Trace) -> dict[int, float]:
     """Return the x in inches of each character offset, so that every caption has room."""
     x: dict[int, float] = {}
     for cut in sorted({edge for box in boxes for edge in (box.start, box.end)}):
-        needs = [
-            x[box.start] + 0.2 + _LETTER * max(map(len, _caption(box, trace).splitlines()))
-            for box in boxes
-            if box.start < box.end == cut
-        ]
+        needs = [x[box.start] + _width(box, trace) for box in boxes if box.start < box.end == cut]
         x[cut] = max([*needs, *(earlier + 0.3 for earlier in x.values())], default=0.0)
     return x
 
@@ -225,12 +241,23 @@ def _draw_panel(ax: Axes, rows: list[_Row], trace: Trace) -> None:
         for box in row.boxes:
             fill = _FILLS[kind_of(box.token, trace)]
             look: dict[str, Any] = {"fc": fill, "ec": canvas.GREY, "lw": 0.8}
-            if box.is_fault:
+            if box.fault:
                 look = {"fc": canvas.FILLS["bad"], "ec": canvas.RED, "lw": 2.5}
             left, width = x[box.start] + 0.03, x[box.end] - x[box.start] - 0.06
-            canvas.rectangle(ax, left, y - 0.42, width, 0.84, **look)
-            font = {"family": "monospace", "weight": "bold" if box.is_fault else "normal"}
-            canvas.write(ax, left + width / 2, y, _caption(box, trace), fontsize=size, **font)
+            canvas.rectangle(ax, left, y - 0.44, width, 0.88, **look)
+            if box.fault:
+                canvas.write(ax, left + 0.11, y, box.fault, fontsize=size * 1.3, weight="bold")
+                left, width = left + _MARK_WIDTH, width - _MARK_WIDTH
+            font = {"family": "monospace", "weight": "bold" if box.fault else "normal"}
+            canvas.write(
+                ax,
+                left + width / 2,
+                y,
+                _caption(box, trace),
+                fontsize=size,
+                in_layout=False,
+                **font,
+            )
     ax.set(xlim=(0, across), ylim=(tops[-1], 0), xticks=[])
     ax.set_yticks(middles, [row.label for row in rows], fontsize=8.5)
     canvas.bare(ax)
@@ -241,20 +268,24 @@ def draw_boundaries(trace: Trace, ax: Axes | None) -> Axes:
     edges, stages = _edges(trace), _stages(trace)
     lost = trace.miss.position if trace.miss else None
     ranked = sorted(edges, key=lambda edge: (edge.position != lost, not edge.is_fault))
+    if trace.miss:  # its rows take the room of two other edges
+        ranked = [edge for edge in ranked if edge.is_fault]
     shown = sorted(ranked[:_MAX_EDGES])
     windows = [_window(stages, edge, trace) for edge in shown]
     places, top = [], 0.0
     for window in windows:
         down = _ROW * sum(row.height for row in window)
         places.append((_LEFT, top, _WIDTH, down))
-        top += down + 0.42
+        top += down + 0.32
     panels = canvas.panels(ax, places)
     for panel, edge, window in zip(panels, shown, windows, strict=True):
         _draw_panel(panel, window, trace)
         name = f"✕ {edge.name}" if edge.is_fault else edge.name
         panel.set_title(name, loc="left", fontsize=9.5, weight="bold", pad=3)
     key = "Each token's text and id; \\n is a newline and · a space."
-    if len(edges) > len(shown):
-        key += f" {len(edges) - len(shown)} more edges are not drawn."
+    if trace.differences:
+        key += f" {_DIFFERS} marks ids that differ."
+    if hidden := len(edges) - len(shown):
+        key += f" Not drawn: {counted(hidden, 'other edge')}."
     panels[-1].set_xlabel(key, fontsize=9)
     return ax or panels[0]

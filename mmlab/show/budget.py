@@ -54,7 +54,7 @@ def _fixes(finding: Finding, fit: Fit) -> list[b.Block]:
         fixes.append(b.Line("Or" if fixes else "Fix", f"{text}."))
     if fit.next_working_release:
         text = fit.next_working_release
-        later = dropwhile(lambda row: row.release != fit.next_working_release, fit.by_release)
+        later = dropwhile(lambda row: row.release != fit.next_working_release, fit.later_releases)
         if failing := next((row.release for row in later if row.outcome != "ok"), None):
             text += f", although it fails again on {failing}"
         fixes.append(b.Line("Next release that works", text))
@@ -118,11 +118,19 @@ def _image_sentence(fit: Fit) -> str:
     return f"{image} is charged {fit.charge} tokens, within the encoder budget of {_budget(fit)}."
 
 
+def _exceeds_batch(fit: Fit) -> bool:
+    """Return whether the image hangs within the budget, since no step can hold all of it."""
+    is_whole = fit.limits.whole_items and fit.cost.length > fit.limits.batch
+    return fit.outcome == "hang" and is_whole and fit.charge <= fit.budget
+
+
 def _limit(fit: Fit) -> tuple[int, str] | None:
     """Return the limit that decides the outcome, with its label."""
     if fit.verdict.cause == "context-overflow":
         room = max(0, fit.limits.max_model_len - 1 - (fit.total - fit.cost.length))
         return room, f"room for this image in max_model_len: {room}"
+    if _exceeds_batch(fit):
+        return fit.limits.batch, f"batch {fit.limits.batch}"
     if fit.limits.runs_v0 or fit.cost.error:
         return None
     if not fit.limits.profiled:
@@ -142,14 +150,18 @@ def _draw_limit(ax: Axes, fit: Fit, highest: float) -> None:
     ax.set_ylim(0, max(highest, 1) * 1.12)
 
 
+def _is_about_budget(fit: Fit) -> bool:
+    is_context = fit.verdict.cause == "context-overflow"
+    return not (is_context or fit.limits.runs_v0 or _exceeds_batch(fit))
+
+
 def _counts_length(fit: Fit) -> bool:
     """Return whether the limit applies to an image's whole length, or only to its embeddings."""
-    is_context = fit.verdict.cause == "context-overflow"
-    return is_context or fit.limits.runs_v0 or fit.limits.scheduler_charges == "length"
+    return not _is_about_budget(fit) or fit.limits.scheduler_charges == "length"
 
 
 def _counted_tokens(fit: Fit) -> int:
-    return fit.cost.length if _counts_length(fit) else fit.cost.embeddings
+    return fit.charge if _is_about_budget(fit) else fit.cost.length
 
 
 def _draw_bars(ax: Axes, x: Any, embeddings: Any, lengths: Any, is_charged: bool) -> None:
@@ -200,7 +212,11 @@ def plot_tiles(fit: Fit, ax: Axes | None) -> Figure:
         canvas.star(ax, counts.index(your_bar), _counted_tokens(fit))
     if cost.bookkeeping:
         title += f" The image is {cost.embeddings} embeddings + {cost.bookkeeping} bookkeeping"
-        title += " tokens." if _counts_length(fit) else " tokens, which are not charged."
+        uncharged = cost.length - _counted_tokens(fit)
+        if uncharged == cost.bookkeeping:
+            title += " tokens, which are not charged."
+        else:
+            title += f" tokens, {uncharged} of them not charged." if uncharged else " tokens."
     _draw_limit(ax, fit, lengths.max())
     room = canvas.size_of(ax)[0] / (0.085 * len(str(counts[-1])) + 0.12)
     every = math.ceil(len(counts) / room)
@@ -235,8 +251,9 @@ def plot_size(fit: Fit, ax: Axes | None) -> Figure:
     shapes, cost, by_length = _charts(fit).by_shape, fit.cost, _counts_length(fit)
     ax, limit = canvas.axes(ax), _limit(fit)
     highest, over = _counted_tokens(fit), []
+    uncharged = cost.length - highest  # newlines that some releases leave out of an image's range
     for shape, (style, colour) in zip(shapes, _SHAPE_STYLES, strict=True):
-        tokens = shape.lengths if by_length else shape.embeddings
+        tokens = np.maximum(shape.lengths - uncharged, 0) if by_length else shape.embeddings
         ax.step(shape.x, tokens, style, where="post", color=colour, label=shape.name, lw=1.8)
         highest = max(highest, tokens.max())
         if limit and (tokens > limit[0]).any():
@@ -266,7 +283,7 @@ def plot_image(fit: Fit, ax: Axes | None) -> Figure:
     parts = [item for item in placed if item.region.is_part]
     right, bottom = padded_size(patches, parts or placed)
     if ax is None:
-        (ax,) = canvas.panels(None, [(0.85, 0, *fit_into((right, bottom), 7.8, 3.8))])
+        (ax,) = canvas.panels(None, [(0.85, 0, *fit_into((right, bottom), 7.8, 3.1))])
     draw_regions(ax, fit.images[fit.focus], patches, parts or placed)
     title = f"{cost}."
     if not placed:
@@ -292,10 +309,10 @@ def plot_frames(fit: Fit, ax: Axes | None) -> Figure:
         limit = f"At {size}, up to {max_frames} frames fit"
     else:
         limit = f"No {size} video fits"
-    title = (
-        f"{limit}. Your video (the star) has {cost.frames} frames and {cost.length:,} tokens "
-        f"against an encoder budget of {_budget(fit)}."
-    )
+    title = f"{limit}. The star is your video."
+    if fit.outcome == "ok" and not fit.limits.runs_v0:  # otherwise the verdict has the figures
+        title += f" It is charged {fit.limits.charge(cost)} tokens, within the encoder budget"
+        title += f" of {_budget(fit)}."
     labels = "frames that reach the processor (log scale)", "resolution (px)"
     return canvas.finish(draw_video_map(plane, cost, ax), title, fit, *labels)
 
@@ -335,7 +352,7 @@ def plot_scheduler(fit: Fit, ax: Axes | None) -> Figure:
 def plot_releases(fit: Fit, ax: Axes | None) -> Figure:
     groups = groupby(fit.by_release, lambda row: (row.cause, row.charge, row.budget))
     spans = [list(rows) for _, rows in groups]
-    ax = canvas.axes(ax, 1.55 + 0.38 * len(spans), left=1.7)
+    ax = canvas.axes(ax, 1.55 + min(0.38, max(0.24, 3.3 / len(spans))) * len(spans), left=1.7)
     for y, span in enumerate(spans):
         first, status = span[0], earned(cause_status(span[0].cause), fit)
         canvas.tile(ax, 0, y, status.tone, "")

@@ -71,12 +71,12 @@ def _name_sizes(ax: Axes, sizes: BudgetMap, low: float, high: float) -> None:
         fails = size.cause not in (None, "not-checked")
         ax.plot(x, y, "X" if fails else "o", color=canvas.INK, mec="white", ms=8)
         if size.name in _ABOVE_OR_BELOW and x < high - span / 16:
-            y, side = y + 2.4 * span / 75 * _ABOVE_OR_BELOW[size.name], "center"
+            y, side = y + 3.2 * span / 75 * _ABOVE_OR_BELOW[size.name], "center"
         elif size.name in _LEFT or x > high - span / 7:
             x, side = x - span / 75, "right"
         else:
             x, side = x + span / 75, "left"
-        canvas.write(ax, x, y, size.name, ha=side, fontsize=8, bbox=canvas.LABEL)
+        canvas.write(ax, x, y, size.name, ha=side, fontsize=8, bbox=canvas.LABEL, in_layout=False)
 
 
 def _hatch_faults(ax: Axes, sizes: BudgetMap, faults: Any, sides: Any) -> None:
@@ -94,7 +94,7 @@ def _hatch_faults(ax: Axes, sizes: BudgetMap, faults: Any, sides: Any) -> None:
 def _colour_bar(ax: Axes, scale: Any, sizes: BudgetMap, tiles: Any, lengths: Any) -> None:
     bar = canvas.figure_of(ax).colorbar(scale, cax=ax.inset_axes((1.02, 0, 0.025, 1)))
     levels, first = np.unique(lengths, return_index=True)
-    bar.set_label("tokens", fontsize=10)
+    bar.set_label("length (tokens)", fontsize=10)
     if len(levels) <= 24:  # few enough to name, from the top down and where there is room
         picked = [len(levels) - 1]
         for index in reversed(range(len(levels) - 1)):
@@ -102,7 +102,7 @@ def _colour_bar(ax: Axes, scale: Any, sizes: BudgetMap, tiles: Any, lengths: Any
                 picked.append(index)
         labels = [f"{levels[i]} ({tiles.flat[first[i]]})" for i in picked]
         bar.set_ticks([levels[i] for i in picked], labels=labels)
-        bar.set_label(f"tokens ({sizes.unit}s in the grid)", fontsize=10)
+        bar.set_label(f"length in tokens ({sizes.unit}s in the grid)", fontsize=10)
     bar.ax.tick_params(labelsize=8)
 
 
@@ -110,7 +110,7 @@ def draw_map(sizes: BudgetMap, ax: Axes | None, starred: tuple[int, int] | None 
     """Draw the cost of each width and height, with the failing region hatched."""
     from matplotlib import cm, colormaps, colors
 
-    ax = canvas.axes(ax, 5.6, right=1.45, top=0.5)
+    ax = canvas.axes(ax, 4.5, right=1.45, top=0.5)
     # Each point of the picture takes the nearest size, so that a coarse map shows as blocks.
     known = np.log2(sizes.widths)
     sides = np.linspace(known[0], known[-1], min(max(len(known), _MIN_POINTS), _MAX_POINTS))

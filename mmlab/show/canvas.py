@@ -11,12 +11,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mmlab.core.finding import headline_findings
 from mmlab.core.result import CaseResult, Result
 from mmlab.show.blocks import Tone
+from mmlab.show.fonts import add_fallbacks
+from mmlab.show.fonts import legible as legible
 from mmlab.show.footer import origin_of, public_text
 from mmlab.show.verdict import caveat
 
@@ -55,13 +57,21 @@ def without_frame() -> Iterator[None]:
         _HAS_FRAME.reset(token)
 
 
-def _saved(figure: Figure, file_format: str, **options: Any) -> bytes:
+@contextmanager
+def _rendering() -> Iterator[None]:
+    """Render quietly and without hinting, which takes up to a quarter of a figure's time."""
     import matplotlib
 
-    buffer = io.BytesIO()
-    # A fixed salt and no date, so that one figure always gives the same SVG file.
-    with warnings.catch_warnings(), matplotlib.rc_context({"svg.hashsalt": "mmlab"}):
+    # With a fixed salt, one figure always gives the same SVG file.
+    settings: Any = {"svg.hashsalt": "mmlab", "text.hinting": "no_hinting"}
+    with warnings.catch_warnings(), matplotlib.rc_context(settings):
         warnings.filterwarnings("ignore", _MISSING_GLYPH)
+        yield
+
+
+def _saved(figure: Figure, file_format: str, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    with _rendering():
         figure.savefig(buffer, format=file_format, **options)
     return buffer.getvalue()
 
@@ -111,7 +121,7 @@ def panels(ax: Axes | None, places: Sequence[Place], width: float = WIDTH) -> li
 
 def axes(
     ax: Axes | None,
-    height: float = 4.4,
+    height: float = 3.8,
     left: float = 0.85,
     right: float = 0.3,
     bottom: float = 0.85,
@@ -134,7 +144,7 @@ def bare(ax: Axes) -> None:
 def label_grid(ax: Axes, columns: Sequence[str], rows: Sequence[str]) -> None:
     """Make the axes a bare grid with a named cell at each whole (x, y), the first row on top."""
     ax.set_xticks(range(len(columns)), columns)
-    ax.set_yticks(range(len(rows)), rows, parse_math=False)
+    ax.set_yticks(range(len(rows)), map(legible, rows), parse_math=False)
     ax.set(xlim=(-0.5, max(1, len(columns)) - 0.5), ylim=(len(rows) - 0.5, -0.5))
     bare(ax)
 
@@ -143,20 +153,6 @@ def size_of(ax: Axes) -> tuple[float, float]:
     """Return the width and height of the axes, in inches."""
     box = ax.get_window_extent()
     return box.width / ax.figure.dpi, box.height / ax.figure.dpi
-
-
-@cache
-def _characters_in_font(family: str) -> frozenset[int]:
-    from matplotlib import font_manager
-
-    path = font_manager.findfont(font_manager.FontProperties(family=[family]))
-    return frozenset(font_manager.get_font(path).get_charmap()) | {ord("\n")}
-
-
-def legible(text: str, family: str = "sans-serif") -> str:
-    """Replace characters that the font lacks with escapes, which say more than empty boxes."""
-    known = _characters_in_font(family)
-    return "".join(char if ord(char) in known else ascii(char)[1:-1] for char in text)
 
 
 def write(ax: Axes, x: float, y: float, text: str, **style: Any) -> None:
@@ -177,9 +173,9 @@ def tile(ax: Axes, x: float, y: float, tone: Tone, text: str, **style: Any) -> N
     write(ax, x, y, text, **style)
 
 
-def star(ax: Axes, x: float, y: float) -> None:
+def star(ax: Axes, x: float, y: float, label: str = "your image") -> None:
     style: dict[str, Any] = {"color": YELLOW, "mec": INK, "ms": 16, "clip_on": False}
-    ax.plot(x, y, "*", label="your image", zorder=5, **style)
+    ax.plot(x, y, "*", label=label, zorder=5, **style)
 
 
 def swatch(label: str, **style: Any) -> Any:
@@ -218,12 +214,14 @@ def _add_text(
     columns = int(width / style["size"] * (118 if "weight" in style else 138))
     while True:
         text.set_text(_wrapped(paragraphs, columns))
+        add_fallbacks(text)
         box = text.get_window_extent()
         if box.width / DPI <= width - 2 * _MARGIN or columns <= _FEWEST_COLUMNS:
             return text, box.height / DPI + 2 * _MARGIN
         columns = int(columns * 0.94)  # the letters are wider than usual
 
 
+@_rendering()
 def _frame(figure: Figure, title: Sequence[str], footer: Sequence[str]) -> None:
     """Resize the figure to hold its axes with all their labels, between title and footer."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -231,9 +229,7 @@ def _frame(figure: Figure, title: Sequence[str], footer: Sequence[str]) -> None:
 
     renderer = FigureCanvasAgg(figure).get_renderer()  # type: ignore[no-untyped-call]
     to_inches = figure.dpi_scale_trans.inverted()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", _MISSING_GLYPH)
-        extents = [ax.get_tightbbox(renderer) for ax in figure.axes]
+    extents = [ax.get_tightbbox(renderer) for ax in figure.axes]
     used = Bbox.union([extent for extent in extents if extent]).transformed(to_inches)
     shift = max(0.0, _MARGIN - used.x0)
     width = max(figure.get_figwidth(), used.x1 + shift + _MARGIN)
@@ -261,11 +257,15 @@ def _title(title: str, result: Result) -> list[str]:
 
 def finish(ax: Axes, title: str, result: Result, xlabel: str = "", ylabel: str = "") -> Figure:
     """Add the title, and a footer that lets the figure stand alone. Draw nothing after this."""
+    from matplotlib.text import Text
+
     figure = figure_of(ax)
     if xlabel:
         ax.set_xlabel(xlabel, fontsize=10, parse_math=False)
     if ylabel:
         ax.set_ylabel(ylabel, fontsize=10, parse_math=False)
+    for text in (figure if figure.get_gid() == _OURS else ax).findobj(Text):
+        add_fallbacks(text)
     origin, assumptions = origin_of(result)
     if not _HAS_FRAME.get():
         figure.set_label(title)
@@ -274,6 +274,6 @@ def finish(ax: Axes, title: str, result: Result, xlabel: str = "", ylabel: str =
         _frame(figure, _title(title, result), [origin, assumptions])
     else:
         columns = int(size_of(ax)[0] * 12)
-        text = _wrapped([*_title(title, result), f"({origin})"], columns)
-        ax.set_title(text, loc="left", fontsize=10, parse_math=False, color=INK)
+        lines = _wrapped([*_title(title, result), f"({origin})"], columns)
+        add_fallbacks(ax.set_title(lines, loc="left", fontsize=10, parse_math=False, color=INK))
     return figure

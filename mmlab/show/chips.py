@@ -5,6 +5,7 @@ from itertools import groupby
 
 from mmlab.core.trace import Trace
 from mmlab.show.blocks import Chip, ChipKind, Chips
+from mmlab.show.fonts import columns_of, legible
 
 Mark = tuple[ChipKind, str]  # another style for a chip, and a note
 _VISIBLE = str.maketrans({"\n": "\\n", " ": "·", "\t": "\\t", "\r": "\\r"})
@@ -20,6 +21,15 @@ def label(piece: str, max_length: int = 44) -> str:
     if len(piece) > max_length:
         piece = f"{piece[: max_length // 2]}…{piece[-max_length // 2 :]}"
     return piece.translate(_VISIBLE)
+
+
+def drawn_label(piece: str, columns: int) -> str:
+    """Return the label for a figure, about this many monospaced letters wide at most."""
+    for length in range(columns, 1, -2):
+        text = legible(label(piece, length), "monospace")
+        if columns_of(text) <= columns + 6:
+            break
+    return text
 
 
 def kind_of(token: int, trace: Trace) -> ChipKind:
@@ -90,7 +100,9 @@ def chips(
         for start, count in group:
             if start in captions:
                 row.append(Chip(captions[start], "aside"))
-            row.append(_chip(ids[start], count, trace, marks.get(start) if count == 1 else None))
+            ends = faults & {start, start + count - 1}  # a run with a fault inside is not folded
+            mark = marks[min(ends)] if ends else marks.get(start) if count == 1 else None
+            row.append(_chip(ids[start], count, trace, mark))
     if len(ids) in captions:
         row.append(Chip(captions[len(ids)], "aside"))
     return Chips(row)

@@ -10,7 +10,8 @@ from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
-from mmlab.show.chips import label
+from mmlab.show.chips import drawn_label, label
+from mmlab.show.fonts import columns_of
 
 _SIDES = ("vLLM's ids", "the processor's ids")
 _BAR_STYLES: tuple[dict[str, Any], ...] = (
@@ -81,9 +82,7 @@ def _draw_bars(ax: Axes, chances: list[Chance]) -> None:
         bars = ax.barh(y + shift, [value or 0 for value in values], 0.38, label=side, **style)
         labels = [_UNLISTED if value is None else f"{value * 100:.3g}%" for value in values]
         ax.bar_label(bars, labels, padding=2, fontsize=7.5)
-    # Characters that the font lacks become long escapes, so such a token is cut shorter.
-    names = [label(token, 14 if token.isascii() else 2) for token in tokens]
-    names = [canvas.legible(name, "monospace") for name in names]
+    names = [drawn_label(token, 14) for token in tokens]
     ax.set_yticks(y, names, family="monospace", parse_math=False)
     ax.set(xlim=(0, ax.get_xlim()[1] * 1.2), ylim=(len(chances) - 0.5, -0.5))
     ax.xaxis.set_major_formatter(lambda value, _: f"{value * 100:g}%")
@@ -100,8 +99,12 @@ def _answer_line(answer: Generation, fork: int | None) -> str:
     line = "".join(pieces)
     if fork is not None and any(pieces[fork:]):
         shared, rest = "".join(pieces[:fork]), "".join(pieces[fork:])
-        line = f"{shared}▶{rest}" if len(shared) <= 36 else f"…{shared[-35:]}▶{rest}"
-    return line if len(line) <= _LINE_LENGTH else f"{line[: _LINE_LENGTH - 1]}…"
+        line = f"{shared}▶{rest}"
+        if columns_of(shared) > 36:
+            line = f"…{shared[-35 * len(shared) // columns_of(shared) :]}▶{rest}"
+    while columns_of(line) > _LINE_LENGTH:
+        line = f"{line[:_LINE_LENGTH][:-2]}…"
+    return line
 
 
 def _draw_answers(ax: Axes, result: IdComparison) -> None:

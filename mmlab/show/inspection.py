@@ -152,7 +152,7 @@ def _draw_strip(ax: Axes, answer: Inspection, curves: dict[str, NDArray[np.float
 def plot_tokens(answer: Inspection, ax: Axes | None) -> Figure:
     placed = token_text.lay_out([token.text for token in answer.tokens], _WIDTH)
     height, strips = token_text.height_of(placed), _strips(answer)
-    places = [(_LEFT, height + 0.15 + 0.95 * row, _WIDTH, 0.8) for row in range(len(strips))]
+    places = [(_LEFT, height + 0.12 + 0.64 * row, _WIDTH, 0.52) for row in range(len(strips))]
     text_ax, *strip_axes = canvas.panels(ax, [(_LEFT, 0, _WIDTH, height), *places])
     shades, meaning = _shades(answer)
     token_text.draw_tokens(text_ax, placed, shades, answer.repeats)
@@ -161,11 +161,11 @@ def plot_tokens(answer: Inspection, ax: Axes | None) -> Figure:
     text_ax.set_title(f"{shown}: {meaning}{repeats}.", loc="left", fontsize=9)
     for strip_ax, (label, curves) in zip(strip_axes, strips.items(), strict=True):
         _draw_strip(strip_ax, answer, curves)
-        strip_ax.set_ylabel(label, fontsize=8.5)
+        strip_ax.set_ylabel(label, fontsize=8, rotation=0, ha="right", va="center")
         strip_ax.tick_params(labelbottom=strip_ax is strip_axes[-1])
     if strip_axes:
         strip_axes[-1].set_xlabel("position in the answer (tokens)", fontsize=9)
-        below = {"loc": "upper left", "bbox_to_anchor": (0, -0.55), "ncols": 5}
+        below = {"loc": "upper left", "bbox_to_anchor": (0, -0.8), "ncols": 5}
         strip_axes[-1].legend(fontsize=8, frameon=False, **below)  # type: ignore[call-overload]
     return canvas.finish(ax or text_ax, answer.summary, answer)
 

@@ -111,15 +111,19 @@ def _draw_rows(rows: Rows, matrix: Matrix, ax: Axes | None, title: str) -> Figur
     panel.set_xticks(labelled, [releases[index] for index in labelled], fontsize=9)
     panel.set(xlim=(-0.5, right), ylim=(height, 0), yticks=[])
     panel.spines[["top", "left", "right"]].set_visible(False)
-    if any(cell.measured == "drift" for cells in rows.values() for cell in cells) and len(rows) > 1:
-        title += f" {_DRIFT}"
     xlabel = f"vLLM release, from {releases[0]} (blank: not run)"
+    if any(cell.measured == "drift" for cells in rows.values() for cell in cells):
+        xlabel += "\ndrift: it runs, with other ids than the processor's"
     return canvas.finish(ax or panel, title, matrix, xlabel)
 
 
 @plot_view(Matrix, "matrix")
 def plot_matrix(matrix: Matrix, ax: Axes | None) -> Figure:
-    return _draw_rows(next(iter(_groups(matrix).values()), {}), matrix, ax, matrix.summary)
+    rows, title = next(iter(_groups(matrix).values()), {}), matrix.summary
+    if len(rows) > 1:
+        failing = sum(any(cell.measured != "ok" for cell in cells) for cells in rows.values())
+        title = f"{failing} of these {len(rows)} requests fail on some release. {title}"
+    return _draw_rows(rows, matrix, ax, title)
 
 
 @plot_view(Matrix, "rules", when=lambda matrix: len(_groups(matrix)) > 1)

@@ -24,6 +24,7 @@ _PART_STYLES = {
 }
 _LINE_STYLES = ((canvas.BLUE, "-"), (canvas.RED, "--"), (canvas.GREEN, ":"))
 _BAR = (0.75, 0.8, 8.0, 0.9)
+_OVER_CURVES = (0.75, 0.8, 8.0, 0.55)
 
 
 def _fixes(finding: Finding, memory: Memory) -> list[b.Block]:
@@ -117,8 +118,8 @@ def _draw_curves(memory: Memory, by_size: Axes, by_tiles: Axes) -> None:
     sides = (256, 512, 1024, 2048, 4096, 8192)
     by_size.set_xticks(sides, [str(side) for side in sides])
     by_size.minorticks_off()
-    by_size.legend(title="shape", fontsize=8, title_fontsize=8, frameon=False)
-    by_size.set_xlabel("each image's longer side (px)", fontsize=10)
+    by_size.legend(fontsize=8, frameon=False, loc="lower left", ncols=3, columnspacing=1)
+    by_size.set_xlabel("each image's longer side (px), for three shapes", fontsize=10)
     by_size.set_ylabel("requests at once", fontsize=10)
     by_tiles.plot(memory.by_tiles.x, memory.by_tiles.at_once, "-o", color=canvas.BLUE, ms=3)
     by_tiles.set_xlabel(f"{memory.by_tiles.name}s per image", fontsize=10)
@@ -126,7 +127,7 @@ def _draw_curves(memory: Memory, by_size: Axes, by_tiles: Axes) -> None:
     for ax in (by_size, by_tiles):
         ax.spines[["top", "right"]].set_visible(False)
         ax.set_ylim(0, 1.08 * max(*memory.by_tiles.at_once, *memory.by_size[0].at_once, 1))
-        ax.locator_params("y", nbins=5, integer=True)
+        ax.locator_params("y", nbins=4, integer=True)
 
 
 def _has_curves(memory: Memory) -> bool:
@@ -135,10 +136,10 @@ def _has_curves(memory: Memory) -> bool:
 
 @plot_view(Memory, "memory")
 def plot_memory(memory: Memory, ax: Axes | None) -> Figure:
-    """Draw the bar, and under it the curves if any request runs."""
-    if not _has_curves(memory):
+    """Draw the bar, and under it the curves if the images' size changes how many requests run."""
+    if not memory.by_tiles or len(set(memory.by_tiles.at_once)) < 2:
         return plot_bar(memory, ax)
-    places = [_BAR, (0.75, 2.45, 3.9, 2.0), (5.15, 2.45, 3.6, 2.0)]
+    places = [_OVER_CURVES, (0.75, 1.95, 3.9, 1.3), (5.15, 1.95, 3.6, 1.3)]
     bar, by_size, by_tiles = canvas.panels(ax, places)
     _draw_bar(memory, bar)
     _draw_curves(memory, by_size, by_tiles)

@@ -1,10 +1,14 @@
 """Draws each image token on the pixels that it covers, under a ribbon of the whole prompt."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 from itertools import accumulate, chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+import PIL.Image
 
 from mmlab.core.media import Image
 from mmlab.core.messages import counted
@@ -15,9 +19,15 @@ from mmlab.show.canvas import Axes, Figure
 
 UNKNOWN_BOXES = "Their boxes are unknown: mmlab has no formula for how this model splits an image."
 _MAX_PANELS = 8
+_THUMBNAIL_SIDE = 750
 _LEFT, _FULL, _HALF = 0.8, 7.9, 3.55  # inches: the margin, and the room for one panel or for two
 _TEXT, _PART, _WHOLE = "#D9D9D9", canvas.SKY, canvas.BLUE
-_IN_THE_CORNER: dict[str, Any] = {"ha": "left", "va": "top", "bbox": canvas.LABEL}
+_IN_THE_CORNER: dict[str, Any] = {
+    "ha": "left",
+    "va": "top",
+    "bbox": canvas.LABEL,
+    "in_layout": False,
+}
 
 
 class Placed(NamedTuple):
@@ -72,7 +82,7 @@ def _number_rows(ax: Axes, placed: Placed, cell_height: float) -> None:
     region, first = placed.region, placed.first
     assert first is not None
     style = {"ha": "left", "fontsize": 7, "color": canvas.GREY}
-    every = int(np.ceil(0.17 / cell_height))
+    every = int(np.ceil(0.25 / cell_height))
     for row in range(region.rows - 1, -1, -every):
         y = region.top + (row + 0.5) * region.height / region.rows
         last = first + (row + 1) * region.columns - 1
@@ -84,6 +94,20 @@ def _number_rows(ax: Axes, placed: Placed, cell_height: float) -> None:
         canvas.write(ax, 1, 0.5, words, transform=beside, rotation=270, **style)
 
 
+@lru_cache(maxsize=_MAX_PANELS)
+def _thumbnail(image: Image, patches: Patches, file_version: object) -> PIL.Image.Image:
+    """Return the image at about a figure's size. Decoding a photo takes as long as the figure."""
+    return patches.picture(image, _THUMBNAIL_SIDE)
+
+
+def _picture(image: Image, patches: Patches) -> PIL.Image.Image:
+    version = None
+    if image.path and os.path.exists(image.path):
+        stat = os.stat(image.path)
+        version = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return _thumbnail(image, replace(patches, embeddings=0, regions=()), version)
+
+
 def draw_regions(ax: Axes, image: Image, patches: Patches, placed: Sequence[Placed]) -> None:
     """Draw the image with thin lines between embeddings and bold lines between regions."""
     from matplotlib.collections import LineCollection
@@ -92,7 +116,7 @@ def draw_regions(ax: Axes, image: Image, patches: Patches, placed: Sequence[Plac
     right, bottom = padded_size(patches, placed)
     across, down = canvas.size_of(ax)
     canvas.rectangle(ax, 0, 0, right, bottom, hatch="...", fc="white", ec="#BBBBBB", zorder=-1)
-    picture = np.asarray(patches.picture(image, 800))
+    picture = np.asarray(_picture(image, patches))
     ax.imshow(picture, extent=(0, patches.width, patches.height, 0), aspect="auto")
     ax.set(xlim=(0, right), ylim=(bottom, 0))
     ax.locator_params("x", nbins=max(1, int(across * 1.4)), integer=True)
@@ -153,7 +177,7 @@ def _places(panels: Sequence[_Panel], top: float) -> list[canvas.Place]:
     for panel in panels:
         size = padded_size(panel.patches, panel.placed)
         is_alone = len(panels) == 1 or size[0] > 2.4 * size[1]
-        across, down = fit_into(size, *((_FULL - 0.45, 4.6) if is_alone else (_HALF - 0.35, 3.6)))
+        across, down = fit_into(size, *((_FULL - 0.45, 2.8) if is_alone else (_HALF - 0.35, 2.8)))
         if has_room and not is_alone:
             left, has_room = _LEFT + _FULL - _HALF, False
         else:
@@ -186,7 +210,9 @@ def _draw_ribbon(ax: Axes, trace: Trace, panels: Sequence[_Panel]) -> None:
             words = words.split()[1 if is_part else 0]
         if room > 0.065 * len(words):
             colour = canvas.INK if is_part else "white"
-            canvas.write(ax, item.first + size / 2, 0.5, words, fontsize=7.5, color=colour)
+            canvas.write(
+                ax, item.first + size / 2, 0.5, words, fontsize=7.5, color=colour, in_layout=False
+            )
     for colour, colour_spans in spans.items():
         ax.broken_barh(
             colour_spans, (0, 1), fc=colour, ec="white", lw=0.6 if len(panels) < 40 else 0
@@ -239,7 +265,7 @@ def _title(trace: Trace, panels: Sequence[_Panel]) -> str:
 def draw_patches(trace: Trace, ax: Axes | None) -> Figure:
     panels = _panels(trace)
     shown = panels[:_MAX_PANELS]
-    ribbon, *others = canvas.panels(ax, [(_LEFT, 0, _FULL, 0.3), *_places(shown, 0.4)])
+    ribbon, *others = canvas.panels(ax, [(_LEFT, 0, _FULL, 0.3), *_places(shown, 0.25)])
     _draw_ribbon(ribbon, trace, panels)
     for panel, panel_ax in zip(shown, others, strict=True):
         draw_regions(panel_ax, trace.request.images[panel.number], panel.patches, panel.placed)

@@ -19,6 +19,7 @@ from mmlab.show import blocks as b
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes, Figure
 from mmlab.show.catalogue import DataFrame, data_frame, plot_view, table_view, text_view
+from mmlab.show.fonts import columns_of
 from mmlab.show.generation import describe_settings, marked_text, tone_of, worst_tone
 from mmlab.show.tradeoff import finish, has_pages, has_quality, plot_page, plot_tradeoff, short_name
 
@@ -219,9 +220,10 @@ def sweep_table(sweep: Sweep) -> DataFrame:
 
 def _axes_with_rows(names: list[str], ax: Axes | None, bottom: float = 0.85) -> Axes:
     """Return axes with a row per name, and a margin that is wide enough for the names."""
-    wrapped = [textwrap.wrap(name, 44) or [""] for name in names]
-    widest = max(len(line) for lines in wrapped for line in lines)
-    height = 0.7 + bottom + len(names) * max(0.34, 0.17 * max(map(len, wrapped)))
+    wrapped = [textwrap.wrap(canvas.legible(name), 44) or [""] for name in names]
+    widest = max(columns_of(line) for lines in wrapped for line in lines)
+    row = max(min(0.34, 2.2 / len(names)), 0.06 + 0.16 * max(map(len, wrapped)))
+    height = 0.7 + bottom + len(names) * row
     ax = canvas.axes(ax, min(30, height), left=0.45 + 0.078 * widest, top=0.6, bottom=bottom)
     ax.set_yticks(range(len(names)), map("\n".join, wrapped), parse_math=False)
     ax.set_ylim(len(names) - 0.5, -0.5)

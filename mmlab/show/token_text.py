@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mmlab.show import canvas
 from mmlab.show.canvas import Axes
+from mmlab.show.fonts import columns_of
 
 LINE_HEIGHT, _CHARACTER_WIDTH = 0.235, 0.0765  # inches, for the monospaced font at 9 points
 _MAX_LINES = 28
@@ -29,12 +30,14 @@ def lay_out(texts: Sequence[str], inches: float, first: int = 0) -> list[Placed]
     keeps_breaks = sum("\n" in text for text in texts[first:]) < _MAX_LINES / 2
     for position, text in enumerate(texts[first:], first):
         shown = canvas.legible(visible(text), "monospace")[:columns]
-        if column + len(shown) > columns:
+        while columns_of(shown) > columns:
+            shown = shown[:-1]
+        if column + columns_of(shown) > columns:
             line, column = line + 1, 0
         if line == _MAX_LINES:
             break
         placed.append(Placed(position, shown, line, column))
-        column += len(shown)
+        column += columns_of(shown)
         if keeps_breaks and "\n" in text:
             line, column = line + 1, 0
     return placed
@@ -52,7 +55,7 @@ def draw_tokens(
     ax.set(xlim=(0, width / _CHARACTER_WIDTH), ylim=(height / LINE_HEIGHT, 0))
     ax.set_axis_off()
     for token in placed:
-        length, shade = len(token.text), min(1.0, max(0.0, shades[token.position]))
+        length, shade = columns_of(token.text), min(1.0, max(0.0, shades[token.position]))
         style = {"fc": (canvas.SKY, 0.9 * shade), "ec": "#CCCCCC", "lw": 0.4}
         canvas.rectangle(ax, token.column, token.line + 0.08, length, 0.8, **style)
         canvas.write(ax, token.column, token.line + 0.5, token.text, ha="left", family="monospace")

@@ -22,6 +22,7 @@ from mmlab.show.patches import draw_patches
 from mmlab.show.verdict import verdict_blocks
 
 _MAX_ROWS = 12
+_DIFFERS: Mark = ("fault", "≠ differs")
 
 
 def _messages(messages: Sequence[Message]) -> list[b.Block]:
@@ -54,6 +55,8 @@ def _expansion(trace: Trace) -> list[b.Block]:
             if trace.ids[position] != trace.embedding_id:
                 marks[position] = ("bookkeeping", "")
     marks |= dict.fromkeys(trace.merged, ("merged", "merged"))
+    for difference in trace.differences:
+        marks |= dict.fromkeys(range(difference.start, difference.end), _DIFFERS)
     if trace.miss:
         lost = trace.miss.position
         marks[lost] = ("fault", "merged" if lost in trace.merged else "")
@@ -64,7 +67,8 @@ def _expansion(trace: Trace) -> list[b.Block]:
         captions[span.offset] = f"{captions.get(span.offset, '')} ⟦ image {number}".strip()
         if following and following.offset < end:  # brackets that cross would seem to nest
             end = following.offset
-            marks[end] = ("merged", f"also ends image {number}")
+            kind, note = _DIFFERS if marks.get(end) == _DIFFERS else ("merged", "")
+            marks[end] = (kind, f"{note}, also ends image {number}".lstrip(", "))
         captions[end] = f"image {number} ⟧"
     for name, span in _named_clips(trace):
         end = span.offset + span.length
@@ -100,7 +104,7 @@ def _search(trace: Trace) -> list[b.Block]:
 def _differing_ids(ids: Sequence[int], start: int, end: int, trace: Trace) -> b.Chips:
     """Return chips for the ids that differ, with one more on each side."""
     first = max(0, start - 1)
-    marks: dict[int, Mark] = dict.fromkeys(range(start - first, end - first), ("fault", "differs"))
+    marks: dict[int, Mark] = dict.fromkeys(range(start - first, end - first), _DIFFERS)
     return chips(ids[first : end + 1], trace, marks)
 
 

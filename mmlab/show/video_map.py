@@ -42,26 +42,26 @@ def _draw_row(ax: Axes, plane: VideoMap, row: int) -> None:
     if 0 < most < plane.frames[-1]:
         x = np.log2(most + 1)
         ax.plot([x, x], [row - 0.44, row + 0.44], color=canvas.INK, linewidth=2.2)
-        canvas.write(ax, x - 0.08, row - 0.18, f"up to {most}", ha="right", fontsize=8)
-    tokens = plane.lengths[row, 0]
-    canvas.write(ax, 1.0, row, f"  {tokens:,}", ha="left", transform=ax.get_yaxis_transform())
+    words = f"up to {most}" if most < plane.frames[-1] else "all shown"
+    beside = {"ha": "left", "transform": ax.get_yaxis_transform()}
+    canvas.write(ax, 1.01, row, words if most else "none", **beside)
 
 
 def draw_video_map(plane: VideoMap, cost: VideoCost, ax: Axes | None) -> Axes:
     """Draw the outcome for each resolution and number of frames, with a star on this video."""
-    ax = canvas.axes(ax, 1.7 + 0.42 * len(plane.sizes), left=1.2, right=0.9)
+    ax = canvas.axes(ax, 1.7 + 0.235 * len(plane.sizes), left=1.2, right=1.05)
     for row in range(len(plane.sizes)):
         _draw_row(ax, plane, row)
     starred = plane.sizes.index((cost.width, cost.height))
     borders = _borders(plane, starred)
-    canvas.star(ax, max(np.log2(cost.frames), borders[0]), starred + 0.2)
+    canvas.star(ax, max(np.log2(cost.frames), borders[0]), starred, "your video")
     ticks = range(1, int(borders[-1]) + 1)
     ax.set_xticks(ticks, [str(2**tick) for tick in ticks])
     ax.set_yticks(range(len(plane.sizes)), ["{}×{}".format(*size) for size in plane.sizes])
     top = len(plane.sizes) - 0.5
     ax.set(xlim=(borders[0], borders[-1]), ylim=(-0.5, top))
     header = {"ha": "left", "va": "bottom", "transform": ax.get_yaxis_transform(), "fontsize": 8}
-    canvas.write(ax, 1.0, top, "  tokens in\n  2 frames", **header)
+    canvas.write(ax, 1.01, top, "frames\nthat fit", **header)
     keys = []
     for cause in plane.causes:
         fill, hatch = _FRAME_STYLES.get(cause, _OTHER_FRAME_STYLE)

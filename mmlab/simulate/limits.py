@@ -154,6 +154,7 @@ def limits_of(server: Server) -> tuple[Limits, tuple[Item, ...]]:
         largest_modality=modality,
         budget=max(batch, largest),
         cache=max(deployment.encoder_cache_size or batch, largest),
+        range_trim=server.family.range_trim(server.release),
         whole_items=deployment.disable_chunked_mm_input or whole_items,
         max_model_len=length,
         max_images=item_limit(server, Image.modality),

@@ -67,11 +67,11 @@ def _schedule(total: int, slots: tuple[Slot, ...], rules: Rules) -> Schedule:
     return Schedule(tuple(progress), None)
 
 
-def _slots(costs: Sequence[Cost], gaps: Sequence[int], trim: int, limits: Limits) -> list[Slot]:
-    slots, offset = [], 0
+def _slots(costs: Sequence[Cost], gaps: Sequence[int], limits: Limits) -> list[Slot]:
+    slots, offset, trim = [], 0, limits.range_trim
     for cost, gap in zip(costs, gaps, strict=False):
         length = cost.length - 2 * trim
-        slots.append(Slot(offset + gap + trim, length, min(limits.charge(cost), length)))
+        slots.append(Slot(offset + gap + trim, length, limits.charge(cost)))
         offset += gap + cost.length
     return slots
 
@@ -125,7 +125,7 @@ def run_scheduler(
     `gaps` are the text tokens before each medium and after the last; -1 is a shared token.
     """
     release = server.release
-    slots = _slots(costs, gaps, server.family.range_trim(release), limits)
+    slots = _slots(costs, gaps, limits)
     for index, (slot, cost) in enumerate(zip(slots, costs, strict=True)):
         if stopped := _admission_finding(index, slot, cost, server, limits):
             return stopped, ()

@@ -269,7 +269,9 @@ def _fix_for(request: Request, refusals: list[Refusal]) -> Change:
         if refusal.instead:
             ((name, value),) = refusal.instead.items()
             options[name] = value
-            steps.append(say("request.send", name=name, value=json.dumps(value)))
+            steps.append(
+                say("request.send", name=name, value=json.dumps(value, ensure_ascii=False))
+            )
         else:
             options.pop(refusal.fields[0], None)
             steps.append(say("request.leave-out", name=refusal.fields[0]))
