@@ -130,7 +130,7 @@ def measure(
 
     >>> with mmlab.load("HuggingFaceTB/SmolVLM-256M-Instruct", progress=False) as engine:
     ...     mmlab.measure(engine, [(2048, 256)]).summary
-    'The prompt takes 344 to 344 tokens, as calculated for 1 of 1 sizes.'
+    'The prompt takes 344 tokens, as calculated for 1 of 1 sizes.'
     """
     rows = resolution_grid(mm_processor_kwargs=mm_processor_kwargs, max_image_side=max_image_side)
     with reporting(progress) as report:

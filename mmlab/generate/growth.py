@@ -54,10 +54,11 @@ class Growth(Result):
             return say("growth.nothing-measured")
         tokens = [size.prompt_tokens or 0 for size in sizes]
         least, most = min(tokens), max(tokens)
+        span = least if least == most else say("growth.range", least=least, most=most)
         if any(size.calculated_tokens is None for size in sizes):
-            return say("growth.measured", least=least, most=most)
+            return say("growth.measured", tokens=span)
         equal = sum(size.calculated_tokens == size.prompt_tokens for size in sizes)
-        return say("growth.compared", least=least, most=most, equal=equal, sizes=len(sizes))
+        return say("growth.compared", tokens=span, equal=equal, sizes=len(sizes))
 
 
 def _with_peak_memory(

@@ -65,10 +65,8 @@ def describe_settings(settings: Settings) -> str:
 
 @text_view(Generation)
 def generation_blocks(answer: Generation) -> list[b.Block]:
-    details = (
-        f"{describe_settings(answer.settings)}; {answer.prompt_tokens} prompt tokens; "
-        f"finish reason: {answer.finish_reason}."
-    )
+    count = "" if answer.prompt_tokens is None else f"{answer.prompt_tokens} prompt tokens; "
+    details = f"{describe_settings(answer.settings)}; {count}finish reason: {answer.finish_reason}."
     text = marked_text(answer.full_text, label_generation(answer))
     return [text, b.Small(details), *b.footer(answer.basis)]
 

@@ -1,10 +1,11 @@
-"""Runs notebooks on a simulated card: the files that it needs, and one kernel for all of them."""
+"""Runs notebooks on simulated cards: the files that they need, and one kernel for all of them."""
 
 import copy
 import json
 import os
 import shlex
 import shutil
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import transformers
 from mmlab.models.registry import find_model
 from mmlab.models.stand_in import write_folder
 from mmlab.real.session import HARNESS
+from scripts.notebooks import MODELS, number_of
 from tests.support import assets, full_size, scheduler_server, simulated_card, tiny
 from tests.support.colab import in_kernel_of
 
@@ -123,44 +125,46 @@ class Run(NamedTuple):
         return [event for event in self.events if event["kind"] == kind]
 
 
-def _cells(path, folder, downloads):
+def _cells(card, path, folder, downloads):
     """Return a notebook's own cells, with those that give it a fresh runtime and the downloads."""
-    begin = f"%reset -f\n%cd -q {folder}\nget_ipython().simulation.restart()"
-    arguments = f"{downloads.checkpoints!r}, {downloads.vllm_python!r}"
-    # Only after the set-up cell, which may install what transformers looks for as it is imported.
-    after_set_up = f"get_ipython().simulation.replace_downloads({arguments})"
     title, set_up, *rest = nbformat.read(path, as_version=4).cells
-    added = map(nbformat.v4.new_code_cell, (begin, after_set_up))
-    return [
-        next(added),
-        title,
-        set_up,
-        *([next(added)] if "set_up(" in set_up.source else []),
-        *rest,
-    ]
+    restart = f"%reset -f\n%cd -q {folder}\nget_ipython().simulation.restart({card!r})"
+    cells = [nbformat.v4.new_code_cell(restart), title, set_up]
+    if number_of(path) in MODELS:
+        # After the set-up cell, which may install what transformers looks for on being imported.
+        arguments = f"{downloads.checkpoints!r}, {downloads.vllm_python!r}"
+        replace = f"get_ipython().simulation.replace_downloads({arguments})"
+        cells.append(nbformat.v4.new_code_cell(replace))
+    return cells + rest
 
 
-def run_on_card(card, paths, bin_, downloads, folder, monkeypatch):
-    """Run the notebooks in one kernel, each in an empty folder. Return each one's `Run`."""
+def run_on_cards(pairs, bin_, downloads, folder, monkeypatch):
+    """Run each (card, notebook) in an empty folder. Return the runs by (card, number).
+
+    They share one kernel, since its imports take as long as a notebook.
+    """
+    parts, folders = {}, {}
+    for card, path in pairs:
+        key = card, number_of(path)
+        folders[key] = folder / card / path.stem
+        folders[key].mkdir(parents=True)
+        (folders[key] / "events.jsonl").touch()
+        fake_nvidia_smi(folder / card, [simulated_card.CARDS[card].name])
+        parts[key] = _cells(card, path, folders[key], downloads)
     start = (
         f"import runpy\nmodule = runpy.run_path({simulated_card.__file__!r})\n"
-        f"get_ipython().simulation = module['Simulation']({card!r})"
+        "get_ipython().simulation = module['Simulation']()"
     )
-    parts = {path: _cells(path, folder / path.stem, downloads) for path in paths}
-    cells = [nbformat.v4.new_code_cell(start), *(cell for part in parts.values() for cell in part)]
-    for number, cell in enumerate(cells):
-        cell.id = str(number)
+    cells = [nbformat.v4.new_code_cell(start), *chain(*parts.values())]
+    for index, cell in enumerate(cells):
+        cell.id = str(index)
     nbformat.write(nbformat.v4.new_notebook(cells=cells), folder / "all.ipynb")
-    for path in paths:
-        (folder / path.stem).mkdir()
-        (folder / path.stem / "events.jsonl").touch()
-    fake_nvidia_smi(folder, [simulated_card.CARDS[card].name])
     env = {"HF_HUB_CACHE": str(downloads.hub), "HF_HUB_OFFLINE": "1"}
-    env["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    env["PATH"] = f"..{os.pathsep}{os.environ['PATH']}"  # the card's nvidia-smi
     executed = in_kernel_of(bin_, folder / "all.ipynb", folder, monkeypatch, **env).cells
     runs = {}
-    for path, part in parts.items():
+    for key, part in parts.items():
         notebook = nbformat.v4.new_notebook(cells=[executed[int(cell.id)] for cell in part])
-        lines = (folder / path.stem / "events.jsonl").read_text().splitlines()
-        runs[path] = Run(notebook, list(map(json.loads, lines)))
+        lines = (folders[key] / "events.jsonl").read_text().splitlines()
+        runs[key] = Run(notebook, list(map(json.loads, lines)))
     return runs

@@ -7,12 +7,16 @@ It replaces three things, and nothing of mmlab's own planning, loading or decodi
   that mmlab asks for. The card's memory is charged what the full-size model would take.
 - vLLM is not installed. `mmlab.serve` gets a Python that was prepared for it.
 
+Two shortcuts save time and change no result: a processor is loaded once, and 16-bit products are
+added up in float32 and then rounded, as on a GPU.
+
 This file runs in the notebook's environment, so it imports nothing from the tests.
 """
 
 import json
 import sys
 import weakref
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,11 +70,26 @@ def _words_in(figure, printer, _):
     printer.text(" ".join(" ".join(text.get_text().split()) for text in figure.findobj(Text)))
 
 
-class Simulation:
-    """One card. What happens on it is written to events.jsonl in the notebook's folder."""
+def _in_float32(product):
+    """Return a function like `product` that is fast on a CPU without 16-bit arithmetic."""
 
-    def __init__(self, card):
-        self.card = CARDS[card]
+    def function(values, weight, bias=None, *args):
+        if values.dtype != weight.dtype:  # torch refuses that
+            return product(values, weight, bias, *args)
+        bias = None if bias is None else bias.float()
+        return product(values.float(), weight.float(), bias, *args).to(values.dtype)
+
+    return function
+
+
+class Simulation:
+    """A kernel's card. What happens on it is written to events.jsonl in the notebook's folder."""
+
+    def __init__(self):
+        self.card = None
+        self._has_replaced_downloads = False
+        for name in ("linear", "conv2d"):
+            setattr(torch.nn.functional, name, _in_float32(getattr(torch.nn.functional, name)))
         self._loaded = weakref.WeakKeyDictionary()  # each model's bytes at its full size
         self._noted = set()
         self._describe_card()
@@ -86,23 +105,27 @@ class Simulation:
             self._noted.add(key)
             self.note(kind, **values)
 
-    def restart(self):
+    def restart(self, card):
         """Begin another notebook with an empty card, as a new runtime would."""
+        self.card = CARDS[card]
         self._loaded.clear()
         self._noted.clear()
 
     def _allocated(self):
         return sum(self._loaded.values())
 
-    def _describe_card(self):
+    def _memory_info(self):
         total = int(self.card.gib * 2**30)
+        return total - CONTEXT_BYTES - self._allocated(), total
+
+    def _describe_card(self):
         answers = {
             "is_available": lambda: True,
             "device_count": lambda: 1,
             "get_device_name": lambda: self.card.name,
             "get_device_capability": lambda: self.card.capability,
             "get_per_process_memory_fraction": lambda: 1.0,
-            "mem_get_info": lambda: (total - CONTEXT_BYTES - self._allocated(), total),
+            "mem_get_info": self._memory_info,
             "memory_allocated": self._allocated,
             "memory_reserved": self._allocated,
             "max_memory_allocated": self._allocated,
@@ -137,8 +160,15 @@ class Simulation:
 
         from mmlab.generate.engines import served
 
-        auto_class = transformers.AutoModelForImageTextToText
-        from_pretrained = super(auto_class, auto_class).from_pretrained
+        if self._has_replaced_downloads:
+            return
+        self._has_replaced_downloads = True
+        auto_class, processors = (
+            transformers.AutoModelForImageTextToText,
+            transformers.AutoProcessor,
+        )
+        from_pretrained = auto_class.from_pretrained
+        processors.from_pretrained = cache(processors.from_pretrained)
 
         def load_tiny(name, config, device_map, **options):
             assert device_map == "auto"

@@ -90,6 +90,8 @@ def test_an_overflow_in_a_float16_that_mmlab_chose_gives_no_answer(guard_on_a_t4
             call(guard_on_a_t4)
     runs = mmlab.sweep(guard_on_a_t4, TEXT, seeds=1, max_tokens=2)
     assert {(run.reading.label, run.generation.text) for run in runs.runs} == {("error", "")}
+    growth = mmlab.measure(guard_on_a_t4, (336, 336))  # it needs no answer
+    assert "as calculated for 1 of 1" in growth.summary
     assert mmlab.triage(guard_on_a_t4, TEXT, max_tokens=4).cause == "float16-overflow"
 
 
