@@ -205,7 +205,7 @@ def plot_tiles(fit: Fit, ax: Axes | None) -> Figure:
         bars[your_bar] = cost.embeddings, cost.length
     counts, x = sorted(bars), np.arange(len(bars))
     embeddings, lengths = np.array([bars[count] for count in counts]).T
-    ax = canvas.axes(ax, right=2.75 if cost.bookkeeping else 0.3)
+    ax = canvas.axes(ax, 3.5, right=2.75 if cost.bookkeeping else 0.3)
     _draw_bars(ax, x, embeddings, lengths, _counts_length(fit))
     title = _image_sentence(fit)
     if not cost.error:
@@ -309,9 +309,11 @@ def plot_frames(fit: Fit, ax: Axes | None) -> Figure:
         limit = f"At {size}, up to {max_frames} frames fit"
     else:
         limit = f"No {size} video fits"
-    title = f"{limit}. The star is your video."
+    title = f"{limit}."
     if fit.outcome == "ok" and not fit.limits.runs_v0:  # otherwise the verdict has the figures
-        title += f" It is charged {fit.limits.charge(cost)} tokens, within the encoder budget"
+        title += (
+            f" Your video is charged {fit.limits.charge(cost)} tokens, within the encoder budget"
+        )
         title += f" of {_budget(fit)}."
     labels = "frames that reach the processor (log scale)", "resolution (px)"
     return canvas.finish(draw_video_map(plane, cost, ax), title, fit, *labels)

@@ -37,7 +37,7 @@ LABEL = {"boxstyle": "round,pad=0.15", "fc": "white", "ec": "none", "alpha": 0.8
 DPI = 100
 WIDTH = 9.0  # inches, as are all lengths here
 Place = tuple[float, float, float, float]  # left, top, width, height
-_MARGIN = 0.13
+_MARGIN, _GAP = 0.13, 0.08  # at the sides, and over and under the title
 _OURS = "mmlab"  # the id of a figure that mmlab made, and whose size it may change
 _FEWEST_COLUMNS = 24
 _MISSING_GLYPH = "Glyph|Matplotlib currently"  # the warnings for a character that the font lacks
@@ -195,7 +195,7 @@ def legend_above(ax: Axes, columns: int) -> None:
 
 
 def _wrapped(paragraphs: Sequence[str], columns: int) -> str:
-    style: dict[str, Any] = {"break_on_hyphens": False, "max_lines": 8, "placeholder": " …"}
+    style: dict[str, Any] = {"break_on_hyphens": False, "max_lines": 12, "placeholder": " …"}
     lines = []
     for paragraph in paragraphs:
         # A quoted token that starts with a space stays on one line.
@@ -204,24 +204,37 @@ def _wrapped(paragraphs: Sequence[str], columns: int) -> str:
     return "\n".join(lines)
 
 
+def _extent(text: Any) -> Any:
+    """Return a text's box, which must hold it with hinting too, as the user's `savefig` has."""
+    from matplotlib.backends.backend_agg import RendererAgg
+    from matplotlib.transforms import Bbox
+
+    def measure() -> Bbox:
+        renderer = RendererAgg(1, 1, DPI)  # type: ignore[no-untyped-call]
+        return text.get_window_extent(renderer)  # type: ignore[no-any-return]
+
+    hinted = measure()
+    with _rendering():
+        return Bbox.union([hinted, measure()])
+
+
 def _add_text(
     figure: Figure, paragraphs: Sequence[str], width: float, **style: Any
 ) -> tuple[Any, float]:
     """Add text that fits this width, and return it with the height that it takes."""
     text = figure.text(0, 0, "", parse_math=False, linespacing=1.3, **style)
     if not paragraphs:
-        return text, _MARGIN / 2
-    columns = int(width / style["size"] * (118 if "weight" in style else 138))
+        return text, _GAP
+    columns = int(width / style["size"] * (122 if "weight" in style else 138))
     while True:
         text.set_text(_wrapped(paragraphs, columns))
         add_fallbacks(text)
-        box = text.get_window_extent()
+        box = _extent(text)
         if box.width / DPI <= width - 2 * _MARGIN or columns <= _FEWEST_COLUMNS:
-            return text, box.height / DPI + 2 * _MARGIN
+            return text, box.height / DPI + 2 * _GAP
         columns = int(columns * 0.94)  # the letters are wider than usual
 
 
-@_rendering()
 def _frame(figure: Figure, title: Sequence[str], footer: Sequence[str]) -> None:
     """Resize the figure to hold its axes with all their labels, between title and footer."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -229,11 +242,12 @@ def _frame(figure: Figure, title: Sequence[str], footer: Sequence[str]) -> None:
 
     renderer = FigureCanvasAgg(figure).get_renderer()  # type: ignore[no-untyped-call]
     to_inches = figure.dpi_scale_trans.inverted()
-    extents = [ax.get_tightbbox(renderer) for ax in figure.axes]
+    with _rendering():
+        extents = [ax.get_tightbbox(renderer) for ax in figure.axes]
     used = Bbox.union([extent for extent in extents if extent]).transformed(to_inches)
     shift = max(0.0, _MARGIN - used.x0)
     width = max(figure.get_figwidth(), used.x1 + shift + _MARGIN)
-    head, above = _add_text(figure, title, width, va="top", size=11.5, weight="bold", color=INK)
+    head, above = _add_text(figure, title, width, va="top", size=10.5, weight="bold", color=INK)
     foot, below = _add_text(figure, footer, width, va="bottom", size=7.5, color=GREY)
     height = above + used.height + below
     boxes = [ax.get_position(original=True).transformed(figure.transFigure) for ax in figure.axes]
@@ -242,17 +256,16 @@ def _frame(figure: Figure, title: Sequence[str], footer: Sequence[str]) -> None:
         x, y, across, down = box.transformed(to_inches).bounds
         y += below - used.y0
         ax.set_position(((x + shift) / width, y / height, across / width, down / height))
-    head.set_position((_MARGIN / width, 1 - _MARGIN / height))
-    foot.set_position((_MARGIN / width, _MARGIN / 2 / height))
+    head.set_position((_MARGIN / width, 1 - _GAP / height))
+    foot.set_position((_MARGIN / width, _GAP / 2 / height))
 
 
-def _title(title: str, result: Result) -> list[str]:
-    """Return the title's paragraphs. Whatever a figure of a case shows, the verdict comes first."""
-    paragraphs = [title]
+def _title(title: str, result: Result) -> str:
+    """Return the title. Whatever a figure of a case shows, the verdict comes first."""
     if isinstance(result, CaseResult) and (verdict := caveat(result)):
         in_verdict = [finding.message for finding in headline_findings(result.findings)]
-        paragraphs = [str(verdict)] if title in in_verdict else [str(verdict), title]
-    return [public_text(paragraph, result) for paragraph in paragraphs]
+        title = str(verdict) if title in in_verdict else f"{verdict} {title.strip()}"
+    return public_text(title, result)
 
 
 def finish(ax: Axes, title: str, result: Result, xlabel: str = "", ylabel: str = "") -> Figure:
@@ -271,9 +284,9 @@ def finish(ax: Axes, title: str, result: Result, xlabel: str = "", ylabel: str =
         figure.set_label(title)
         _frame(figure, [], [])
     elif figure.get_gid() == _OURS:
-        _frame(figure, _title(title, result), [origin, assumptions])
+        _frame(figure, [_title(title, result)], [origin, assumptions])
     else:
         columns = int(size_of(ax)[0] * 12)
-        lines = _wrapped([*_title(title, result), f"({origin})"], columns)
+        lines = _wrapped([_title(title, result), f"({origin})"], columns)
         add_fallbacks(ax.set_title(lines, loc="left", fontsize=10, parse_math=False, color=INK))
     return figure

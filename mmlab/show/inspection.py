@@ -23,7 +23,7 @@ MEASURES = (
     "image_gain",
     "image_attention",
 )
-_LEFT, _WIDTH = 0.95, 7.8
+_LEFT, _WIDTH = 1.15, 7.7
 _HEAT_CELLS = 256  # along an image's longer side
 _MAX_ALTERNATIVES = 6
 

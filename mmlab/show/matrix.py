@@ -122,7 +122,8 @@ def plot_matrix(matrix: Matrix, ax: Axes | None) -> Figure:
     rows, title = next(iter(_groups(matrix).values()), {}), matrix.summary
     if len(rows) > 1:
         failing = sum(any(cell.measured != "ok" for cell in cells) for cells in rows.values())
-        title = f"{failing} of these {len(rows)} requests fail on some release. {title}"
+        share = "All of" if failing == len(rows) else f"{failing} of"
+        title = f"{share} these {len(rows)} requests fail on some release. {title}"
     return _draw_rows(rows, matrix, ax, title)
 
 

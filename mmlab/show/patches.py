@@ -141,10 +141,11 @@ def draw_regions(ax: Axes, image: Image, patches: Patches, placed: Sequence[Plac
     if min(width, height) <= 0.2 or len(placed) > 36:  # no room for names
         return
     inside = offset_copy(ax.transData, canvas.figure_of(ax), x=0.05, y=-0.05)
-    for item in placed:
-        words = f"{item.name}\n{item.span(item)}".strip()
-        if width < 0.066 * max(map(len, words.splitlines())) + 0.08 or height < 0.36:
-            words = item.name.split()[-1]
+    labels = [f"{item.name}\n{item.span(item)}".strip() for item in placed]
+    longest = max(len(line) for words in labels for line in words.splitlines())
+    if width < 0.066 * longest + 0.08 or height < 0.36:
+        labels = [item.name.split()[-1] for item in placed]
+    for item, words in zip(placed, labels, strict=True):
         corner = item.region.left, item.region.top
         canvas.write(ax, *corner, words, transform=inside, fontsize=7, **_IN_THE_CORNER)
 

@@ -246,9 +246,11 @@ def plot_grid(sweep: Sweep, ax: Axes | None) -> Figure:
     has_room = len(sweep.seeds) * len(prompts) <= 6
     for run in sweep.only(prompts).runs:
         tone = tone_of(run.reading)
-        text = f"{b.GLYPHS[tone]} {run.reading.label}" if has_room else b.GLYPHS[tone]
+        has_errors = run.reading.label == "ok" and run.cer
+        label = f"{run.cer:.1%} off" if has_errors else run.reading.label
+        text = f"{b.GLYPHS[tone]} {label}" if has_room else b.GLYPHS[tone]
         x = prompts.index(run.prompt) * width + sweep.seeds.index(run.seed)
-        canvas.tile(ax, x, settings.index(run.setting), tone, text)
+        canvas.tile(ax, x, settings.index(run.setting), tone, text, fontsize=8.5)
     if sweep.prompts:
         _name_columns(ax, [(index + 0.5) * width - 0.7 for index in range(len(prompts))], prompts)
         xlabel = f"{_which_prompts(sweep)}, with one tile per seed"

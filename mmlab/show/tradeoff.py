@@ -138,7 +138,7 @@ def plot_tradeoff(sweep: Sweep, ax: Axes | None) -> Figure:
     """Draw quality against tokens and against time, with the best trade-offs ringed."""
     is_cer = bool(sweep.expected)
     points, prompts = _points(sweep, "cer" if is_cer else "score")
-    left, right = canvas.panels(ax, [(0.8, 0, 4.3, 1.95), (5.4, 0, 3.3, 1.95)])
+    left, right = canvas.panels(ax, [(0.8, 0, 4.3, 1.8), (5.4, 0, 3.3, 1.8)])
     right.sharey(left)
     right.tick_params(labelleft=False)
     counts_images = all(point.costs["image_tokens"] for point in points)
@@ -154,10 +154,10 @@ def plot_tradeoff(sweep: Sweep, ax: Axes | None) -> Figure:
     right.set_xlabel("seconds per request (its share of the batch)", fontsize=10)
     quality = "character error rate (%)" if is_cer else "your score (higher is better)"
     over = f"mean of {prompts} prompts, 95% interval" if prompts > 1 else "one prompt"
-    left.set_ylabel(f"{quality}\n{over}", fontsize=8.5)
+    left.set_ylabel(f"{quality}\n{over}", fontsize=8)
     if left.get_legend_handles_labels()[0]:
         legend = left.legend(
-            loc="upper left", bbox_to_anchor=(0, -0.24), ncols=2, fontsize=9, frameon=False
+            loc="upper left", bbox_to_anchor=(0, -0.25), ncols=2, fontsize=9, frameon=False
         )
         for text in legend.get_texts():
             text.set_parse_math(False)

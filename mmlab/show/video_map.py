@@ -49,7 +49,7 @@ def _draw_row(ax: Axes, plane: VideoMap, row: int) -> None:
 
 def draw_video_map(plane: VideoMap, cost: VideoCost, ax: Axes | None) -> Axes:
     """Draw the outcome for each resolution and number of frames, with a star on this video."""
-    ax = canvas.axes(ax, 1.7 + 0.235 * len(plane.sizes), left=1.2, right=1.05)
+    ax = canvas.axes(ax, 1.6 + 0.215 * len(plane.sizes), left=1.2, right=1.05)
     for row in range(len(plane.sizes)):
         _draw_row(ax, plane, row)
     starred = plane.sizes.index((cost.width, cost.height))
@@ -67,6 +67,7 @@ def draw_video_map(plane: VideoMap, cost: VideoCost, ax: Axes | None) -> Axes:
         fill, hatch = _FRAME_STYLES.get(cause, _OTHER_FRAME_STYLE)
         label = cause_status(cause).text
         keys.append(canvas.swatch(label, fc=fill, hatch=hatch, ec="#00000060", lw=0))
-    style: dict[str, Any] = {"fontsize": 9, "frameon": False, "handleheight": 1.3, "ncols": 3}
+    keys.append(ax.lines[-1])  # the star
+    style: dict[str, Any] = {"fontsize": 9, "frameon": False, "handleheight": 1.3, "ncols": 4}
     ax.legend(handles=keys, loc="lower left", bbox_to_anchor=(-0.01, 1), **style)
     return ax

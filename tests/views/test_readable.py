@@ -130,4 +130,10 @@ def test_the_default_figures_fit_an_explorer():
     ]
     with canvas.without_frame():
         assert max(mmlab.plot(result).bbox.height for result in results) <= 400
-    assert "no fault" not in results[-1].summary  # its error rates are up to 35%
+
+
+def test_a_sweep_with_wrong_answers_does_not_look_faultless():
+    runs = mmlab.open_sweep(mmlab.sample("page-sweep.json"))
+    assert max(run.cer for run in runs.runs if run.reading.label == "ok") > 0.8
+    assert title_of(mmlab.plot(runs, "errors")).endswith("but it can still be wrong.")
+    assert "• 82.8% off" in words_in(mmlab.plot(runs, "grid"))
