@@ -10,6 +10,8 @@ FINDINGS = {
     "6": ["--max-num-batched-tokens 2467", "item-over-batch", "starving 1 request"],
     "7": ["hardly reads the images there", "Cause: penalty"],
     "8": ["192 image tokens instead of 576", "Hyundai i30"],
+    "9": ["Serve with --quantization fp8.", "the weights take 22.4 GiB"],
+    "10": ["9216 tokens against an encoder budget of 4032", "silently ignores num_frames"],
 }
 
 
