@@ -12,15 +12,22 @@ from mmlab.core.errors import MmlabError
 from mmlab.generate.engines.base import Engine, require_engine
 from mmlab.generate.inspection import Inspection
 from mmlab.show import blocks as b
-from mmlab.show.inspection import banner, full_gain
-from mmlab.show.to_html import to_html
-from mmlab.widgets.call import Call, Named
-from mmlab.widgets.controls import button, field, number_in, remark, reveal, row, tick
+from mmlab.show.inspection import full_gain
+from mmlab.widgets.call import Named
+from mmlab.widgets.controls import field, number_in, remark, row
 from mmlab.widgets.explorer import Explorer
-from mmlab.widgets.inputs import to_jpeg
-from mmlab.widgets.view import SCRIPTS
+from mmlab.widgets.page import SCRIPTS
+from mmlab.widgets.runner import in_background
+from mmlab.widgets.spelling import to_jpeg
+from mmlab.widgets.view import Live
 
 _PAGE_SIDE = 1400
+_HELP = "Point at a token to see its alternatives, and the pixels that it attended to."
+_IF_IT_LOOPS = "mmlab.triage(engine, request) tells whether the engine or the sampling is to blame."
+_IF_IT_LOOPS_ON_AN_IMAGE = (
+    "If the image gain falls in the loop, raise the resolution or crop the page before you add a "
+    "penalty, which also changes text that rightly repeats."
+)
 _NO_ENGINE = "To go on from another token, pass the engine: mmlab.explore(answer, engine=engine)."
 
 
@@ -90,50 +97,51 @@ class _TokensBesidePage(anywidget.AnyWidget):  # type: ignore[misc]
     scene = traitlets.Dict().tag(sync=True)
 
 
+def _advice(answer: Inspection) -> list[b.Block]:
+    if answer.loop_start is None:
+        return []
+    return [
+        b.Line("Next step", _IF_IT_LOOPS_ON_AN_IMAGE if answer.request.images else _IF_IT_LOOPS)
+    ]
+
+
 class AnswerExplorer(Explorer):
     """Shows one answer, or two from the token at which they fork. `result` is the later one."""
 
     def __init__(
-        self, answer: Inspection, engine: Engine | None = None, other: Inspection | None = None
+        self,
+        answer: Inspection,
+        engine: Engine | None = None,
+        other: Inspection | None = None,
+        plot: str | None = "tokens",
     ) -> None:
-        super().__init__(answer)
+        super().__init__(answer, plot)
         if other is not None and not isinstance(other, Inspection):
             raise MmlabError("other must be a result of mmlab.inspect.")
         self._engine = engine and require_engine(engine)
         self._answers = [Named("answer", answer)]
         if earlier := other or answer.parent:
             self._answers.insert(0, Named("other" if other else "answer.parent", earlier))
-        self._headline, self._footer = w.HTML(), w.HTML()
-        self._live = w.VBox()
         self._script: Any = None
-        self._view = self.view("tokens", lead=0)
-        self._view.show(answer, self._answers[-1])
-        self.controls |= {
-            "position": field("put at position", "", 170),
-            "token": field("the text", "", 190, "any text"),
-            "max_tokens": field("and add at most (tokens)", 40, 240),
-            "go on": button("Go on", lambda: self._branch(-1), button_style="primary"),
+        self.view.advise = _advice
+        self.view.live["tokens"] = Live(_HELP, self._draw_script)
+        self.view.show(answer, self._answers[-1])
+        purpose = "Put the text at that position, and let the model go on from there"
+        branching = {
+            "position": field("Replace token number", "", 200),
+            "token": field("with the text", "", 220, "any text"),
+            "max_tokens": field("then max_tokens", 40, 170),
+            "go on": self._runner.starter("Generate the branch", purpose, lambda: self._branch(-1)),
         }
-        names = ("position", "token", "max_tokens", "go on")
-        branching = row(*map(self.controls.get, names)) if engine else w.HTML(remark(_NO_ENGINE))
-        figures = self.add("figures", tick("show the figures, the table and the code", True))
-        self.page.when_loaded(self._add_script)
-        self.lay_out(
-            self._headline,
-            self._live,
-            self.progress,
-            self.note,
-            branching,
-            figures,
-            self._view.widget,
-            self._footer,
-        )
+        self.controls |= branching | {"stop": self._runner.stop}
+        self.lay_out(row(*branching.values()) if engine else w.HTML(remark(_NO_ENGINE)))
 
-    def _add_script(self) -> None:
-        self._script = _TokensBesidePage(scene=self._scene())
-        self._script.on_msg(self._on_click)
-        self._live.children = [self._script]
-        self.controls["figures"].value = False
+    def _draw_script(self) -> Any:
+        if self._script is None:
+            self._script = _TokensBesidePage()
+            self._script.on_msg(self._on_click)
+        self._script.scene = self._scene()
+        return self._script
 
     def _scene(self) -> dict[str, Any]:
         answers = [named.value for named in self._answers]
@@ -153,34 +161,34 @@ class AnswerExplorer(Explorer):
         token = self._answers[message["answer"]].value.tokens[message["position"]]
         self.controls["position"].value = str(message["position"])
         self.controls["token"].value = token.alternatives[message["alternative"]].text
-        self._branch(message["answer"])
+        in_background(lambda: self._branch(message["answer"]))
 
     def _branch(self, index: int) -> None:
         """Go on from one of the answers on show, and put the branch beside it."""
         source = self._answers[index]
 
+        position, token, max_tokens = (
+            self.controls[name] for name in ("position", "token", "max_tokens")
+        )
+
         def make_branch() -> None:
-            call: Call = source.call(
-                "branch",
-                Named("engine", self._engine),
-                number_in(self.controls["position"]),
-                self.controls["token"].value,
-                max_tokens=number_in(self.controls["max_tokens"]),
-            )
-            self._runner.report("Generating the branch", None)
-            branch = call.run()
-            self._answers = [source, Named(repr(call), branch)]
-            self._view.show(branch, call)
+            self.note.value = ""
+            try:
+                if (at := number_in(position)) is None:
+                    raise MmlabError("Type a token's number, or click one of its alternatives.")
+                engine = Named("engine", self._engine)
+                call = source.call(
+                    "branch", engine, at, token.value, max_tokens=number_in(max_tokens)
+                )
+                branch = call.run(self._report)
+            except KeyboardInterrupt:
+                self.note.value = remark("Stopped. The view below has not changed.")
+            except Exception as error:
+                self._complain("Could not run", error, " The view below has not changed.")
+            else:
+                with self._lock:
+                    self._answers = [source, Named(repr(call), branch)]
+                    self.view.show(branch, call)
+                    self.refresh()
 
-        key = (source.source, self.controls["position"].value, self.controls["token"].value)
-        self._runner.run(key, lambda: self.act(make_branch))
-        if self._script is not None:
-            self._script.scene = self._scene()
-            self._script.send("done")
-
-    def _refreshed(self) -> None:
-        shows_figures = self.controls["figures"].value
-        self._headline.value = to_html([banner(self.result)])
-        self._footer.value = to_html(b.footer(self.result.basis))
-        reveal(self._view.widget, shows_figures)
-        reveal(self._footer, not shows_figures)
+        self._runner.run((source.source, position.value, token.value), make_branch)

@@ -1,182 +1,223 @@
-"""The explorers of a fit: one for images, and one for a video or audio."""
+"""The explorer of a fit: photos and videos against a server's limits."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ipywidgets as w
 
-from mmlab.analysis.budget import Fit, fit_of
+from mmlab.analysis.budget import Fit, VideoFix, fit_of
 from mmlab.analysis.budget_map import BudgetMap
 from mmlab.analysis.memory import Memory
 from mmlab.core.case import Case, spread
 from mmlab.core.errors import MmlabError
-from mmlab.core.finding import Finding, not_checked
+from mmlab.core.finding import Finding, headline_findings, not_checked
 from mmlab.core.media import Image, Medium
 from mmlab.core.messages import counted, join, say
+from mmlab.core.releases import find_release
 from mmlab.core.request import Request, user_turn
+from mmlab.read.media import read_media
+from mmlab.show import blocks as b
 from mmlab.simulate.simulate import require_counts, simulate
 from mmlab.widgets.call import Call, api
-from mmlab.widgets.controls import button, field, number_in, reveal, row
-from mmlab.widgets.drag import DragMap
-from mmlab.widgets.explorer import Explorer
-from mmlab.widgets.inputs import Inputs, findings_of, pasted_case
+from mmlab.widgets.cards import Card, CardList, judge_cards
+from mmlab.widgets.controls import choose, field, number_in, remark, row
+from mmlab.widgets.drag import HELP, DragMap
+from mmlab.widgets.explorer import EmptyInput, Explorer, Fixes
+from mmlab.widgets.inputs import Inputs, PastedText, findings_of, pasted_case
+from mmlab.widgets.panel import Sheet
 from mmlab.widgets.photo_sizes import PhotoSizes
 from mmlab.widgets.server_controls import ServerControls
+from mmlab.widgets.verdict import advice_blocks, other_findings
+from mmlab.widgets.view import Live, Tab
 
-_LIMITS = ("gpu", "max_num_batched_tokens", "max_model_len")
+_LIMITS = ("gpu", "tensor_parallel_size", "max_num_batched_tokens", "max_model_len")
+_EXAMPLE = Image(1024, 1024)
 
 
-def _without_control(request: Request, clips: Sequence[Medium] = ()) -> list[Finding]:
+def _without_control(request: Request) -> list[Finding]:
     """Return a finding for the parts of a request that change its cost and have no control."""
     pieces = [name for name in ("mm_processor_kwargs", "media_io_kwargs") if request.option(name)]
-    pieces += dict.fromkeys(clip.modality for clip in clips)
     if not pieces:
         return []
     what = say("explorer.no-control", pieces=join(pieces, ", "))
     return [not_checked(what, fix=say("explorer.use-diagnose"))]
 
 
-class _FitExplorer(Explorer):
-    def __init__(self, fit: Fit, *shown: str) -> None:
-        super().__init__(fit)
-        self._server = ServerControls(self, fit.deployment, *_LIMITS, *shown)
-        self._text_tokens = self.add("text_tokens", field("text tokens", sum(fit.gaps), 170))
-        self._settings_row = row(*self._server.settings, self._text_tokens)
+class BudgetExplorer(Explorer):
+    def __init__(self, fit: Fit, plot: str | None = "auto") -> None:
+        if plot == "auto":
+            plot = "frames" if fit.clips else "map"
+        super().__init__(fit, plot)
+        self._server = ServerControls(self, fit.deployment, *_LIMITS)
+        self._text_tokens = self.add("text_tokens", field("tokens of text", sum(fit.gaps), 160))
+        self.media = CardList(self, can_choose=True)
+        self.media.load(fit.media, fit.focus)
+        self._sizes = PhotoSizes(self, self.media, self._rotates)
+        inputs = Inputs(self, self._take)
+        self.size_map: DragMap | None = None
+        self.memory = Sheet(self.page, has_headline=False)
+        self._memory_tab = self.memory.under()
+        self.view.live["map"] = Live(HELP, self._draw_map)
+        self.view.extra_tabs["memory"] = Tab("GPU memory", self._draw_memory)
+        self.view.advise, self.view.picture.prepare = self._advice, self._for_figure
+        self.quick(lambda: self._api("budget", self._sizes.argument()))
         self.keep_findings([*fit.findings, *_without_control(fit.request)])
+        self.lay_out(
+            row(*inputs.widgets, *inputs.paste_widgets()),
+            self.media.widget,
+            self._server.row(self._sizes.widgets, [self._text_tokens]),
+        )
+
+    @property
+    def result(self) -> Any:
+        fit = super().result
+        return fit if self.is_stale else replace(fit, images=self._sizes.with_pixels(fit.images))
+
+    def _for_figure(self, fit: Fit, kind: str) -> Fit:
+        return self.result if kind == "image" else fit  # no other figure shows the pixels
+
+    def _rotates(self) -> bool:
+        return find_release(self._server.vllm.value)[0].applies_exif_rotation
 
     def _api(self, function: str, *positional: Any, **named: Any) -> Call:
+        if not self.media.cards:
+            raise EmptyInput("Add a photo or a video, or type a size such as 4000x3000.")
         named |= self._server.arguments() | {"text_tokens": number_in(self._text_tokens) or 0}
         return api(function, *positional, self._server.model.value, **named)
 
-
-class BudgetExplorer(_FitExplorer):
-    def __init__(self, fit: Fit, plot: str | None = "map") -> None:
-        super().__init__(fit, "flags", "transformers", "offline")
-        self._photos = PhotoSizes(self, fit.images, fit.focus)
-        inputs = Inputs(self, self._take)
-        self._resize = self.controls["take_size"] = button("", lambda: self.act(self._use_size))
-        self._set = self.controls["take_flags"] = button("", lambda: self.act(self._use_flags))
-        self._map: DragMap | None = None
-        self._live = w.VBox()
-        self.page.when_loaded(self._go_live)
-        view, self.memory = self.view(plot), self.view(plot and "memory", lead=0)
-        self.quick(lambda: self._api("budget", self._photos.argument()), view)
-        self.quick(self._memory_call, self.memory)
-        self.lay_out(
-            inputs.widget,
-            inputs.paste_row(),
-            self._photos.widget,
-            self._server.model_row,
-            self._settings_row,
-            self.note,
-            self._live,
-            row(self._resize, self._set),
-            view.widget,
-            self.memory.widget,
-        )
-
-    def _go_live(self) -> None:
-        self._map = DragMap(lambda size: self.act(lambda: self._photos.resize(size)))
-        self.refresh()
-        self._live.children = [self._map]
-
-    def _memory_call(self) -> Call:
-        return self._api("memory", images=self._photos.argument())
-
     def _refreshed(self) -> None:
-        fit = None if self.is_stale else self.result
-        sizes = fit and (fit.scaled_sizes or fit.nearest_sizes)
-        reveal(self.memory.widget, fit and fit.deployment.gpu)
-        reveal(self._live, fit)
-        reveal(self._resize, sizes)
-        reveal(self._set, fit and fit.flags)
-        if fit is None:
-            return
-        self._photos.follow(fit.images)
-        if sizes:
-            self._resize.description = "Resize to {}×{}".format(*sizes[fit.focus])
+        fit = None if self.is_stale else self.view.result
+        cards = dict(enumerate(self.media.cards))
+        judge_cards(cards, fit and fit.deployment, fit, text_tokens=sum(fit.gaps) if fit else 0)
+        self._sizes.show()
+        if any(card.medium.modality == "video" for card in self.media.cards):
+            self._server.show("media_io_kwargs")
+
+    def _draw_map(self) -> DragMap | None:
+        card = self.media.chosen
+        if card is None or not isinstance(card.medium, Image):
+            return None
+        if self.size_map is None:
+            self.size_map = DragMap(lambda size: self.act(lambda: self._sizes.resize(size)))
+        self.size_map.show(
+            self.view.result,
+            self.media.cards.index(card),
+            card,
+            self._sizes.received(card.medium),
+            self._server.arguments(),
+        )
+        return self.size_map
+
+    def _draw_memory(self) -> Any:
+        if not self.view.result.deployment.gpu:
+            return w.HTML(remark("Choose a GPU above to see its memory."))
+        call = partial(self._api, "memory", images=self._sizes.argument())
+        self._fill(self.memory, call, "Cannot show this")
+        return self._memory_tab
+
+    def _saved_panels(self) -> str:
+        if self.view.tabs.value == "memory" and not self.is_stale:
+            return self.view.saved_verdict() + self.memory.saved()
+        return super()._saved_panels()
+
+    # The fixes that the fit has calculated, as buttons.
+
+    def _advice(self, fit: Fit) -> list[b.Block]:
+        has_buttons = self._fixes_for(fit) and len(headline_findings(fit.findings)) == 1
+        return other_findings(fit) if has_buttons else advice_blocks(fit)
+
+    def _fixes_for(self, fit: Fit) -> Fixes:
+        if not fit.errors or fit.errors[0].code != fit.verdict.cause:
+            return {}  # they would be for another fault than the headline's
+        fixes: dict[str, Any] = {}
         if fit.flags:
-            self._set.description = f"Set {fit.deployment.spell(fit.flags)}"
-        if self._map:
-            self._map.show(fit, self._photos.chosen, self._photos.photo, self._server.arguments())
+            label = f"Serve with {fit.deployment.spell(fit.flags)}"
+            fixes["take_flags"] = label, partial(self._use_flags, fit.flags)
+        if resized := self._resized_by_fix(fit):
+            (card, (width, height)), *others = resized.items()
+            what = f" {card.medium.name}" if len(fit.images) > 1 and card.medium.name else ""
+            label = (
+                f"Resize {len(resized)} photos" if others else f"Resize{what} to {width}×{height}"
+            )
+            fixes["take_size"] = label, partial(self._use_sizes, resized)
+        for number, fix in enumerate(fit.video_fixes, 1):
+            if fix.flags or fix.media:
+                fixes[f"take_video_fix_{number}"] = fix.text, partial(self._use_video_fix, fix)
+        if release := fit.next_working_release:
+            use_release = partial(choose, self._server.vllm, release)
+            fixes["take_release"] = f"Upgrade to vLLM {release}", use_release
+        return fixes
 
-    def _use_size(self) -> None:
-        for index, size in enumerate(self.result.scaled_sizes or self.result.nearest_sizes or ()):
-            self._photos.resize(size, index)
+    def _resized_by_fix(self, fit: Fit) -> dict[Card, tuple[int, int]]:
+        photos = [card for card in self.media.cards if isinstance(card.medium, Image)]
+        sizes = fit.scaled_sizes or fit.nearest_sizes or ()
+        changes = zip(photos, fit.images, sizes, strict=False)
+        return {card: size for card, image, size in changes if size != image.size}
 
-    def _use_flags(self) -> None:
-        self._server.load(self._server.deployment().changed(**self.result.flags or {}))
+    def _use_sizes(self, sizes: dict[Card, tuple[int, int]]) -> None:
+        for card, size in sizes.items():
+            self._sizes.resize(size, card)
 
-    def _take(self, photos: Sequence[Image], texts: Sequence[str]) -> str:
+    def _use_flags(self, flags: dict[str, Any]) -> None:
+        self._server.load(self._server.deployment().changed(**flags))
+
+    def _use_video_fix(self, fix: VideoFix) -> None:
+        self._use_flags(fix.flags or {})
+        for card, medium in zip(self.media.cards, read_media(list(fix.media or ())), strict=False):
+            if not isinstance(medium, Image) and medium != card.judged:
+                card.put(medium)
+
+    # The reader's own material.
+
+    def _take(self, media: Sequence[Medium], texts: Sequence[PastedText]) -> str:
         if not texts:
-            return self._take_photos(photos)
+            return self.media.add(media)
         case, notes = pasted_case(texts)
         case = replace(case, deployment=self._server.complete(case.deployment))
         findings = list(findings_of(case))
+        note = "The paste holds no request, so the photos stay."
         if case.request:
-            note = self._take_request(case, case.request, photos)
-            findings += _without_control(case.request, case.request.clips)
-        else:
-            note = self._take_photos(photos) if photos else "The images stay."
+            note = self._take_request(case, case.request, has_more=bool(media))
+            findings += _without_control(case.request)
         self._server.load(case.deployment)
         self.keep_findings(findings)
-        return f"{note} {self._server.describe()} {notes}"
+        return f"{note} {self.media.add(media)} {self._server.describe()} {notes}"
 
-    def _take_photos(self, photos: Sequence[Image]) -> str:
-        if self._photos.has_urls:
-            self._photos.fill(photos)
-        else:
-            self._photos.load(photos)
-        names = ", ".join(f"{photo.name} ({photo})" for photo in photos)
-        return f"Loaded {names}. The request has {counted(len(self._photos), 'image')}."
-
-    def _take_request(self, case: Case, request: Request, photos: Sequence[Image]) -> str:
-        if not request.images and not photos:
-            raise MmlabError("That request has no image. Use mmlab.diagnose to check it.")
+    def _take_request(self, case: Case, request: Request, has_more: bool) -> str:
+        if not request.media and not has_more:
+            raise MmlabError("That request has no image or video. Use mmlab.diagnose to check it.")
         text_tokens = sum(require_counts(simulate(case)).gaps)
         self._text_tokens.value = str(text_tokens)
-        self._photos.load(request.images or [Image()])
-        self._photos.fill(photos)
-        images = counted(len(request.images), "image")
-        note = f"The pasted request has {images} and {text_tokens} tokens of text."
+        self.media.load(request.media)
+        media = counted(len(request.media), "item" if request.clips else "image")
+        note = f"The pasted request has {media} and {text_tokens} tokens of text."
         if unused := [*request.options, *request.unjudged]:
             note += f" Not used here: {', '.join(unused)}; mmlab.diagnose checks the whole request."
         return note
 
 
-def _as_argument(medium: Medium) -> str:
-    size = f"{medium.width}x{medium.height}" if isinstance(medium, Image) else medium.spelled
-    return medium.path or size or ""
+def _explore_server(
+    result: BudgetMap | Memory,
+    media: Sequence[Medium],
+    findings: tuple[Finding, ...],
+    plot: str | None,
+) -> Explorer:
+    gaps = spread(result.text_tokens, len(media) or 1)
+    case = Case(user_turn(*media or [_EXAMPLE]), result.deployment, gaps=gaps)
+    explorer = BudgetExplorer(fit_of(require_counts(simulate(case)), findings), plot)
+    if not media:
+        explorer.note.value = remark(f"The size {_EXAMPLE} is an example. Add your own photos.")
+    return explorer
 
 
-class VideoExplorer(_FitExplorer):
-    def __init__(self, fit: Fit, plot: str | None = "frames") -> None:
-        super().__init__(fit, "media_io_kwargs")
-        self._media = [_as_argument(medium) for medium in fit.media]
-        self._index = fit.costs.index(fit.video_cost) if fit.video_cost else fit.focus
-        hint = "a path, or 1280x720x900@30"
-        self._video = self.add("video", field("video", self._media[self._index], 420, hint))
-        view = self.view(plot)
-        self.quick(self._call, view)
-        rows = row(self._video), self._server.model_row, self._settings_row
-        self.lay_out(*rows, self.note, view.widget)
-
-    def _call(self) -> Call:
-        media = list(self._media)
-        media[self._index] = self._video.value.strip().strip("\"'")
-        return self._api("budget", media[0] if len(media) == 1 else media)
+def explore_map(sizes: BudgetMap, plot: str | None = "map") -> Explorer:
+    """Explore one image on the server of a map. What fails only at other sizes shows on the map."""
+    findings = tuple(finding for finding in sizes.findings if finding.code not in sizes.causes)
+    return _explore_server(sizes, (), findings, plot)
 
 
-def explore_fit(fit: Fit, **options: Any) -> Explorer:
-    return (VideoExplorer if fit.clips else BudgetExplorer)(fit, **options)
-
-
-def explore_server(result: BudgetMap | Memory, **options: Any) -> Explorer:
-    """Explore one image on the server of a map or of a memory layout."""
-    text_tokens, findings = 100, result.findings
-    if isinstance(result, BudgetMap):  # what fails only at other sizes shows on the explorer's map
-        text_tokens = result.text_tokens
-        findings = tuple(finding for finding in findings if finding.code not in result.causes)
-    case = Case(user_turn(Image(1024, 1024)), result.deployment, gaps=spread(text_tokens, 1))
-    return BudgetExplorer(fit_of(require_counts(simulate(case)), findings), **options)
+def explore_memory(memory: Memory, plot: str | None = "memory") -> Explorer:
+    """Explore the media and the server of a memory layout."""
+    return _explore_server(memory, (*memory.images, *memory.clips), memory.findings, plot)

@@ -1,7 +1,7 @@
 """Plain controls that work the same under ipywidgets 7 and 8."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ipywidgets as w
@@ -21,11 +21,18 @@ def reveal(widget: Any, is_shown: object) -> None:
     widget.layout.display = None if is_shown else "none"
 
 
+def set_class(widget: Any, name: str, is_on: bool) -> None:
+    if is_on:
+        widget.add_class(name)
+    else:
+        widget.remove_class(name)
+
+
 def styled(label: str, width: int) -> dict[str, Any]:
     return {
         "description": label,
         "style": {"description_width": "initial"},
-        "layout": {"width": f"{width}px", "max_width": "97%", "margin": "2px 14px 2px 0"},
+        "layout": {"width": f"{width}px", "max_width": "97%", "margin": "2px 10px 2px 0"},
     }
 
 
@@ -80,7 +87,7 @@ def remark(text: str | None) -> str:
 
 
 def tick(label: str, value: bool) -> Any:
-    return w.Checkbox(value, indent=False, **styled(label, 45 + 7 * len(label)))
+    return w.Checkbox(value, indent=False, **styled(label, 30 + 7 * len(label)))
 
 
 def text_in(control: Any) -> str | None:
@@ -105,3 +112,25 @@ def button(label: str, action: Callable[[], object], tooltip: str = "", **option
     widget = w.Button(description=label, tooltip=tooltip, layout={"width": "auto"}, **options)
     widget.on_click(lambda _: action())
     return widget
+
+
+class More:
+    """A row of controls, of which the less common ones appear only behind a button."""
+
+    def __init__(self) -> None:
+        self.widget = row()
+        self.toggle = w.ToggleButton(description="More settings", layout={"width": "auto"})
+        self.toggle.observe(lambda _: self._arrange(), "value")
+        self._common: Sequence[Any] = ()
+        self._rare: Sequence[Any] = ()
+
+    def hold(self, common: Sequence[Any], rare: Sequence[Any]) -> Any:
+        """Set the controls, and return the row."""
+        self._common, self._rare = common, rare
+        self._arrange()
+        return self.widget
+
+    def _arrange(self) -> None:
+        self.toggle.description = "Fewer settings" if self.toggle.value else "More settings"
+        rare = self._rare if self.toggle.value else ()
+        self.widget.children = [*self._common, self.toggle, *rare]

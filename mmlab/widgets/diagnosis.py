@@ -1,34 +1,46 @@
 """The explorer of a diagnosis: paste, read, verify, probe, report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import ipywidgets as w
 
 from mmlab.analysis.diagnose import Diagnosis
 from mmlab.core.errors import MmlabError
-from mmlab.core.media import Image
-from mmlab.core.messages import counted
-from mmlab.reports.report import ENDINGS, Report, report, size_warning
+from mmlab.core.media import Medium
+from mmlab.core.messages import counted, say
+from mmlab.read.case import read_case
+from mmlab.reports.report import Report, report
 from mmlab.show import blocks as b
-from mmlab.show.to_html import to_html
+from mmlab.show.catalogue import blocks_of
 from mmlab.widgets.call import Call, Named, api
-from mmlab.widgets.controls import button, choice, field, remark, reveal, row, text_in, tick
-from mmlab.widgets.explorer import Explorer
-from mmlab.widgets.inputs import Inputs, paste_box
-from mmlab.widgets.spelling import image_literal, literal
-from mmlab.widgets.view import Panel
+from mmlab.widgets.cards import Card, CardList, card_box, card_face, card_list, judge_cards
+from mmlab.widgets.controls import button, choice, field, remark, row, text_in
+from mmlab.widgets.explorer import EmptyInput, Explorer
+from mmlab.widgets.inputs import Inputs, PastedText, paste_box
+from mmlab.widgets.panel import Sheet
+from mmlab.widgets.report_panel import CurrentReport, ReportPanel
+from mmlab.widgets.spelling import literal, medium_literal
+from mmlab.widgets.verdict import advice_blocks
+from mmlab.widgets.view import Tab
 
 _HINT = (
     "Paste anything, in any order: a request, a script, a curl or serve command, a manifest, a "
     "log, a whole issue. Nothing that you paste is run."
 )
+_EXAMPLE = b.Banner(
+    "info", "Example", "The box is empty, so this is the diagnosis that the explorer started with."
+)
+_UNUSED = b.Status("info", "not used: the request lacks no such file")
 _SYMPTOMS = {
     "not given": None,
     "the request hangs": "hangs",
     "the output is empty": "empty",
     "the output repeats": "repeats",
 }
+_FIRST_RUN = "The first run downloads a few gigabytes."
 _MAX_LITERAL_LENGTH = 200_000
 _VERSIONS = {"vllm": "vLLM", "transformers": "transformers", "gpu": "GPU"}
 
@@ -57,113 +69,84 @@ def _call_for(diagnosis: Diagnosis) -> Call | None:
     return call if _findings(again) == _findings(diagnosis) else None
 
 
-class _ReportPanel(Panel):
-    """A report's download, under all the free text that it would publish."""
-
-    def __init__(self, explorer: Explorer) -> None:
-        super().__init__(explorer.page)
-        explorer.add_panel(self)
-        self._ending = explorer.add("ending", choice("report format", ENDINGS, ".zip", 180))
-        self._shrink = explorer.add("shrink", tick("shrink the request", False))
-        self._keep_text = explorer.add("keep_text", tick("keep my text", False))
-        self._keep_images = explorer.add("keep_images", tick("keep my images", False))
-        self.choices = row(self._ending, self._shrink, self._keep_text, self._keep_images)
-        self._preview = w.HTML()
-        self._file = ("", b"")
-        self.body.children = [self._preview, self.download.widget]
-
-    @property
-    def shrinks(self) -> bool:
-        return bool(self._shrink.value)
-
-    def call_for(self, results: Sequence[Named]) -> Call:
-        """Return the call for a report."""
-        shrink, ending = self._shrink.value, self._ending.value
-        call = api(
-            "report",
-            *results,
-            shrink=shrink or None,
-            keep_text=self._keep_text.value or None,
-            keep_images=self._keep_images.value or None,
-        )
-        return Named("panel", self).call("with_file", call, ending)
-
-    def with_file(self, report: Report, ending: str) -> Report:
-        self._file = (f"mmlab-report{ending}", report.to_bytes(ending))
-        return report
-
-    def _draw(self) -> None:
-        blocks = self.result.review_blocks()
-        if warning := size_warning(self._file[1]):
-            blocks.append(b.Banner("warn", "Too large", warning))
-        self._preview.value = to_html(blocks)
-
-    def _set_stale(self, is_stale: bool) -> None:
-        super()._set_stale(is_stale)
-        if not is_stale:
-            self.download.offer(*self._file)
-
-    def saved(self) -> str:
-        return ""
+def _advice(diagnosis: Diagnosis) -> list[b.Block]:
+    """Return the fix, and then what was understood, which the reader should check."""
+    reading = takewhile(lambda block: isinstance(block, b.Line), blocks_of(diagnosis))
+    lines = [f"{line.label}: {line.text}" for line in reading if isinstance(line, b.Line)]
+    return [*advice_blocks(diagnosis), *([b.Small(". ".join(lines))] if lines else [])]
 
 
-class CurrentReport:
-    """Acts as a report that is made again each time it is used, so it is never out of date."""
+def _cards_for_gaps(paste: Any, cards: Sequence[Card]) -> list[Card | str]:
+    """Return a card for each medium that the paste's request lacks, or else that medium's URL."""
+    case = read_case(paste, images=[], forgiving=True)
+    if case.request is None or say("paste.media-after-text") in case.reading.assumed:
+        return list(cards)  # they make a request of their own
+    if not case.request.messages and not case.request.media:
+        return list(cards)  # they go beside a raw prompt
+    left, chosen = list(cards), []
+    for missing in (medium for medium in case.request.media if not medium.known):
+        card = next((card for card in left if card.medium.modality == missing.modality), None)
+        left = [other for other in left if other is not card]
+        chosen.append(card or missing.url or f"data:{missing.modality}/any;base64,...")
+    return chosen if len(left) < len(cards) else []
 
-    def __init__(self, make_report: Callable[[], Report]) -> None:
-        self._make_report = make_report
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # IPython looks for its display methods
-            raise AttributeError(name)
-        return getattr(self._make_report(), name)
-
-    def __repr__(self) -> str:
-        return repr(self._make_report())
-
-    def _repr_html_(self) -> str:
-        return self._make_report()._repr_html_()
+def _positions(cards: Sequence[Card], media: Sequence[Medium]) -> dict[int, Card]:
+    """Return the cards by their positions among a request's media, which may hold others too."""
+    positions: dict[int, Card] = {}
+    for position, medium in enumerate(media):
+        card = cards[len(positions)] if len(positions) < len(cards) else None
+        if card and (medium.name, medium.size_only()) == (card.medium.name, card.judged):
+            positions[position] = card
+    return positions
 
 
 class DiagnosisExplorer(Explorer):
     """Shows the diagnosis that it was given until the reader pastes or uploads their own."""
 
     def __init__(self, diagnosis: Diagnosis, plot: str | None = "fault") -> None:
-        super().__init__(diagnosis)
+        super().__init__(diagnosis, plot)
         self._first_call = _call_for(diagnosis)
-        self._texts: list[str] = []
-        self._photos: list[Image] = []
-        self._box = self.add("paste", paste_box(_HINT, 7))
-        known = [self.add("model", field("model", "", 220))]
-        known += [self.add(name, field(label, "", 170)) for name, label in _VERSIONS.items()]
-        symptom = self.add("symptom", choice("symptom", _SYMPTOMS, None, 240))
+        self._shows_example = True
+        self._texts: dict[PastedText, Any] = {}  # the uploaded text files, each with its card
+        self._text_cards, self._media = card_list(), CardList(self, can_choose=False)
+        self._used: list[Card | str] = []
+        self._gaps_of: object = None
+        self._box = self.add("paste", paste_box(_HINT, 4))
+        known = [self.add("model", field("model", "", 215, "from the paste"))]
+        known += [
+            self.add(name, field(label, "", 105 + 7 * len(label), "from the paste"))
+            for name, label in _VERSIONS.items()
+        ]
+        symptom = self.add("symptom", choice("symptom", _SYMPTOMS, None, 195))
+        diagnose = button("Diagnose", self.changed, button_style="primary")
         inputs = Inputs(self, self._take)
-        self._source = w.HTML()
-        self._forget = self.controls["forget"] = button("Remove the files", self._drop_files)
-        view, self._run = self.view(plot), self.view("runs", lead=1)
-        self._url = self.add("url", field("server URL", "", 340, "http://localhost:8000"))
-        self._probed = self.view("counters", lead=1)
-        self._attachment = _ReportPanel(self)
-        self.quick(self._call, view)
+        self.view.advise = _advice
+        self._add_tabs()
+        self.quick(self._call)
         self.lay_out(
-            row(self._box),
-            row(button("Diagnose", self.changed, button_style="primary"), inputs.widget),
-            w.HTML(remark("These boxes are optional, and they override the paste.")),
+            row(self._box, w.VBox([diagnose, *inputs.widgets])),
             row(*known, symptom),
-            row(self._source, self._forget),
-            self.note,
-            view.widget,
-            row(self._url, self.slow("Probe", self._probe, self._probed)),
-            self._probed.widget,
-            self._attachment.choices,
-            row(
-                self.slow("Verify", self._verify, self._run),
-                self.slow("Report", self._attach, self._attachment),
-            ),
-            self.progress,
-            self._run.widget,
-            self._attachment.widget,
+            row(self._media.widget, self._text_cards),
         )
+
+    def _add_tabs(self) -> None:
+        self._run, self._probed = Sheet(self.page), Sheet(self.page)
+        self._attachment = ReportPanel(self)
+        purpose = "Run the request on the real vLLM release, without a GPU."
+        verify = self.slow("Verify", purpose, self._verify, self._run)
+        real_run = self._run.under(row(verify, w.HTML(remark(f"{purpose} {_FIRST_RUN}"))))
+        self._url = self.add("url", field("server URL", "", 340, "http://localhost:8000"))
+        purpose = "Ask whether the server is healthy, overloaded, frozen or starved."
+        probe = self.slow("Probe", purpose, self._probe, self._probed)
+        server = self._probed.under(row(self._url, probe, w.HTML(remark(purpose))))
+        write = self.slow("Report", "Write the bug report", self._attach, self._attachment)
+        attachment = w.VBox([row(*self._attachment.choices, write), self._attachment.body])
+        self.view.extra_tabs |= {
+            "verify": Tab("Check on real vLLM", lambda: real_run),
+            "probe": Tab("Check my server", lambda: server, needs_result=False),
+            "report": Tab("Write a bug report", lambda: attachment),
+        }
 
     @property
     def result(self) -> Any:
@@ -186,21 +169,26 @@ class DiagnosisExplorer(Explorer):
 
         return CurrentReport(make_report)
 
-    def _take(self, photos: Sequence[Image], texts: Sequence[str]) -> str:
-        self._photos += photos
-        self._texts += texts
+    def _take(self, media: Sequence[Medium], texts: Sequence[PastedText]) -> str:
+        for pasted in texts:
+            lines = counted(len(pasted.text.splitlines()), "line")
+            face = w.HTML(card_face(pasted.name, f"{lines}, read with the paste", None))
+            remove = button("Remove", partial(self._remove_text, pasted))
+            self._texts[pasted] = card_box(face, buttons=[remove])
+        for medium in media:
+            self._media.append(medium)  # each is for one URL, so none takes another's place
         return ""
 
-    def _drop_files(self) -> None:
-        self._photos, self._texts = [], []
+    def _remove_text(self, removed: PastedText) -> None:
+        self._texts.pop(removed, None)
         self.changed()
 
     @property
     def pastes(self) -> list[str]:
-        return list(filter(None, (text_in(self._box), *self._texts)))
+        return list(filter(None, (text_in(self._box), *(pasted.text for pasted in self._texts))))
 
     def _has_own_input(self) -> bool:
-        return bool(self.pastes or self._photos)
+        return bool(self.pastes or self._media.cards)
 
     def _call(self) -> Call | Named:
         stated = {name: text_in(self.controls[name]) for name in ("model", *_VERSIONS)}
@@ -208,7 +196,10 @@ class DiagnosisExplorer(Explorer):
         if symptom := self.controls["symptom"].value:
             stated["symptom"] = symptom
         if self._has_own_input():
+            self._shows_example = False
             return self._own_call(stated)
+        if not self._shows_example:
+            raise EmptyInput("Paste a request, a command or a log into the box, or add a file.")
         if call := self._first_call:
             return api("diagnose", *call.positional, **call.named | stated)
         if stated:
@@ -220,18 +211,31 @@ class DiagnosisExplorer(Explorer):
             text if len(text) < _MAX_LITERAL_LENGTH else Named(f"explorer.pastes[{number}]", text)
             for number, text in enumerate(self.pastes)
         ]
-        images = [image_literal(photo) for photo in self._photos]
+        cards = self._media.cards
+        if self._gaps_of != (self.pastes, cards):
+            self._used = _cards_for_gaps(self.pastes, cards) if pastes and cards else list(cards)
+            self._gaps_of = self.pastes, list(cards)
+        for card in cards:
+            card.reread()
+        images = [
+            medium_literal(given.medium) if isinstance(given, Card) else given
+            for given in self._used
+        ]
         paste = pastes[0] if len(pastes) == 1 else pastes or None
         return api("diagnose", paste, images=images or None, **stated)
 
     def _refreshed(self) -> None:
-        files = [photo.name for photo in self._photos]
-        files += [f"a text of {counted(len(text.splitlines()), 'line')}" for text in self._texts]
-        note = f"Files read with the paste: {', '.join(files)}." if files else ""
-        if not self._has_own_input():
-            note = "This is the diagnosis that you started with. Paste your own to replace it."
-        self._source.value = remark(note)
-        reveal(self._forget, files)
+        self._text_cards.children = list(self._texts.values())
+        if self._shows_example and not self.is_stale:
+            self.view.say(_EXAMPLE)
+        diagnosis = None if self.is_stale else self.result
+        used = [card for card in self._used if isinstance(card, Card) and card in self._media.cards]
+        request = diagnosis and diagnosis.request
+        positions = _positions(used, request.media if request else ())
+        judge_cards(positions, diagnosis and diagnosis.deployment, diagnosis, request)
+        for card in self._media.cards:
+            if card not in positions.values():
+                card.describe(str(card.medium), diagnosis and _UNUSED)
 
     def _verify(self) -> Call:
         if self.result.request is None:
@@ -256,12 +260,11 @@ class DiagnosisExplorer(Explorer):
         )
 
     def _current_probe(self) -> list[Named]:
-        is_current = self._probed.call and not self._probed.is_stale
-        return [Named("probe", self._probed.result)] if is_current else []
+        return [Named("probe", self._probed.result)] if self._probed.is_current else []
 
     def _attach(self) -> Call:
         results = [Named("diagnosis", self.result), *self._current_probe()]
         # A real run is of the whole request, so it does not go with a shrunk one.
-        if self._run.call and not self._run.is_stale and not self._attachment.shrinks:
+        if self._run.is_current and not self._attachment.shrinks:
             results.append(Named("run", self._run.result))
         return self._attachment.call_for(results)

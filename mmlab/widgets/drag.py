@@ -13,54 +13,43 @@ from mmlab.core import limits
 from mmlab.core.case import Case
 from mmlab.core.media import Image
 from mmlab.models.family import Family
-from mmlab.show.verdict import cause_status, caveat, earned
+from mmlab.show import blocks as b
+from mmlab.show.verdict import cause_status, earned
 from mmlab.simulate.server import resolve
 from mmlab.widgets.call import Call, api
-from mmlab.widgets.inputs import thumbnail
-from mmlab.widgets.view import SCRIPTS
+from mmlab.widgets.cards import Card
+from mmlab.widgets.page import SCRIPTS
+from mmlab.widgets.spelling import to_jpeg
 
+HELP = "Point to try a size, and click to use it. Darker blue costs more, and hatched sizes fail."
 _POINTS = 241  # 40 per doubling from 128 to 8192, so that the powers of two are among them
 _PHOTO_SIDE = 700
 
 
-def _verdict(cause: str | None, fit: Fit) -> dict[str, str]:
-    status = earned(cause_status(cause), fit)
+def _verdict(status: b.Status) -> dict[str, str]:
     return {"tone": status.tone, "text": str(status)}
 
 
-def _own_verdict(fit: Fit, index: int) -> dict[str, str]:
-    """Return the verdict beside one image's size, which must not blame it for another's fault."""
-    if fit.verdict.cause and fit.verdict.image not in (None, index):
-        return {"tone": "info", "text": "another image fails"}
-    return _verdict(fit.verdict.cause, fit)
-
-
-def _arrays(family: Family, sizes: BudgetMap) -> dict[str, bytes]:
-    widths, heights = sizes.widths[None, :], sizes.heights[:, None]
+def _costs(family: Family, widths: Any, heights: Any, charges_length: bool) -> dict[str, Any]:
     costs, (across, down) = family.costs(widths, heights), family.grid_reach(widths, heights)
-    charges = sizes.lengths if sizes.limits.scheduler_charges == "length" else sizes.embeddings
-    planes = {"rows": costs.rows, "columns": costs.columns, "charge": charges}
-    planes |= {"across": across, "down": down, "fault": sizes.faults}
-    return {
-        name: np.broadcast_to(plane, charges.shape).astype("<f4").tobytes()
-        for name, plane in planes.items()
-    }
+    values = {"rows": costs.rows, "columns": costs.columns, "across": across, "down": down}
+    values["charge"] = costs.length if charges_length else costs.embeddings
+    shape = np.broadcast_shapes(widths.shape, heights.shape)
+    return {name: np.broadcast_to(value, shape) for name, value in values.items()}
 
 
-def _plane(family: Family, sizes: BudgetMap) -> dict[str, Any]:
-    return {
-        "sides": sizes.widths.tolist(),
-        "arrays": _arrays(family, sizes),
-        "tones": [cause_status(cause).tone for cause in sizes.causes],
-        "common": [vars(size) for size in sizes.common],
-        "unit": sizes.unit,
-        "budget": None if sizes.limits.runs_v0 else sizes.limits.ceiling,
-        "profiled": sizes.limits.profiled,
-    }
+def _points(family: Family, sizes: list[tuple[int, int]], charges_length: bool) -> list[Any]:
+    """Return each size with its grid, its padding and its charge."""
+    widths, heights = np.array(sizes).T
+    costs = _costs(family, widths, heights, charges_length) | {"width": widths, "height": heights}
+    return [{name: values[at].item() for name, values in costs.items()} for at in range(len(sizes))]
 
 
 class DragMap(anywidget.AnyWidget):  # type: ignore[misc]
+    """Each trait is sent only when it changes, and `costs`, the largest, changes least often."""
+
     _esm = SCRIPTS / "drag.js"
+    costs = traitlets.Dict().tag(sync=True)
     plane = traitlets.Dict().tag(sync=True)
     chosen = traitlets.Dict().tag(sync=True)
     photo = traitlets.Bytes().tag(sync=True)
@@ -68,11 +57,32 @@ class DragMap(anywidget.AnyWidget):  # type: ignore[misc]
     def __init__(self, resize: Callable[[tuple[int, int]], None]) -> None:
         super().__init__()
         self._call: Call | None = None
-        self._image: Image | None = None
+        self._pictured: object = None
         self._causes: tuple[str | None, ...] = ()
         self.on_msg(lambda _widget, size, _buffers: resize((size["width"], size["height"])))
 
-    def show(self, fit: Fit, index: int, image: Image, server: dict[str, Any]) -> None:
+    def _show_plane(self, family: Family, sizes: BudgetMap) -> None:
+        charges_length = sizes.limits.scheduler_charges == "length"
+        arrays = _costs(family, sizes.widths[None, :], sizes.heights[:, None], charges_length)
+        self.costs = {name: array.astype("<f4").tobytes() for name, array in arrays.items()}
+        named = _points(
+            family, [(size.width, size.height) for size in sizes.common], charges_length
+        )
+        self._causes = tuple(dict.fromkeys([*sizes.causes, *(size.cause for size in sizes.common)]))
+        self.plane = {
+            "sides": sizes.widths.tolist(),
+            "faults": sizes.faults.astype(np.uint8).tobytes(),
+            "tones": [cause_status(cause).tone for cause in self._causes],
+            "common": [
+                point | {"name": size.name, "fault": self._causes.index(size.cause)}
+                for point, size in zip(named, sizes.common, strict=True)
+            ],
+            "unit": sizes.unit,
+            "budget": None if sizes.limits.runs_v0 else sizes.limits.ceiling,
+            "profiled": sizes.limits.profiled,
+        }
+
+    def show(self, fit: Fit, index: int, card: Card, image: Image, server: dict[str, Any]) -> None:
         """Show the map for one of the fit's images, and count the others as text.
 
         `server` holds the keyword arguments with which the fit was calculated.
@@ -88,24 +98,17 @@ class DragMap(anywidget.AnyWidget):  # type: ignore[misc]
             points=_POINTS,
         )
         family = resolve(Case(None, deployment), download=False).family
-        across, down = family.grid_reach(np.array([cost.width]), np.array([cost.height]))
+        (point,) = _points(family, [(cost.width, cost.height)], charges_length=True)
         with self.hold_sync():
             if call != self._call:
-                sizes = call.run()
-                self.plane, self._call, self._causes = _plane(family, sizes), call, sizes.causes
-            if image != self._image:
-                self.photo = thumbnail(image, _PHOTO_SIDE) if image.has_pixels else b""
-                self._image = image
-            self.chosen = {
-                "width": cost.width,
-                "height": cost.height,
-                "rows": cost.grid[0],
-                "columns": cost.grid[1],
+                self._show_plane(family, call.run())
+                self._call = call
+            if self._pictured != (image, card.version):
+                self.photo = to_jpeg(image.pixels(_PHOTO_SIDE)) if image.has_pixels else b""
+                self._pictured = image, card.version
+            self.chosen = point | {
                 "charge": fit.limits.charge(cost),
-                "across": np.asarray(across).item(),
-                "down": np.asarray(down).item(),
-                "verdict": _own_verdict(fit, index),
-                "verdicts": [_verdict(cause, fit) for cause in self._causes],
-                "caveat": str(caveat(fit) or ""),
+                "verdict": _verdict(card.status or cause_status("not-checked")),
+                "verdicts": [_verdict(earned(cause_status(cause), fit)) for cause in self._causes],
                 "others": len(fit.costs) - 1,
             }

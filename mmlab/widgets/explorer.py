@@ -1,18 +1,16 @@
-"""The base of all explorers.
+"""The base of all explorers: controls, then the verdict and its fix, then one tab's picture.
 
-The controls make one call of the public API, and a panel shows its result. A quick call runs on
+The controls make one call of the public API, and the view shows its result. A quick call runs on
 every change. A slow one waits for its button, and its last result is marked stale until then.
 """
 
-import sys
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ipywidgets as w
-from IPython.display import display
 
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import NOT_CHECKED, Finding
@@ -25,82 +23,36 @@ from mmlab.show.to_html import to_html
 from mmlab.show.to_text import to_text
 from mmlab.widgets.call import Call, Named
 from mmlab.widgets.controls import button, remark, reveal, row
-from mmlab.widgets.view import Page, Panel, View
+from mmlab.widgets.page import SCRIPTS, Bundle, Page, current_kernel, widget_bundle
+from mmlab.widgets.panel import Panel
+from mmlab.widgets.runner import Runner, stop_on_interrupt
+from mmlab.widgets.view import DETAILS, View
 
-WIDGET = "application/vnd.jupyter.widget-view+json"
 _SAVED_NOTE = b.Small("This is the explorer's last view. Run its cell to get the controls.")
 _EMPTY_NOTE = b.Small("Run this cell in JupyterLab or Colab to get the controls.")
+# The style sheet shows each of these notices when the browser finds it to be true.
+_NOTICES = {
+    "mmlab-if-gone": b.Banner(
+        "warn", "The kernel is gone", "These controls no longer work. Run the cells again."
+    ),
+    "mmlab-if-silent": b.Banner(
+        "warn",
+        "The kernel has not answered",
+        "It is busy or has stopped, so this view may not match the controls.",
+    ),
+}
 # A reopened notebook has lost its widgets, and JupyterLab prints an error in their place.
 _HIDE_LOST_WIDGET = (
     "<style>.jp-OutputArea-child:has(> .lm-Panel.jp-OutputArea-output):not(:has(.mmlab-explorer))"
     ":has(+ .jp-OutputArea-child .mmlab-saved) {display: none}</style>"
 )
-_DOUBLE_CLICK_SECONDS = 1
+_IDLE_SECONDS = 1.5  # after a change, before the saved copy gets its figure
 MakeCall = Callable[[], Call | Named]
+Fixes = Mapping[str, tuple[str, Callable[[], None]]]  # by name, a label and what it does
 
 
-def on_colab() -> bool:
-    return "google.colab" in sys.modules
-
-
-class _Starter(w.Button):  # type: ignore[misc]
-    """A button whose job runs on a thread, so that Stop still works. `click()` waits for the job.
-
-    On Colab there is no thread, and the cell's own stop button interrupts the job.
-    """
-
-    def _handle_button_msg(
-        self, _widget: object, content: dict[str, Any], _buffers: object
-    ) -> None:
-        if content.get("event") != "click":
-            return
-        if on_colab():
-            self.click()
-        else:
-            threading.Thread(target=self.click, daemon=True).start()
-
-
-class Runner:
-    """Runs one job at a time for an explorer."""
-
-    def __init__(self) -> None:
-        self.buttons: list[Any] = []
-        self._busy, self._stopping = threading.Lock(), threading.Event()
-        self._last: tuple[object, float] = (None, 0.0)
-        self._bar, self._status = w.FloatProgress(max=1), w.HTML()
-        self.stop = button("Stop", self._stopping.set)
-        self.widget = row(self._bar, self.stop, self._status)
-        reveal(self.stop, not on_colab())
-        reveal(self.widget, False)
-
-    def report(self, text: str, fraction: float | None) -> None:
-        if self._stopping.is_set():
-            self._stopping.clear()
-            raise KeyboardInterrupt
-        self._bar.value, self._status.value = fraction or 0, remark(text[:100])
-
-    def run(self, key: object, job: Callable[[], None]) -> None:
-        """Run the job, unless one is running or this is the second click of a double click."""
-        last_key, ended = self._last
-        if key == last_key and time.monotonic() - ended < _DOUBLE_CLICK_SECONDS:
-            return
-        if not self._busy.acquire(blocking=False):
-            return
-        try:
-            self._stopping.clear()
-            self.report("Starting", 0)
-            self._show_running(True)
-            job()
-        finally:
-            self._stopping.clear()
-            self._last = (key, time.monotonic())
-            self._busy.release()
-            self._show_running(False)
-
-    def _show_running(self, is_running: bool) -> None:
-        for starter in self.buttons:
-            starter.disabled = is_running
-        reveal(self.widget, is_running)
+class EmptyInput(MmlabError):
+    """There is nothing to show yet, which is no mistake of the reader's."""
 
 
 def identity(finding: Finding) -> str:
@@ -118,7 +70,8 @@ class _Carried:
         self._findings: list[Finding] = []
         self._is_compared = True
         self._note = w.HTML()
-        self.widget = row(self._note, button("Leave that part out", dismiss))
+        dismissal = button("Check without that part", dismiss)
+        self.widget = row(self._note, dismissal).add_class("mmlab-remark")
         reveal(self.widget, False)
 
     def expect(self, findings: Iterable[Finding]) -> None:
@@ -148,43 +101,44 @@ class _Carried:
 
 
 class Explorer:
-    """`result` is what the first view shows, `call` gives it, and `code` draws it as shown."""
+    """`result` is what the view shows, `call` gives it, and `code` draws it."""
 
-    def __init__(self, result: Any) -> None:
-        self.controls: dict[str, Any] = {}
+    def __init__(self, result: Any, plot: str | None) -> None:
         self.page = Page()
-        self.widget = w.VBox().add_class("mmlab-explorer")
+        self.widget = w.VBox().add_class("mmlab-explorer").add_class(self.page.explorer_class)
+        self.view = View(self.page, plot or DETAILS)
+        self.controls: dict[str, Any] = {"plot": self.view.tabs}
+        self.note = w.HTML().add_class("mmlab-remark")
         self._start = result
-        self._panels: list[Panel] = []
-        self._quick: dict[Panel, MakeCall] = {}
+        self._quick: MakeCall | None = None
         self._slow: dict[Panel, tuple[str, MakeCall]] = {}  # the button that filled each last
-        self._copies: list[Any] = []
         self._lock = threading.RLock()  # a slow call ends on a thread of its own
         self._paused = True  # until `lay_out`
-        self._runner = Runner()
+        self._refreshes = 0
+        self._runner = Runner(self.widget)
         self._carried = _Carried(lambda: self.act(lambda: self.keep_findings(())))
-        self.note, self.progress = w.HTML(), self._runner.widget
-
-    @property
-    def _main(self) -> View:
-        return next(panel for panel in self._panels if isinstance(panel, View))
+        self._fixes: Fixes = {}
+        self._fix_label = w.HTML("<b>Fix (click to try it):</b>&nbsp;")
+        self._fix_row = row().add_class("mmlab-fixes")
+        self.view.tabs.observe(self._on_tab, "value")
+        self.page.when_loaded(lambda: self._quietly(self.view.redraw))
 
     @property
     def result(self) -> Any:
-        return self._start if self._main.result is None else self._main.result
+        return self._start if self.view.result is None else self.view.result
 
     @property
     def call(self) -> str:
-        return redact(repr(self._main.call)) if self._main.call else ""
+        return redact(repr(self.view.call)) if self.view.call else ""
 
     @property
     def code(self) -> str:
-        return self._main.code if self._main.call else ""
+        return self.view.code if self.view.call else ""
 
     @property
     def is_stale(self) -> bool:
         """Whether `result` no longer matches the controls."""
-        return self._main.is_stale or self._main.call is None
+        return not self.view.is_current
 
     # Building an explorer.
 
@@ -193,27 +147,17 @@ class Explorer:
         control.observe(self.changed, "value")
         return control
 
-    def add_panel(self, panel: Panel) -> None:
-        self._panels.append(panel)
-
-    def view(self, plot: str | None = None, lead: int | None = None) -> View:
-        """Add a place for a result. `plot` is its first figure, or None for no figure."""
-        view = View(self.page, plot, lead, self._update_copies)
-        self.controls.setdefault("plot", view.kinds)
-        self.add_panel(view)
-        return view
-
     def keep_findings(self, findings: Iterable[Finding]) -> None:
         """Keep in the verdict those findings of a new input that the controls do not reproduce."""
         self._carried.expect(findings)
-        for panel in self._panels:
+        for panel in (self.view, *self._slow):
             panel.clear()
 
-    def quick(self, make_call: MakeCall, panel: Panel) -> None:
-        """Make the call on every change."""
-        self._quick[panel] = make_call
+    def quick(self, make_call: MakeCall) -> None:
+        """Make the view's call on every change."""
+        self._quick = make_call
 
-    def slow(self, label: str, make_call: MakeCall, panel: Panel) -> Any:
+    def slow(self, label: str, tooltip: str, make_call: MakeCall, panel: Panel) -> Any:
         """Return a button that makes the call. Stop interrupts it at its next progress report."""
 
         def job() -> None:
@@ -221,22 +165,36 @@ class Explorer:
             self._fill(panel, make_call, "Could not run", again=True)
             self.refresh()
 
-        starter = _Starter(description=label, button_style="primary", layout={"width": "auto"})
-        starter.on_click(lambda _: self._runner.run((label, _attempt(make_call)), job))
+        starter = self._runner.starter(
+            label, tooltip, lambda: self._runner.run((label, _attempt(make_call)), job)
+        )
         self.controls |= {label.lower(): starter, "stop": self._runner.stop}
-        self._runner.buttons.append(starter)
         self._slow.setdefault(panel, (label, make_call))
         return starter
 
-    def lay_out(self, *widgets: Any) -> None:
-        """Finish building the explorer. Include `note` and `progress` among the widgets."""
-        style = w.HTML(
-            f"<style>#{self._copy_id} {{display: none}} .mmlab-stale {{opacity: .45}}</style>",
-            layout={"display": "none"},
-        )
-        children = [style, *widgets]
-        children.insert(children.index(self.note) + 1, self._carried.widget)
-        self.widget.children = children
+    def lay_out(self, *controls: Any) -> None:
+        """Finish building the explorer, with these rows of controls on top."""
+        css = (SCRIPTS / "explorer.css").read_text("utf-8")
+        hidden = {"display": "none"}
+        view = self.view
+        self.widget.children = [
+            w.HTML(f"<style>#{self.page.copy_id} {{display: none}} {css}</style>", layout=hidden),
+            w.VBox(controls).add_class("mmlab-controls"),
+            *(
+                w.HTML(to_html([notice]), layout=hidden).add_class(name)
+                for name, notice in _NOTICES.items()
+            ),
+            self.note,
+            self._carried.widget,
+            self._runner.widget,
+            view.message,
+            view.verdict,
+            self._fix_row,
+            view.advice,
+            view.tabs,
+            view.pane,
+            view.footer,
+        ]
         self._paused = False
         self.refresh()
 
@@ -247,34 +205,52 @@ class Explorer:
 
     def act(self, action: Callable[[], str | None]) -> None:
         """Change several controls with one refresh. The action may return a note on what it did."""
-        with self._lock:
-            if self._paused:
-                action()
-                return
-            self._paused = True
+
+        def noted() -> None:
             try:
                 note = action()
                 self.note.value = remark(note and redact(note))
             except Exception as error:
                 self._complain("Not used", error, " The view below has not changed.")
+
+        with self._lock:
+            if self._paused:
+                action()
+            else:
+                self._quietly(noted)
+
+    def _quietly(self, action: Callable[[], None]) -> None:
+        """Run the action while the controls start no refresh, and then refresh once."""
+        with self._lock:
+            self._paused = True
+            try:
+                action()
             finally:
                 self._paused = False
             self.refresh()
 
+    def _on_tab(self, _change: object) -> None:
+        with self._lock:
+            if not self._paused:
+                self.refresh()
+
     def refresh(self) -> None:
+        """Update the verdict first, since the picture takes longer."""
         with self._lock:
             self._paused = True
             try:
-                for panel, make_call in self._quick.items():
-                    self._fill(panel, make_call, "Cannot show this")
+                if self._quick:
+                    self._fill(self.view, self._quick, "Cannot show this")
                 for panel, (label, make_call) in self._slow.items():
-                    panel.compare(_attempt(make_call), f"Press {label} again.")
+                    panel.compare(_attempt(make_call), f"Press {label} to update this.")
+                self._offer_fixes()
                 self._refreshed()
-            except MmlabError as error:
+                self.view.draw()
+            except Exception as error:
                 self._complain("Cannot show this", error)
             finally:
                 self._paused = False
-                self._update_copies()
+                self._update_copy()
 
     def _complain(self, label: str, error: Exception, advice: str = "") -> None:
         self.note.value = to_html([b.Banner("warn", label, redact(_reason(error)) + advice)])
@@ -283,6 +259,25 @@ class Explorer:
 
     def _refreshed(self) -> None:
         """Update an explorer's own displays. Setting a control here starts no new refresh."""
+
+    def _fixes_for(self, result: Any) -> Fixes:
+        """Return the fixes that a button can apply to the controls."""
+        return {}
+
+    def _offer_fixes(self) -> None:
+        self._fixes = {} if self.is_stale else self._fixes_for(self.view.result)
+        for name, (label, _) in self._fixes.items():
+            if name not in self.controls:
+                self.controls[name] = button("", partial(self._apply_fix, name))
+            self.controls[name].description = self.controls[name].tooltip = label
+        buttons = [self.controls[name] for name in self._fixes]
+        self._fix_row.children = [self._fix_label, *buttons] if buttons else []
+        labels = [label for label, _ in self._fixes.values()]
+        self.view.saved_fixes = to_html([b.Line("Fix", ", or: ".join(labels))]) if labels else ""
+
+    def _apply_fix(self, name: str) -> None:
+        if name in self._fixes:  # not after the first click of a double click
+            self.act(self._fixes[name][1])
 
     def _report(self, text: str, fraction: float | None) -> None:
         self._runner.report(text, fraction)
@@ -297,46 +292,54 @@ class Explorer:
                 with self._lock:
                     panel.show(self._carried.add_to(result), call)
         except KeyboardInterrupt:
-            panel.fail(call, failure, "It was stopped.")
+            panel.fail(call, "Stopped", "There is no result.", "info")
+        except EmptyInput as error:
+            panel.fail(call, "Empty", str(error), "info")
         except Exception as error:
-            panel.fail(call, failure, _reason(error))
+            panel.fail(call, failure, _reason(error), "warn")
             if not isinstance(error, MmlabError):
                 raise
 
     # Displaying the explorer, and the copy that a saved notebook keeps.
 
-    @property
-    def _copy_id(self) -> str:
-        return f"mmlab-saved-{self.widget.model_id}"
+    def _saved_panels(self) -> str:
+        return "".join(panel.saved() for panel in dict.fromkeys([self.view, *self._slow]))
 
-    def _saved(self) -> dict[str, str]:
-        views = "".join(panel.saved() for panel in self._panels)
+    def _saved(self, is_whole: bool = True) -> Bundle:
+        views = self._saved_panels() if is_whole else self.view.saved_verdict()
         note = _SAVED_NOTE if views else _EMPTY_NOTE
-        summary = [] if self.is_stale else [b.Line("Result", redact(self.result.summary))]
+        summary = [] if self.is_stale else [b.Line("Result", redact(self.view.result.summary))]
         return {
-            "text/html": f'<div class="mmlab-saved" id="{self._copy_id}">'
+            "text/html": f'<div class="mmlab-saved" id="{self.page.copy_id}">'
             f"{to_html([note])}{views}</div>{_HIDE_LOST_WIDGET}",
             "text/plain": to_text([*summary, note]),
         }
 
-    def _update_copies(self) -> None:
-        for copy in self._copies:
-            copy.update(self._saved(), raw=True)
+    def _update_copy(self) -> None:
+        """Save the verdict now, and the figure once the reader pauses: it may not be drawn yet."""
+        self._refreshes += 1
+        loop = getattr(current_kernel(), "io_loop", None)
+        if self.page.is_displayed:
+            self.page.update_copy(self._saved(is_whole=loop is None))
+            if loop:
+                finish = partial(self._finish_copy, self._refreshes)
+                loop.add_callback(loop.call_later, _IDLE_SECONDS, finish)
 
-    def _widget_data(self) -> dict[str, Any]:
-        return {WIDGET: {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}}
+    def _finish_copy(self, refreshes: int) -> None:
+        if refreshes != self._refreshes:
+            return
+        if self.view.picture.kind:
+            self.view.picture.sketch()  # outside the lock, so that a new verdict need not wait
+        with self._lock:
+            if refreshes == self._refreshes:
+                self.page.update_copy(self._saved())
 
-    def _repr_mimebundle_(self, **_options: Any) -> dict[str, Any]:
-        return self._widget_data() | self._saved()
+    def _repr_mimebundle_(self, **_options: Any) -> Bundle:
+        return widget_bundle(self.widget) | self._saved()
 
     def _ipython_display_(self) -> None:
-        """Display the widget, and a plain copy of its view that is hidden while it lives."""
-        self.page.open()
-        script, metadata = self.page.script._repr_mimebundle_()
-        if on_colab():  # Colab loads only the widgets that are displayed
-            display(script, raw=True, metadata=metadata)
-        display(self._widget_data() | {"text/plain": ""}, raw=True, metadata=metadata)
-        self._copies.append(display(self._saved(), raw=True, display_id=True))
+        stop_on_interrupt()
+        self.page.display(self.widget, self._saved())
 
 
 def _reason(error: Exception) -> str:

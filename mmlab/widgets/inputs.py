@@ -1,45 +1,40 @@
-"""How the reader's own material gets in: files from the browser, a path, or a paste."""
+"""How the reader's own material gets in: files from the browser, a path, a size, or a paste."""
 
-import io
 import os
 import re
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import anywidget
 import ipywidgets as w
-import PIL.Image
 import traitlets
 
 from mmlab.analysis.diagnose import diagnose_case
 from mmlab.core.case import Case
 from mmlab.core.errors import MmlabError
 from mmlab.core.finding import Finding
-from mmlab.core.media import DAMAGED, Image, open_picture
+from mmlab.core.media import DAMAGED, Image, Medium, open_picture
 from mmlab.read.case import read_case
 from mmlab.read.images import read_image
+from mmlab.read.media import modality_of, read_medium
 from mmlab.read.text import IMAGE_ENDING, is_file, read_text
 from mmlab.widgets.controls import button, field, row
 from mmlab.widgets.explorer import Explorer, identity
-from mmlab.widgets.spelling import FOLDER, keep
-from mmlab.widgets.view import SCRIPTS
+from mmlab.widgets.page import SCRIPTS
+from mmlab.widgets.spelling import keep
 
 UPLOAD_BYTES = 100 * 2**20
 Upload = tuple[str, bytes]
+_SIZE = re.compile(r"(?i)\d[\d\s.x×*@]*(?:s|fps|jpeg)?")
 _INLINE_PHOTO = re.compile(r"""data:image/\w+;base64,[\w+/=]{100000,}+(?=["'])""", re.ASCII)
 
 
-def to_jpeg(picture: PIL.Image.Image) -> bytes:
-    buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", quality=85)
-    return buffer.getvalue()
-
-
-def thumbnail(image: Image, within: int) -> bytes:
-    return to_jpeg(image.pixels(within))
+class PastedText(NamedTuple):
+    name: str  # of its file
+    text: str
 
 
 def _is_image(path: str) -> bool:
@@ -52,28 +47,39 @@ def _is_image(path: str) -> bool:
         return False
 
 
-def _read_path(path: str) -> Image | str:
-    """Return the photo at this path, or else the file's text."""
-    path = os.path.expanduser(path.strip().strip("\"'"))
-    if not is_file(path):
-        raise MmlabError(f"There is no file {path!r} on the kernel's machine. Check the path.")
+def _read_file(path: str) -> Medium | PastedText:
+    """Return the photo, video or audio at this path, or else the file's text."""
+    if modality_of(path) != "image":
+        return read_medium(path)
     if _is_image(path):
         image = read_image(path)
         image.pixels(within=64)  # a truncated file fails here, and not in a later figure
         return image
-    text = read_text(path, errors="replace")
+    name, text = os.path.basename(path), read_text(path, errors="replace")
     if not text.strip() or "\0" in text.strip("\0")[:1000]:
-        raise MmlabError(f"{os.path.basename(path)} holds neither an image nor text.")
-    return text
+        raise MmlabError(f"{name} holds neither an image, a video nor text.")
+    return PastedText(name, text)
 
 
-def _read_upload(name: str, data: bytes) -> Image | str:
-    """Read an uploaded file. A photo is saved, but text may hold keys and stays in memory."""
+def _read_path_or_size(typed: str) -> Medium | PastedText:
+    path = os.path.expanduser(typed.strip().strip("\"'"))
+    if is_file(path):
+        return _read_file(path)
+    if _SIZE.fullmatch(path):
+        return read_medium(path)
+    raise MmlabError(
+        f"There is no file {path!r} on the kernel's machine. Check the path, or type a size such "
+        "as 640x480, or 1280x720x900@30 for a video of 900 frames."
+    )
+
+
+def _read_upload(name: str, data: bytes) -> Medium | PastedText:
+    """Read an uploaded file. A medium is saved, but text may hold keys and stays in memory."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, re.sub(r"[/\\\0]", "_", name)[-100:])
         path.write_bytes(data)
-        content = _read_path(str(path))
-    return read_image(keep(name, data)) if isinstance(content, Image) else content
+        content = _read_file(str(path))
+    return content if isinstance(content, PastedText) else read_medium(keep(name, data))
 
 
 def _read_paste(texts: Sequence[str]) -> Case:
@@ -90,9 +96,9 @@ def _read_paste(texts: Sequence[str]) -> Case:
     return replace(case, request=request)
 
 
-def pasted_case(texts: Sequence[str]) -> tuple[Case, str]:
+def pasted_case(texts: Sequence[PastedText]) -> tuple[Case, str]:
     """Return the paste's first case, and a note on what it assumes or leaves out."""
-    case = _read_paste(texts)
+    case = _read_paste([pasted.text for pasted in texts])
     if case.request is None and not case.deployment.model:
         raise MmlabError("That holds no request. Paste a JSON body, a curl command or Python.")
     notes = [*(f"Not read: {piece}" for piece in case.reading.unread), *case.reading.assumed]
@@ -141,34 +147,35 @@ class _Uploader(anywidget.AnyWidget):  # type: ignore[misc]
 
 
 def paste_box(hint: str, rows: int) -> Any:
-    layout = {"flex": "1 1 300px", "width": "auto", "margin": "2px 4px 2px 0"}
+    layout = {"flex": "1 1 170px", "width": "auto", "margin": "2px 2px 2px 0"}
     box = w.Textarea(placeholder=hint, rows=rows, continuous_update=False, layout=layout)
     return box.add_class("mmlab-paste")
 
 
 class Inputs:
-    """Passes photos and texts to `take`, which changes the controls and returns a note."""
+    """Passes media and texts to `take`, which changes the controls and returns a note."""
 
     def __init__(
-        self, explorer: Explorer, take: Callable[[Sequence[Image], Sequence[str]], str]
+        self, explorer: Explorer, take: Callable[[Sequence[Medium], Sequence[PastedText]], str]
     ) -> None:
         self._explorer, self._take = explorer, take
         self._upload = w.FileUpload(
-            multiple=True, description="Upload files (up to 10 MB)", layout={"width": "auto"}
+            multiple=True, description="Add files (up to 10 MB)", layout={"width": "auto"}
         )
-        self._path = field("or a path", "", 330, "photo.jpg, on the kernel's machine")
+        self._path = field("", "", 200, "Add by path or size: 640x480")
         self._upload.observe(self._on_plain_upload, "value")
         self._path.observe(self._on_path, "value")
         explorer.controls |= {"upload": self._upload, "path": self._path}
-        self.widget = row(self._upload, self._path)
+        self._uploader = row(self._upload)
+        self.widgets = [self._uploader, self._path]
         explorer.page.when_loaded(self._take_large_files)
 
-    def paste_row(self) -> Any:
+    def paste_widgets(self) -> list[Any]:
         """Return a box for a paste, which is emptied once the controls hold its contents."""
-        box = paste_box("Paste a request: JSON, curl or Python. It replaces the one here.", 1)
+        box = paste_box("Or paste a request", 1)
 
         def use() -> str:
-            note = self._take([], [box.value])
+            note = self._take([], [PastedText("", box.value)])
             box.value = ""
             return note
 
@@ -178,24 +185,27 @@ class Inputs:
 
         box.observe(on_paste, "value")
         self._explorer.controls["paste"] = box
-        return row(box, button("Use this request", lambda: None))  # the box applies on losing focus
+        # The box applies on losing focus, so the button only has to take it.
+        return [
+            box,
+            button(
+                "Use the paste", lambda: None, "JSON, curl or Python. It replaces this request."
+            ),
+        ]
 
     def _take_large_files(self) -> None:
-        self.widget.children = [_Uploader(self._on_upload), self._path]
+        self._uploader.children = [_Uploader(self._on_upload)]
 
-    def _hand_over(self, contents: Sequence[Image | str]) -> str:
-        photos = [content for content in contents if isinstance(content, Image)]
-        return self._take(photos, [content for content in contents if isinstance(content, str)])
+    def _hand_over(self, contents: Sequence[Medium | PastedText]) -> str:
+        texts = [content for content in contents if isinstance(content, PastedText)]
+        media = [content for content in contents if not isinstance(content, PastedText)]
+        return self._take(media, texts)
 
     def _on_upload(self, uploads: list[Upload], problem: str | None = None) -> None:
         def use() -> str:
             if problem:
                 raise MmlabError(problem)
-            contents = [_read_upload(name, data) for name, data in uploads]
-            note = self._hand_over(contents)
-            if any(isinstance(content, Image) for content in contents):
-                note += f" Uploaded photos are kept in {FOLDER}/, for the copied code."
-            return note
+            return self._hand_over([_read_upload(name, data) for name, data in uploads])
 
         self._explorer.act(use)
 
@@ -213,7 +223,7 @@ class Inputs:
 
     def _on_path(self, _change: object) -> None:
         def use() -> str:
-            note = self._hand_over([_read_path(self._path.value)])
+            note = self._hand_over([_read_path_or_size(self._path.value)])
             self._path.value = ""
             return note
 

@@ -1,56 +1,56 @@
 """The explorer of the matrix: runs a real release on one of its rows or on the reader's request."""
 
+from contextlib import suppress
 from typing import Any
 
 from mmlab.analysis.matrix import Matrix, matrix_rows
+from mmlab.analysis.verify import Verification
 from mmlab.core.case import Case
 from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
 from mmlab.core.releases import RELEASES
 from mmlab.diagnosis.verdict import input_findings
 from mmlab.read.pasted import read_deployment
-from mmlab.widgets.call import Call, api
+from mmlab.widgets.call import Call, Named, api
 from mmlab.widgets.controls import choice, choose, field, row, set_value, text_in
 from mmlab.widgets.explorer import Explorer
 from mmlab.widgets.request_editor import RequestEditor
 from mmlab.widgets.server_controls import release_choice
 from mmlab.widgets.spelling import literal
 
-_CODE = {"none": "released", "the newline patch": "complete"}
+_CODE = {"not applied": "released", "applied": "complete"}
 _OWN = "your own"
 
 
 class MatrixExplorer(Explorer):
-    def __init__(self, matrix: Matrix) -> None:
-        super().__init__(matrix)
-        titles = [title for title, case in matrix_rows().items() if not case.releases]
-        self._case = choice("start from", [*titles, _OWN], titles[0], 380)
-        self.controls["case"] = self._case
-        self.editor = RequestEditor(self, matrix_rows()[titles[0]].request, self._adopt)
+    """Shows a row's recorded runs, until the reader runs a release or changes the case."""
+
+    def __init__(self, matrix: Matrix, plot: str | None = "matrix") -> None:
+        super().__init__(matrix, plot)
+        cases = matrix_rows()
+        titles = [title for title in matrix.rows if title in cases] or list(cases)
+        titles.sort(key=lambda title: bool(cases[title].releases))  # the example bugs come first
+        self._case = self.controls["case"] = choice("case", [*titles, _OWN], titles[0], 380)
+        self.editor = RequestEditor(self, cases[titles[0]].request, self._adopt)
         releases = {release.name: release.name for release in RELEASES}
         settings = {
-            "serve": field("command", "", 760, "vllm serve MODEL ..."),
-            "gpu": field("GPU", "", 160),
-            "transformers": field("transformers", "", 190, "default"),
+            "serve": field("command", "", 600, "vllm serve MODEL ..."),
+            "gpu": field("GPU", "", 130),
             "vllm": release_choice(None),
-            "fix": choice("patch", _CODE, "released", 230),
-            "first": choice("bisect from", {"the oldest": None} | releases, None, 200),
+            "transformers": field("transformers", "", 160, "default"),
+            "fix": choice("newline patch", _CODE, "released", 210),
+            "first": choice("bisect from", {"the oldest": None} | releases, None, 180),
         }
-        settings_row = row(*(self.add(name, control) for name, control in settings.items()))
+        serve, gpu, vllm, *others = (self.add(name, control) for name, control in settings.items())
+        verify = self.slow("Verify", "Run the case on this vLLM release", self._verify, self.view)
+        bisect = self.slow("Bisect", "Find where the outcome changes", self._bisect, self.view)
+        self.view.if_empty = "Press Verify to run this case on a real vLLM release."
         self._load_case()
         self._case.observe(lambda _: self.act(self._load_case), "value")
-        view = self.view("runs", lead=1)
-        buttons = row(
-            self.slow("Verify", self._verify, view), self.slow("Bisect", self._bisect, view)
-        )
         self.lay_out(
-            self._case,
+            row(self._case, vllm, verify, bisect),
             self.editor.widget,
-            settings_row,
-            self.note,
-            buttons,
-            self.progress,
-            view.widget,
+            row(serve, gpu, *others),
         )
 
     def _set_server(self, deployment: Deployment) -> None:
@@ -62,8 +62,24 @@ class MatrixExplorer(Explorer):
         if case := matrix_rows().get(self._case.value):
             self.editor.load(case.request)
             self._set_server(case.deployment)
+            self.controls["fix"].value = "released"
             self._loaded = self._inputs()
             self.keep_findings(())
+            if self._case.value in self._start.rows:
+                self._show_recorded_row()
+
+    def _recorded_row(self) -> Call:
+        if self._inputs() != self._loaded or self.controls["fix"].value != "released":
+            raise MmlabError("Only the matrix's own cases have recorded runs.")
+        return Named("mmlab.matrix()", self._start).call("only", self._title)
+
+    def _show_recorded_row(self) -> None:
+        self._title = self._case.value
+        call = self._recorded_row()
+        self._slow[self.view] = ("Verify", self._recorded_row)
+        self.view.show(recorded := call.run(), call)
+        if recorded.failing_release:
+            choose(self.controls["vllm"], recorded.failing_release)
 
     def _inputs(self) -> object:
         try:
@@ -74,6 +90,17 @@ class MatrixExplorer(Explorer):
     def _refreshed(self) -> None:
         if self._inputs() != self._loaded:
             self._case.value = _OWN
+        verified = self.result if isinstance(self.result, Verification) else None
+        if verified and not self.is_stale:
+            self.editor.judge(verified.deployment, verified)
+        else:
+            self.editor.judge(self._deployment())
+
+    def _deployment(self) -> Deployment | None:
+        with suppress(MmlabError):
+            typed = read_deployment(self.controls["serve"].value)
+            return typed.changed(vllm=self.controls["vllm"].value)
+        return None
 
     def _adopt(self, case: Case) -> str:
         pasted = case.deployment

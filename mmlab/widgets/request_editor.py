@@ -1,71 +1,84 @@
-"""An editor for a request's texts and photos, and for the order of its parts."""
+"""An editor for a request's texts, photos and videos, and for the order of its parts."""
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ipywidgets as w
 
 from mmlab.core.case import Case
+from mmlab.core.deployment import Deployment
 from mmlab.core.errors import MmlabError
-from mmlab.core.media import Image
+from mmlab.core.media import Medium
 from mmlab.core.messages import counted
 from mmlab.core.request import Message, Part, Request
-from mmlab.read.images import read_image
+from mmlab.core.result import CaseResult
 from mmlab.read.text import names_a_photo
+from mmlab.widgets.cards import Card, card_box, card_face, card_list, judge_cards, place
 from mmlab.widgets.controls import button, choice, field, object_in, remark, reveal, row
-from mmlab.widgets.explorer import Explorer
-from mmlab.widgets.inputs import Inputs, pasted_case, thumbnail
-from mmlab.widgets.spelling import is_sample
+from mmlab.widgets.explorer import EmptyInput, Explorer
+from mmlab.widgets.inputs import Inputs, PastedText, pasted_case
 
-_NEW_IMAGE = Part("image", image=Image(640, 480))
-_NO_CONTENT = Part("text")  # the row of a message that has only tool calls
+_NO_CONTENT = Part("text")  # the part of a message that has only tool calls
 _ROLES = ("system", "user", "assistant")
 
 
-def _image_text(image: Image) -> str:
-    if image.path:
-        return image.name if is_sample(image) else image.path
-    return f"{image.width}x{image.height}" if image.known else image.url
+def _caption(text: str) -> str:
+    """Return a remark on what a text box does not show, such as a newline at its start."""
+    if names_a_photo(text):
+        return "This is sent as text, not as the photo."
+    ends = {"starts": text.lstrip("\n"), "ends": text.rstrip("\n")}
+    return ", ".join(
+        f"{end} with {counted(len(text) - len(rest), 'newline')}"
+        for end, rest in ends.items()
+        if rest != text
+    )
 
 
-def _text_area(text: str) -> Any:
-    layout = {"flex": "1 1 260px", "width": "auto"}
-    return w.Textarea(text, rows=min(5, text.count("\n") + 1), layout=layout)
-
-
-@dataclass(eq=False)
 class _Row:
-    original: Part
-    opens: Message | None  # the message that starts here, even if the role stays the same
-    is_own: bool  # the reader's own photo, which a later upload does not replace
-    role: Any
-    value: Any
-    caption: Any
-    widget: Any = None
+    """One part of the request. `opens` is the message that starts with it, if one does."""
+
+    def __init__(self, editor: "RequestEditor", part: Part, role: str, opens: Message | None):
+        self.original, self.opens = part, opens
+        self.role = choice("", _ROLES, role, 88)
+        self.role.layout.margin = "2px 4px 2px 0"
+        self.card: Card | None = None
+        self.earlier = button("Move left", lambda: editor.move(self, -1), "Earlier in the prompt")
+        if part.medium:
+            choose = editor.choose if editor.can_choose else None
+            self.card = Card(part.medium, lambda _: editor.drop(self), choose, [self.earlier])
+            self.widget = self.card.widget
+            return
+        buttons = [self.earlier, button("Remove", lambda: editor.drop(self))]
+        if part.kind != "text":
+            self.widget = card_box(
+                w.HTML(card_face(part.text, "kept as is", None)), buttons=buttons
+            )
+            return
+        layout = {"flex": "1 1 0", "width": "auto"}
+        self.value = w.Textarea(part.text, placeholder="This text is empty.", layout=layout)
+        self._caption = w.HTML().add_class("mmlab-newlines")
+        self._describe()
+        self.value.observe(self._describe, "value")
+        self.widget = card_box(self.value, self._caption, buttons=buttons).add_class("mmlab-text")
+
+    def _describe(self, _change: object = None) -> None:
+        """Say what the box hides. After leading newlines, its text would look deleted."""
+        text = self.value.value
+        caption = _caption(text)
+        if text.startswith("\n") and text.strip():
+            caption += f": {text.lstrip()[:40]}"
+        self._caption.value = remark(caption)
 
     def part(self) -> Part:
+        if self.card:
+            self.card.reread()
+            return Part.of(self.card.medium)
         if self.original.kind == "text":
             return replace(self.original, text=self.value.value)
-        if not self.original.image or self.value.value == _image_text(self.original.image):
-            return self.original
-        return replace(self.original, image=read_image(self.value.value.strip()))
-
-    def describe(self) -> None:
-        """Set a caption for what the box does not show, such as a newline at its end."""
-        caption = ""
-        if self.original.kind == "text":
-            text = self.value.value
-            ends = {"starts": text.lstrip("\n"), "ends": text.rstrip("\n")}
-            caption = ", ".join(
-                f"{end} with {counted(len(text) - len(rest), 'newline')}"
-                for end, rest in ends.items()
-                if rest != text
-            )
-            if names_a_photo(text):
-                caption = "This is sent as text. For the photo, use the path box below."
-        self.caption.value = remark(caption)
+        return self.original
 
 
 class RequestEditor:
@@ -76,28 +89,36 @@ class RequestEditor:
         explorer: Explorer,
         request: Request,
         adopt: Callable[[Case], str] | None = None,
+        can_choose: bool = False,
     ) -> None:
-        self._explorer, self._adopt = explorer, adopt
+        self._explorer, self._adopt, self.can_choose = explorer, adopt, can_choose
         self.rows: list[_Row] = []
-        self._list = w.VBox()
-        self.prompt = explorer.add("prompt", _text_area(""))
+        self.chosen: Card | None = None
+        self._list = card_list()
+        self.prompt = explorer.add("prompt", w.Textarea(rows=3, layout={"width": "auto"}))
         options = field("other fields of the body", "", 700, '{"max_tokens": 100}')
         self._options = explorer.add("options", options)
-        self._add_text = button("+ text", lambda: self.add(Part("text", "More text")))
+        self._adders = [
+            button("Add text", lambda: self.add(Part("text", "More text"))),
+            button("Add a message", lambda: self.add(Part("text", "More text"), "user")),
+        ]
         inputs = Inputs(explorer, self._take)
-        adders = row(self._add_text, button("+ image", lambda: self.add(_NEW_IMAGE)), inputs.widget)
-        self.widget = w.VBox([self.prompt, self._list, self._options, adders, inputs.paste_row()])
-        self.prompt.layout.flex = None
+        adders = row(*inputs.widgets, *self._adders, *inputs.paste_widgets())
+        self.widget = w.VBox([adders, self.prompt, self._list, self._options])
         self.load(request)
 
-    def load(self, request: Request, is_own: bool = False) -> None:
-        """Replace the request."""
-        self._explorer.act(lambda: self._load(request, is_own))
+    @property
+    def cards(self) -> list[Card]:
+        return [part_row.card for part_row in self.rows if part_row.card]
 
-    def _load(self, request: Request, is_own: bool) -> None:
+    def load(self, request: Request) -> None:
+        """Replace the request."""
+        self._explorer.act(lambda: self._load(request))
+
+    def _load(self, request: Request) -> None:
         self._request = request
         self.rows = [
-            self._row(part, message.role, message if index == 0 else None, is_own)
+            self._row(part, message.role, message if index == 0 else None)
             for message in request.messages or [Message("user", request.attached)]
             for index, part in enumerate(message.parts or [_NO_CONTENT])
             if message.parts or request.messages
@@ -107,59 +128,56 @@ class RequestEditor:
         self._options.value = self._options_text if request.options else ""
         reveal(self.prompt, request.prompt is not None)
         reveal(self._options, request.options)
-        reveal(self._add_text, request.messages)
+        for adder in self._adders:
+            reveal(adder, request.messages)
         self._rearranged()
 
-    def _row(self, part: Part, role: str, opens: Message | None, is_own: bool) -> _Row:
-        pictures = []
-        if part.image:
-            value = field(
-                "image", _image_text(part.image), 380, "a size such as 640x480, or a path"
-            )
-            if part.image.has_pixels and is_own:
-                small = {"height": "30px", "max_width": "60px", "object_fit": "contain"}
-                pictures = [w.Image(value=thumbnail(part.image, 90), format="jpeg", layout=small)]
-        elif part.kind == "text":
-            value = _text_area(part.text)
-        else:
-            value = w.HTML(remark(f"{part.text or part.kind}, kept as it is"))
-        has_photo = bool(part.image and part.image.has_pixels)
-        part_row = _Row(
-            part, opens, is_own and has_photo, choice("", _ROLES, role, 100), value, w.HTML()
-        )
-        part_row.describe()
-        value.observe(lambda _: part_row.describe(), "value")
-        if pictures:  # the thumbnail is not that of another path or size
-            value.observe(lambda _: reveal(pictures[0], False), "value")
-        for control in (part_row.role, value):
-            control.observe(self._explorer.changed, "value")
-        part_row.widget = row(
-            *([part_row.role] if self._request.messages else []),
-            value,
-            *pictures,
-            part_row.caption,
-            button("↑", lambda: self.move(part_row, -1), "Move up"),
-            button("↓", lambda: self.move(part_row, 1), "Move down"),
-            button("✕", lambda: self.drop(part_row), "Remove this part"),
-        )
+    def _row(self, part: Part, role: str, opens: Message | None) -> _Row:
+        part_row = _Row(self, part, role, opens)
+        part_row.role.observe(self._explorer.changed, "value")
+        if part.kind == "text":
+            part_row.value.observe(self._explorer.changed, "value")
         return part_row
 
     def _rearranged(self) -> None:
-        self._list.children = [part_row.widget for part_row in self.rows]
+        cards = self.cards
+        if self.chosen not in cards:
+            self.chosen = next(iter(cards), None)
+        for card in cards:
+            card.mark(card is self.chosen, self.can_choose and len(cards) > 1)
+        children = []
+        for part_row in self.rows:
+            reveal(part_row.earlier, part_row is not self.rows[0])
+            if part_row.opens and self._request.messages:
+                children.append(part_row.role)
+            children.append(part_row.widget)
+        self._list.children = children
         self._explorer.changed()
 
-    def add(self, part: Part, role: str | None = None) -> None:
-        """Add a part at the end. With a `role`, it starts a new message."""
-        opens = Message(role, ()) if role else None
-        role = role or (self.rows[-1].role.value if self.rows else "user")
-        self.rows.append(self._row(part, role, opens, is_own=True))
+    def choose(self, card: Card) -> None:
+        self.chosen = card
+        self._explorer.view.redraw()
         self._rearranged()
 
+    def add(self, part: Part, role: str | None = None) -> _Row:
+        """Add a part at the end. With a `role`, it starts a new message."""
+        opens = Message(role or "user", ()) if role or not self.rows else None
+        self.rows.append(self._row(part, role or "user", opens))
+        self._rearranged()
+        return self.rows[-1]
+
+    @staticmethod
+    def _swap_openings(first: _Row, second: _Row) -> None:
+        first.opens, second.opens = second.opens, first.opens
+        first.role, second.role = second.role, first.role
+
     def drop(self, dropped: _Row) -> None:
+        if dropped not in self.rows:  # after the first click of a double click
+            return
         at = self.rows.index(dropped)
         del self.rows[at]
         if at < len(self.rows) and not self.rows[at].opens:
-            self.rows[at].opens = dropped.opens
+            self._swap_openings(dropped, self.rows[at])
         self._rearranged()
 
     def move(self, moved: _Row, by: int) -> None:
@@ -167,16 +185,24 @@ class RequestEditor:
         if 0 <= at + by < len(self.rows):
             other = self.rows[at + by]
             self.rows[at], self.rows[at + by] = other, moved
-            moved.opens, other.opens = other.opens, moved.opens
+            self._swap_openings(moved, other)
             self._rearranged()
 
-    def _take(self, photos: Sequence[Image], texts: Sequence[str]) -> str:
+    def _take(self, media: Sequence[Medium], texts: Sequence[PastedText]) -> str:
         notes = [self._take_paste(texts)] if texts else []
-        notes += [self._place(photo) for photo in photos]
+        for medium in media:
+            self.chosen, note = place(medium, self.cards, self._append)
+            notes.append(note)
         self._rearranged()
         return " ".join(filter(None, notes))
 
-    def _take_paste(self, texts: Sequence[str]) -> str:
+    def _append(self, medium: Medium) -> Card:
+        """Add a medium to the last message, or to a new one if that is not the user's."""
+        roles = [part_row.role.value for part_row in self.rows if part_row.opens]
+        self.add(Part.of(medium), None if roles[-1:] == ["user"] else "user")
+        return self.cards[-1]
+
+    def _take_paste(self, texts: Sequence[PastedText]) -> str:
         case, notes = pasted_case(texts)
         if self._adopt:
             settings = self._adopt(case)
@@ -186,20 +212,16 @@ class RequestEditor:
             settings = "Its model and flags are not used." if case.deployment.model else ""
         if case.request is None:
             return f"The paste holds no request, so the one here stays. {settings} {notes}"
-        self._load(case.request, is_own=True)
+        self._load(case.request)
         images = counted(len(case.request.images), "image")
         return f"The request is now the pasted one, with {images}. {settings} {notes}"
 
-    def _place(self, photo: Image) -> str:
-        """Put a photo in place of the first image that is a sample or only a size, or add it."""
-        part = Part("image", image=photo)
-        images = [part_row for part_row in self.rows if part_row.original.image]
-        for number, old in enumerate(images, 1):
-            if not old.is_own:
-                self.rows[self.rows.index(old)] = self._row(part, old.role.value, old.opens, True)
-                return f"{photo.name} ({photo}) is now image {number}."
-        self.add(part, None if self.rows and self.rows[-1].role.value == "user" else "user")
-        return f"{photo.name} ({photo}) was added as image {len(images) + 1}."
+    def judge(self, deployment: Deployment | None, result: CaseResult | None = None) -> None:
+        """Give each photo and video its own verdict on this server."""
+        request = None
+        with suppress(MmlabError):  # the view says what is wrong with it
+            request = self.request()
+        judge_cards(dict(enumerate(self.cards)), deployment if request else None, result, request)
 
     def _body_options(self) -> dict[str, Any]:
         if self._options.value == self._options_text:  # a value may not survive JSON
@@ -213,12 +235,11 @@ class RequestEditor:
             attached = tuple(part_row.part() for part_row in self.rows)
             return replace(request, prompt=prompt, attached=attached)
         if not self.rows:
-            raise MmlabError("The request has no parts. Add a text or an image.")
+            raise EmptyInput("The request has no parts. Add a text or a photo.")
         messages: list[Message] = []
         for part_row in self.rows:
-            role = part_row.role.value
-            if part_row.opens or not messages or messages[-1].role != role:
-                messages.append(replace(part_row.opens or Message(role, ()), role=role, parts=()))
+            if part_row.opens:
+                messages.append(replace(part_row.opens, role=part_row.role.value, parts=()))
             if part_row.original is not _NO_CONTENT or part_row.value.value:
                 messages[-1] = replace(messages[-1], parts=(*messages[-1].parts, part_row.part()))
         return replace(request, messages=tuple(messages))

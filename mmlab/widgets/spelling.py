@@ -3,6 +3,7 @@
 A photo that exists only in memory is saved beside the notebook, so that copied code finds it.
 """
 
+import io
 import os
 import re
 from dataclasses import replace
@@ -10,9 +11,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
+
 from mmlab.core.errors import MmlabError
 from mmlab.core.facts import shipped
-from mmlab.core.media import Image, open_picture
+from mmlab.core.media import Image, Medium, open_picture
 from mmlab.core.request import Part, Request
 from mmlab.core.storage import write_atomically
 from mmlab.read.images import read_image
@@ -26,7 +29,9 @@ _INLINE_BYTES = 200
 
 def _folder() -> Path:
     if not os.access(".", os.W_OK):
-        raise MmlabError(f"Photos are kept in {FOLDER}/, and this folder is read-only. Give paths.")
+        raise MmlabError(
+            f"Uploads are kept in {FOLDER}/, and this folder is read-only. Give paths."
+        )
     folder = Path(FOLDER)
     folder.mkdir(exist_ok=True)
     (folder / ".gitignore").write_text("*\n")
@@ -48,12 +53,23 @@ def version_of(path: str) -> tuple[int, int]:
     try:
         status = os.stat(path)
     except OSError as error:
-        raise MmlabError(f"{path} is gone. Give the photo again.") from error
+        raise MmlabError(f"{path} is gone. Remove it, or add it again.") from error
     return status.st_mtime_ns, status.st_size
 
 
-def is_sample(image: Image) -> bool:
-    return Path(image.path).is_relative_to(shipped("data"))
+def is_sample(medium: Medium) -> bool:
+    return Path(medium.path).is_relative_to(shipped("data"))
+
+
+def is_placeholder(medium: Medium) -> bool:
+    """Return whether a medium is an example, a bare size, or a few bytes that stand for a size."""
+    return is_sample(medium) or not (medium.path or len(medium.data) > _INLINE_BYTES)
+
+
+def to_jpeg(picture: PIL.Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=85)
+    return buffer.getvalue()
 
 
 def on_disk(image: Image) -> Image:
@@ -64,16 +80,23 @@ def on_disk(image: Image) -> Image:
         return read_image(keep(f"image.{file.format.lower()}", image.data))
 
 
-def image_literal(image: Image) -> Any:
-    """Return the image's path, size or URL."""
-    if 0 < len(image.data) <= _INLINE_BYTES:
-        return image.data_url()
-    if is_sample(image):
-        return api("sample", image.name)
-    if image.has_pixels:
-        path = on_disk(image).path
-        return Named(python_source.literal(path), path, version=version_of(path))
-    return image.size if image.known else image.url or None
+def _path_literal(path: str) -> Named:
+    return Named(python_source.literal(path), path, version=version_of(path))
+
+
+def medium_literal(medium: Medium) -> Any:
+    """Return the medium's path, size or URL."""
+    if not isinstance(medium, Image):
+        if medium.data:
+            return medium.data_url()
+        return _path_literal(medium.path) if medium.path else medium.spelled
+    if 0 < len(medium.data) <= _INLINE_BYTES:
+        return medium.data_url()
+    if is_sample(medium):
+        return api("sample", medium.name)
+    if medium.has_pixels:
+        return _path_literal(on_disk(medium).path)
+    return medium.size if medium.known else medium.url or None
 
 
 def _part(part: Part, written: Any) -> Any:
@@ -90,7 +113,7 @@ def _outline(request: Request) -> Request:
 def literal(request: Request, named: str = "explorer.editor.request()") -> Any:
     """Return the shortest literal that reads back as this request, or else the code `named`."""
     request = replace(request, model=None)
-    body: Any = request.body(image_literal)
+    body: Any = request.body(medium_literal, medium_literal)
     for message, written in zip(request.messages, body.get("messages", ()), strict=True):
         written["content"] = list(map(_part, message.parts, written["content"]))
     if request.messages and not request.options:

@@ -1,10 +1,7 @@
 """The explorer of a sweep: its prompts, its settings as lines of text, and a Generate button."""
 
-import ast
-import re
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -13,88 +10,31 @@ import ipywidgets as w
 from mmlab.core.errors import MmlabError, clip
 from mmlab.core.messages import say
 from mmlab.core.request import Request, user_turn
+from mmlab.generate.advice import Recommendation
 from mmlab.generate.engines.base import Engine
 from mmlab.generate.engines.faults import FAULTS
 from mmlab.generate.engines.settings import SAMPLING_NAMES, Settings, format_settings
 from mmlab.generate.prompt_set import ONE_PROMPT
 from mmlab.generate.runs import Run
 from mmlab.generate.sweep import Sweep
-from mmlab.generate.sweep_plan import BASELINE, expand_grid, output_settings, split_axes
+from mmlab.generate.sweep_plan import BASELINE, output_settings
 from mmlab.generate.sweep_runner import CURRENT_SWEEP
 from mmlab.show import blocks as b
 from mmlab.show.catalogue import blocks_of
-from mmlab.show.generation import marked_text
+from mmlab.show.generation import describe_settings, marked_text
 from mmlab.show.sweep import growing_blocks
 from mmlab.show.to_html import to_html
 from mmlab.widgets.call import Call, Named, api
-from mmlab.widgets.controls import button, choice, field, number_in, reveal, row, tick
+from mmlab.widgets.controls import button, choice, field, number_in, remark, reveal, row, tick
 from mmlab.widgets.explorer import Explorer
+from mmlab.widgets.page import Download
 from mmlab.widgets.request_editor import RequestEditor
+from mmlab.widgets.setting_lines import read_lines, read_seeds, write_line, write_seeds
 from mmlab.widgets.spelling import literal
+from mmlab.widgets.view import Tab
 
-_HINT = "One setting per line. A list makes a grid: temperature=[0, 0.7], top_p=[0.9, 1]"
+_HINT = "Settings, one per line. A list makes a grid: temperature=[0, 0.7]"
 _REDRAW_SECONDS = 0.3
-
-
-def write_line(name: str, settings: Settings, default_max_tokens: int) -> str:
-    """Return a setting as a line such as `warm: temperature=0.7, top_p=0.9`."""
-    values = settings.shown()
-    if settings.max_tokens != default_max_tokens:
-        values["max_tokens"] = settings.max_tokens
-    # A grid's row is named by its values. With both on the line, editing the name would do nothing.
-    in_name = _parse_keywords(name) or {}
-    is_true = all(getattr(settings, key, None) == value for key, value in in_name.items())
-    arguments = format_settings(values)
-    if name == arguments or (in_name and is_true and values.keys() <= in_name.keys()):
-        return name
-    if in_name and is_true:
-        return format_settings(in_name | values)
-    return f"{name}: {arguments}"
-
-
-def _parse_keywords(text: str) -> dict[str, Any] | None:
-    """Return the values of keyword arguments that are all literals, or else None."""
-    with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        call = ast.parse(f"f({text})", mode="eval").body
-        if isinstance(call, ast.Call) and not call.args and all(key.arg for key in call.keywords):
-            return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
-    return None
-
-
-def _read_line(line: str) -> dict[str, dict[str, Any]]:
-    # Both a name and a value may contain colons, so try each colon as the separator.
-    for start in (0, *(colon.end() for colon in re.finditer(":", line))):
-        values = _parse_keywords(line[start:])
-        if values is not None:
-            axes, constants = split_axes(values)
-            default_name = format_settings(constants) if axes else line
-            name = line[:start].removesuffix(":").strip() or default_name
-            return expand_grid({name: constants}, axes)
-    raise MmlabError(f"Cannot read {clip(line)}. Write a line as: warm: temperature=0.7, top_p=0.9")
-
-
-def read_lines(text: str) -> dict[str, dict[str, Any]]:
-    """Return the named settings that the lines describe."""
-    settings: dict[str, dict[str, Any]] = {}
-    for line in filter(None, map(str.strip, text.splitlines())):
-        for name, values in _read_line(line).items():
-            if name in settings:
-                raise MmlabError(f"Two settings are named {clip(name)}. Rename one.")
-            settings[name] = values
-    if not settings:
-        raise MmlabError("There are no settings. Write a line such as: greedy: temperature=0")
-    return settings
-
-
-def _write_seeds(seeds: tuple[int, ...]) -> str:
-    return str(len(seeds) if seeds == tuple(range(len(seeds))) else list(seeds))
-
-
-def _read_seeds(text: str) -> int | list[int]:
-    if not re.fullmatch(r"\s*\[?\s*(-?[0-9]{1,19}\b[\s,]*)+\]?\s*", text):
-        raise MmlabError(f"seeds is a count such as 4, or a list such as [7, 9], not {clip(text)}.")
-    numbers = list(map(int, re.findall(r"-?\d+", text)))
-    return numbers if len(numbers) > 1 or "[" in text else numbers[0]
 
 
 def _without_settings(request: Request) -> Request:
@@ -124,10 +64,10 @@ class _PromptSet:
         self._names, self._requests, self._index = list(prompts), list(prompts.values()), 0
         self._is_updating = False
         self.editor = RequestEditor(explorer, self._requests[0])
-        self._picker = choice("prompt", self._names, self._names[0], 260)
-        self._name = field("name", self._names[0], 240)
+        self._picker = choice("prompt to edit", self._names, self._names[0], 260)
+        self._name = field("its name", self._names[0], 240)
         self._remove_button = button("Remove this prompt", lambda: explorer.act(self._remove))
-        add_button = button("+ prompt", lambda: explorer.act(self._add))
+        add_button = button("Add a prompt", lambda: explorer.act(self._add))
 
         def on_change(action: Callable[[], None]) -> Callable[[object], None]:
             return lambda _: None if self._is_updating else explorer.act(action)
@@ -150,12 +90,11 @@ class _PromptSet:
         self._picker.index = self._index
         self._name.value = self._names[self._index]
         self._is_updating = False
-        for control in (self._picker, self._name, self._remove_button):
-            reveal(control, len(self._names) > 1)
+        reveal(self._remove_button, len(self._names) > 1)
 
     def _open(self, index: int) -> None:
         self._index = index
-        self.editor.load(self._requests[index], is_own=True)
+        self.editor.load(self._requests[index])
 
     def _switch(self) -> None:
         try:
@@ -187,18 +126,64 @@ class _PromptSet:
         self._update_controls()
 
 
+class _Answers:
+    """The tab with any answer in full, and the buttons that save the sweep."""
+
+    def __init__(self, explorer: Explorer) -> None:
+        self._explorer, self._listed = explorer, None
+        self._text, self._download = w.HTML(), Download(explorer.page)
+        self._picker = choice("answer to read", {"…": None}, None, 520)
+        self._picker.observe(lambda _: self._show_answer(), "value")
+        self._savers = {
+            "csv": button("Save CSV", lambda: self._save("csv"), "A row for each run"),
+            "json": button("Save JSON", lambda: self._save("json"), "For mmlab.open_sweep"),
+        }
+        explorer.controls |= {"answer": self._picker, **self._savers}
+        controls = row(self._picker, *self._savers.values(), self._download.widget)
+        self._widget = w.VBox([controls, self._text])
+
+    def draw(self) -> Any:
+        sweep = self._explorer.result
+        if self._listed is not sweep:
+            self._listed = sweep
+            names = [(_run_name(sweep, run), index) for index, run in enumerate(sweep.runs)]
+            self._picker.options = names or [("…", None)]
+            self._picker.index = 0
+            self._show_answer()
+        return self._widget
+
+    def _show_answer(self) -> None:
+        self._text.value = ""
+        if (index := self._picker.value) is not None:
+            run = self._explorer.result.runs[index]
+            self._text.value = to_html([marked_text(run.generation.full_text, run.reading)])
+
+    def _save(self, ending: str) -> None:
+        sweep = self._explorer.result
+        data = sweep.to_csv() if ending == "csv" else sweep.to_json()
+        self._download.start(f"mmlab-sweep.{ending}", data)
+
+    def follow(self) -> None:
+        """Withdraw a file of an earlier sweep. A stale sweep can still be saved, as it ran."""
+        if self._listed is not self._explorer.result:
+            self._download.withdraw()
+
+
 class SweepExplorer(Explorer):
     def __init__(
         self,
         sweep: Sweep,
         engine: Engine | Mapping[str, Engine] | None = None,
         score: Callable[..., float] | None = None,
+        plot: str | None = "auto",
     ) -> None:
         if engine is None:
             raise MmlabError(
                 "Pass the engine to generate with: mmlab.explore(runs, engine=engine)."
             )
-        super().__init__(sweep)
+        if plot == "auto":
+            plot = "errors" if sweep.expected else "heatmap" if sweep.prompts else "grid"
+        super().__init__(sweep, plot)
         self._engine, self._score = engine, score
         prompts = {name: _without_settings(request) for name, request in sweep.requests.items()}
         self._prompt_set = _PromptSet(self, prompts)
@@ -207,19 +192,15 @@ class SweepExplorer(Explorer):
         rows = _rows_of_first_engine(sweep)
         baseline = rows.get(BASELINE, Settings())
         self._shared_settings = output_settings(baseline.changed()) | baseline.resolution()
-        settings = self._setting_controls(rows, sweep.seeds)
-        kind = "heatmap" if sweep.prompts else "grid"
-        self._view = self.view("errors" if sweep.expected else kind, lead=1)
-        self._view.show(sweep, Named("explorer.result", sweep))
-        self._view.call = self._call()
         self.growing, self._next_redraw = w.HTML(), 0.0
-        self._listed_sweep: Sweep | None = None
-        self._details = self._detail_controls()
-        self._result_box = w.VBox([self._view.widget, self._details])
-        generate = row(self.slow("Generate", self._call, self._view), self.progress)
-        self.lay_out(
-            self._prompt_set.widget, settings, self.note, generate, self.growing, self._result_box
-        )
+        self._recommended: tuple[Sweep, Recommendation] | None = None
+        self._answers = _Answers(self)
+        self.view.advise = self._advice
+        self.view.extra_tabs["answers"] = Tab("Answers and files", self._answers.draw)
+        self.view.extra_tabs["recommendation"] = Tab("Recommendation", self._draw_recommendation)
+        settings = self._setting_controls(rows, sweep.seeds)
+        self.view.show(sweep, self._call())
+        self.lay_out(self._prompt_set.widget, settings)
 
     def _setting_controls(self, rows: dict[str, Settings], seeds: tuple[int, ...]) -> Any:
         max_tokens = max(settings.max_tokens for settings in rows.values())
@@ -228,30 +209,36 @@ class SweepExplorer(Explorer):
             for name, settings in rows.items()
             if name != BASELINE
         ]
-        box = w.Textarea("\n".join(lines), rows=min(len(lines), 12) + 1, layout={"width": "95%"})
+        box = w.Textarea("\n".join(lines), rows=3, layout={"width": "auto", "margin": "0"})
+        faults = {name: name for name in FAULTS}
         controls = {
-            "seeds": field("seeds", _write_seeds(seeds), 140),
-            "max_tokens": field("max_tokens", max_tokens, 170),
-            "baseline": tick("a row with the model's defaults", BASELINE in rows),
-            "fault": choice("fault", {"none": None} | {name: name for name in FAULTS}, None, 200),
+            "seeds": field("seeds", write_seeds(seeds), 105),
+            "max_tokens": field("max_tokens", max_tokens, 135),
+            "baseline": tick("also run the model's defaults", BASELINE in rows),
+            "fault": choice("inject a fault", {"none": None} | faults, None, 185),
         }
         reveal(controls["fault"], isinstance(self._engine, Engine))
         added = [self.add(name, control) for name, control in controls.items()]
-        return w.VBox([w.HTML(to_html([b.Small(_HINT)])), self.add("settings", box), row(*added)])
+        box.add_class("mmlab-lines")
+        generate = self.slow("Generate", "Run each prompt and setting", self._call, self.view)
+        hint = w.HTML(remark(_HINT)).add_class("mmlab-remark")
+        left = w.VBox([hint, self.add("settings", box)], layout={"flex": "1 1 300px"})
+        right = row(*added, generate)
+        right.layout.flex, right.layout.margin = "0 1 470px", "0 0 0 10px"
+        return row(left, right)
 
-    def _detail_controls(self) -> Any:
-        """Return what is shown under the view: any answer in full, the files and the advice."""
-        self.answer, self.advice = w.HTML(), w.HTML()
-        picker = self.controls["answer"] = choice("full answer", {"…": None}, None, 560)
-        picker.observe(lambda _: self._show_answer(), "value")
-        save = self.controls["csv"] = button(
-            "Save CSV", lambda: self._view.download.start("mmlab-sweep.csv", self.result.to_csv())
-        )
-        save_all = self.controls["json"] = button(
-            "Save JSON",
-            lambda: self._view.download.start("mmlab-sweep.json", self.result.to_json()),
-        )
-        return w.VBox([row(picker, save, save_all), self.answer, self.advice])
+    def _recommendation(self, sweep: Sweep) -> Recommendation:
+        if self._recommended is None or self._recommended[0] is not sweep:
+            self._recommended = sweep, sweep.recommend()
+        return self._recommended[1]
+
+    def _advice(self, sweep: Sweep) -> list[b.Block]:
+        advice = self._recommendation(sweep)
+        values = advice.flags or (describe_settings(advice.values) if advice.values else "")
+        return [b.Line("Recommendation", f"{advice.summary} {values}")]
+
+    def _draw_recommendation(self) -> Any:
+        return w.HTML(to_html(blocks_of(self._recommendation(self.result))))
 
     def prompts(self) -> dict[str, Request]:
         return self._prompt_set.requests()
@@ -274,7 +261,7 @@ class SweepExplorer(Explorer):
             engine.call("with_fault", fault) if fault else engine,
             **self._prompt_arguments(),
             settings=read_lines(controls["settings"].value),
-            seeds=_read_seeds(controls["seeds"].value),
+            seeds=read_seeds(controls["seeds"].value),
             max_tokens=number_in(controls["max_tokens"]),
             baseline=controls["baseline"].value,
             score=Named("score", self._score) if self._score else None,
@@ -288,8 +275,8 @@ class SweepExplorer(Explorer):
             return
         if not (blocks := growing_blocks(runner.result(say("sweep.running")))):
             return
+        self.view.show_meanwhile(self.growing)
         self.growing.value = to_html(blocks)
-        reveal(self._result_box, False)
         # Drawing blocks the model, so it gets at most a tenth of the time.
         self._next_redraw = started + max(_REDRAW_SECONDS, 10 * (time.monotonic() - started))
 
@@ -298,19 +285,10 @@ class SweepExplorer(Explorer):
             super()._fill(*arguments, **options)
         finally:
             self.growing.value, self._next_redraw = "", 0.0
-            reveal(self._result_box, True)
-
-    def _show_answer(self) -> None:
-        self.answer.value = ""
-        if (index := self.controls["answer"].value) is not None:
-            run = self.result.runs[index]
-            self.answer.value = to_html([marked_text(run.generation.full_text, run.reading)])
+            self.view.redraw()
 
     def _refreshed(self) -> None:
-        reveal(self._details, not self.is_stale)
-        if self._listed_sweep is not self.result:
-            self._listed_sweep = sweep = self.result
-            options = [(_run_name(sweep, run), index) for index, run in enumerate(sweep.runs)]
-            self.controls["answer"].index = 0
-            self.controls["answer"].options = [("…", None), *options]
-            self.advice.value = to_html(blocks_of(sweep.recommend()))
+        self._answers.follow()
+        engine = self._engine
+        first = engine if isinstance(engine, Engine) else next(iter(engine.values()))
+        self.editor.judge(first.deployment)

@@ -10,22 +10,23 @@ import ipywidgets as w
 import traitlets
 
 from mmlab.core.case import FIXES, Case
-from mmlab.core.errors import MmlabError
 from mmlab.core.trace import Trace
 from mmlab.generate.engines.base import Engine
 from mmlab.show.chips import kind_of, label
-from mmlab.show.verdict import caveat
 from mmlab.widgets.call import Call, Named, api
-from mmlab.widgets.controls import choice, remark, reveal, row, styled
+from mmlab.widgets.controls import choice, remark, row
 from mmlab.widgets.explorer import Explorer
-from mmlab.widgets.inputs import findings_of, to_jpeg
+from mmlab.widgets.inputs import findings_of
+from mmlab.widgets.page import SCRIPTS
+from mmlab.widgets.panel import Sheet
 from mmlab.widgets.request_editor import RequestEditor
 from mmlab.widgets.server_controls import ServerControls
-from mmlab.widgets.spelling import literal
-from mmlab.widgets.view import SCRIPTS
+from mmlab.widgets.spelling import literal, to_jpeg
+from mmlab.widgets.view import Live, Tab
 
 _CONTEXT = 14  # tokens shown before an image and after it
 _PHOTO_SIDE = 900
+_HELP = "Point at a token to highlight its pixels, or at the photo to highlight its tokens."
 
 
 def _surroundings(trace: Trace, positions: list[int]) -> range:
@@ -37,6 +38,14 @@ def _surroundings(trace: Trace, positions: list[int]) -> range:
     while end < last and trace.ids[end] != trace.embedding_id:
         end += 1
     return range(start, end)
+
+
+def _kind_at(position: int, trace: Trace) -> str:
+    if trace.miss and trace.miss.position == position:
+        return "fault"
+    if any(span.start <= position < max(span.end, span.start + 1) for span in trace.differences):
+        return "differs"
+    return kind_of(trace.ids[position], trace)
 
 
 def _pieces(trace: Trace, image: int) -> Iterator[dict[str, Any]]:
@@ -58,25 +67,25 @@ def _pieces(trace: Trace, image: int) -> Iterator[dict[str, Any]]:
             if region is not None:
                 yield piece | {"region": region, "first": box_at[position], "count": len(run)}
             else:
-                is_lost = trace.miss and trace.miss.position == position
-                yield piece | {"kind": "fault" if is_lost else kind_of(token, trace)}
+                yield piece | {"kind": _kind_at(position, trace)}
     if rest := offsets[-1] - offsets[shown.stop]:
         yield {"kind": "aside", "text": f"{rest:,} tokens …"}
 
 
-def _scene(trace: Trace, image: int) -> dict[str, Any]:
-    patches, positions = trace.patches[image], trace.embedding_positions()
+def _scene(trace: Trace, image: int) -> dict[str, Any] | None:
+    """Return what the script draws, or None if the image has no tokens with known boxes."""
+    positions = trace.embedding_positions()
+    if image >= min(len(trace.patches), len(positions)):
+        return None
+    patches = trace.patches[image]
     boxes = patches.boxes()
-    if not len(boxes):
-        raise MmlabError("mmlab does not know which pixels this model's image tokens cover.")
-    if image >= len(positions) or len(positions[image]) != len(boxes):
-        raise MmlabError("This image did not reach the prompt, so it has no tokens to point at.")
+    if not len(boxes) or len(positions[image]) != len(boxes):
+        return None
     firsts = accumulate((region.embeddings for region in patches.regions), initial=0)
     names = patches.region_names()
     return {
         "width": patches.width,
         "height": patches.height,
-        "photo": to_jpeg(patches.picture(trace.request.images[image], _PHOTO_SIDE)),
         "boxes": boxes.astype("<f4").tobytes(),
         "regions": [
             vars(region) | {"name": name, "first": first}
@@ -84,91 +93,75 @@ def _scene(trace: Trace, image: int) -> dict[str, Any]:
         ],
         "pieces": list(_pieces(trace, image)),
         "about": "≈" if trace.weights else "",
-        "caveat": str(caveat(trace) or ""),
     }
 
 
-class _PointingScript(anywidget.AnyWidget):  # type: ignore[misc]
-    _esm = SCRIPTS / "pointing.js"
-    scene = traitlets.Dict().tag(sync=True)
-
-
-class Pointing:
+class Pointing(anywidget.AnyWidget):  # type: ignore[misc]
     """Shows one image at a time, so that a prompt with fifty stays quick."""
 
+    _esm = SCRIPTS / "pointing.js"
+    scene = traitlets.Dict().tag(sync=True)
+    photo = traitlets.Bytes().tag(sync=True)
+
     def __init__(self) -> None:
-        self.script, self._why_not = _PointingScript(), w.HTML()
-        self.image = w.Dropdown(**styled("image to show", 330))
-        self.image.observe(self._draw, "index")
-        self._trace: Trace | None = None
-        self.widget = w.VBox([self.image, self._why_not, self.script])
+        super().__init__()
+        self._pictured: object = None
 
-    def show(self, trace: Trace | None) -> None:
-        if trace is self._trace:
-            return
-        self._trace = None  # nothing is drawn while the choice is rebuilt
-        images = trace.request.images[: len(trace.patches)] if trace else ()
-        chosen = self.image.index or 0
-        self.image.options = [
-            f"{number}. {image.name or 'image'}, {image}" for number, image in enumerate(images, 1)
-        ]
-        if images:
-            self.image.index = min(chosen, len(images) - 1)
-        reveal(self.widget, images)
-        reveal(self.image, len(images) > 1)
-        self._trace = trace
-        self._draw()
-
-    def _draw(self, _change: object = None) -> None:
-        if self._trace is None or self.image.index is None:
-            return
-        try:
-            self.script.scene, self._why_not.value = _scene(self._trace, self.image.index), ""
-        except MmlabError as error:
-            self.script.scene, self._why_not.value = {}, remark(str(error))
+    def show(self, trace: Trace, index: int, version: object = None) -> bool:
+        """Show an image's tokens, if it has any. `version` changes when its file does."""
+        scene = _scene(trace, index)
+        if scene is None:
+            return False
+        image, patches = trace.request.images[index], trace.patches[index]
+        pictured = image, patches.width, patches.height, patches.orientation, version
+        with self.hold_sync():
+            if pictured != self._pictured:  # decoding a phone's photo takes longer than the rest
+                self.photo, self._pictured = to_jpeg(patches.picture(image, _PHOTO_SIDE)), pictured
+            self.scene = scene
+        return True
 
 
 class TokensExplorer(Explorer):
     def __init__(
-        self, trace: Trace, plot: str | None = "boundary", engine: Engine | None = None
+        self, trace: Trace, plot: str | None = "auto", engine: Engine | None = None
     ) -> None:
-        super().__init__(trace)
-        self.editor = RequestEditor(self, trace.request, self._adopt)
-        shown = ("content_format", "interleave_mm_strings")
-        self._server = ServerControls(self, trace.deployment, *shown)
+        if plot == "auto":
+            plot = "patches" if _scene(trace, 0) else "boundary"
+        super().__init__(trace, plot)
+        self.editor = RequestEditor(self, trace.request, self._adopt, can_choose=True)
+        self._server = ServerControls(self, trace.deployment, "content_format")
         fixes = {title: name for name, title in FIXES.items()}
-        self._fix = self.add("fix", choice("patch", fixes, trace.fix, 250))
-        self._pointing: Pointing | None = None
-        self._live = w.VBox()
-        self.page.when_loaded(self._go_live)
-        view = self.view(plot, lead=1)
-        self.quick(self._call, view)
+        self._fix = self.add("fix", choice("newline patch", fixes, trace.fix, 270))
+        self.pointing: Pointing | None = None
+        self.view.live["patches"] = Live(_HELP, self._draw_pointing)
+        if engine:
+            self._add_comparison(engine)
+        self.quick(self._call)
         self.keep_findings(trace.findings)
-        self.lay_out(
-            self.editor.widget,
-            self._server.model_row,
-            row(*self._server.settings, self._fix),
-            self.note,
-            self._live,
-            *(self._comparison(engine) if engine else ()),
-            view.widget,
+        patch = ([], [self._fix]) if trace.fix == "released" else ([self._fix], [])
+        self.lay_out(self.editor.widget, self._server.row(*patch))
+
+    def _add_comparison(self, engine: Engine) -> None:
+        answers, named = Sheet(self.page), Named("engine", engine)
+        purpose = "Run the model on vLLM's token ids and on the processor's."
+        compare = self.slow(
+            "Compare", purpose, lambda: api("compare_ids", named, self._call()), answers
         )
+        tab = answers.under(row(compare, w.HTML(remark(purpose))))
+        self.view.extra_tabs["compare"] = Tab("Effect on the answer", lambda: tab)
 
-    def _comparison(self, engine: Engine) -> list[Any]:
-        answers, named = self.view("chances"), Named("engine", engine)
-        compare = self.slow("Compare", lambda: api("compare_ids", named, self._call()), answers)
-        question = w.Label("Run vLLM's ids and the processor's ids on the model:")
-        return [row(question, compare), self.progress, answers.widget]
-
-    def _go_live(self) -> None:
-        self._pointing = Pointing()
-        self.controls["image"] = self._pointing.image
-        self._live.children = [self._pointing.widget]
-        self.refresh()
+    def _draw_pointing(self) -> Pointing | None:
+        self.pointing = self.pointing or Pointing()
+        photos = [card for card in self.editor.cards if card.medium.modality == "image"]
+        if not photos:
+            return None
+        card = self.editor.chosen if self.editor.chosen in photos else photos[0]
+        has_tokens = self.pointing.show(self.result, photos.index(card), card.version)
+        return self.pointing if has_tokens else None
 
     def _refreshed(self) -> None:
-        if self._pointing:
-            self._pointing.show(None if self.is_stale else self.result)
+        trace = None if self.is_stale else self.result
+        self.editor.judge(trace and trace.deployment, trace)
 
     def _adopt(self, case: Case) -> str:
         deployment = self._server.complete(case.deployment)

@@ -1,26 +1,41 @@
-"""One result on the page: its text, its figure, the buttons that save it, and its code."""
+"""An explorer's main result: the verdict, its fix, and tabs of which only the open one is drawn."""
 
-import base64
 import html
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import anywidget
 import ipywidgets as w
-import traitlets
 
-from mmlab.api.show import plot
-from mmlab.core.errors import MmlabError
-from mmlab.core.secrets import without_home
 from mmlab.show import blocks as b
-from mmlab.show.canvas import to_png, to_svg
 from mmlab.show.catalogue import blocks_of, plot_kinds
 from mmlab.show.to_html import to_html
-from mmlab.widgets.call import Call, Named
-from mmlab.widgets.controls import button, remark, reveal, row
+from mmlab.widgets.call import Call
+from mmlab.widgets.controls import remark, reveal, set_class
+from mmlab.widgets.page import Page
+from mmlab.widgets.panel import Panel
+from mmlab.widgets.picture import Picture
+from mmlab.widgets.verdict import advice_blocks, in_screen_words
 
-SCRIPTS = Path(__file__).parent / "scripts"
+DETAILS, CODE = "details", "code"
+# The tab of any other kind of plot has the kind's own name.
+_TITLES = {
+    "map": "Size map",
+    "tiles": "Cost by tiles",
+    "size": "Cost by size",
+    "image": "Tiles on the photo",
+    "frames": "Frames that fit",
+    "patches": "Tokens and pixels",
+    "boundary": "Image boundary",
+    "grid": "Each run",
+    "rates": "Loop rates",
+    "heatmap": "By prompt",
+    "price": "Quality",
+    "tradeoff": "Trade-off",
+    "page": "Resized page",
+    "matrix": "Recorded runs",
+    "runs": "Real runs",
+    "fault": "Figure",
+}
 # navigator.clipboard is blocked in Colab's frame and on a plain http:// URL.
 _COPY = (
     "const code = this.parentNode.querySelector('textarea'); code.hidden = false; code.select(); "
@@ -30,219 +45,162 @@ _COPY = (
 _MAX_CODE_LENGTH = 20_000
 
 
-class _PageScript(anywidget.AnyWidget):  # type: ignore[misc]
-    _esm = SCRIPTS / "page.js"
-    loaded = traitlets.Bool(False).tag(sync=True)
+class Tab(NamedTuple):
+    title: str
+    draw: Callable[[], Any]  # returns the tab's widget
+    needs_result: bool = True
 
 
-class Page:
-    """Knows whether the shipped scripts load in this browser.
+class Live(NamedTuple):
+    """A script's view, which takes the place of a figure where scripts load."""
 
-    Under ipywidgets 7, one child that cannot load blanks its whole box. So a script outside any
-    box reports first, and only then are the widgets that need scripts shown.
-    """
-
-    def __init__(self) -> None:
-        self.script: Any = None
-        self._waiting: list[Callable[[], None]] = []
-
-    def open(self) -> None:
-        """Ask the browser. Call this on a complete explorer: another thread may get the reply."""
-        if self.script is None:
-            self.script = _PageScript()
-            self.script.observe(self._on_loaded, "loaded")
-
-    def when_loaded(self, action: Callable[[], None]) -> None:
-        self._waiting.append(action)
-
-    def _on_loaded(self, _change: object) -> None:
-        for action in self._waiting:
-            action()
-
-    @property
-    def is_loaded(self) -> bool:
-        return bool(self.script and self.script.loaded)
-
-
-class Download:
-    """A file for the user, which is withdrawn when it no longer matches the controls."""
-
-    def __init__(self, page: Page) -> None:
-        self._page = page
-        self.widget = w.HTML()
-
-    def offer(self, name: str, data: bytes) -> None:
-        url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
-        name = html.escape(name)
-        self.widget.value = (
-            f'<a download="{name}" style="text-decoration:underline;margin:0 8px" '
-            f'href="{url}">Download {name}</a>'
-        )
-
-    def start(self, name: str, data: bytes) -> None:
-        """Start the download if the script has loaded, or else offer a link."""
-        if self._page.is_loaded:
-            self._page.script.send({"download": name}, [data])
-        else:
-            self.offer(name, data)
-
-    def withdraw(self) -> None:
-        self.widget.value = ""
-
-
-class Panel:
-    """Shows a call's result. It is stale whenever the controls make a different call."""
-
-    def __init__(self, page: Page) -> None:
-        self.result: Any = None
-        self.call: Call | Named | None = None
-        self._failed: Call | Named | None = None
-        self.is_stale = False
-        self.download = Download(page)
-        self._message, self.body = w.HTML(), w.VBox(layout={"display": "none"})
-        self.widget = w.VBox([self._message, self.body])
-
-    def _draw(self) -> None:
-        raise NotImplementedError
-
-    def _say(self, *blocks: b.Block) -> None:
-        self._message.value = to_html(blocks) if blocks else ""
-
-    def show(self, result: Any, call: Call | Named) -> None:
-        self.result, self.call = result, call
-        self._draw()
-        self._set_stale(False)
-        self._say()
-        reveal(self.body, True)
-
-    def clear(self) -> None:
-        """Hide the result, so that the next call runs even if it is the same."""
-        self.call = None
-        self.download.withdraw()
-        reveal(self.body, False)
-
-    def fail(self, call: Call | Named | None, label: str, reason: str) -> None:
-        """Show why the call failed, and hide the earlier result, which was for other input."""
-        self.clear()
-        self._failed = call
-        if reason.startswith(label):
-            reason = reason.removeprefix(label).lstrip(".: ")
-        self._say(b.Banner("warn", label, without_home(reason)))
-
-    def compare(self, call: Call | Named | None, advice: str) -> None:
-        """Mark the panel as stale unless the controls still make its call."""
-        if self.call is None:
-            if call != self._failed:  # the failure was about other controls
-                self._say()
-        elif call == self.call:
-            self._set_stale(False)
-            self._say()
-        else:
-            self._set_stale(True)
-            self._say(b.Banner("warn", "Stale", f"The controls have changed since. {advice}"))
-
-    def _set_stale(self, is_stale: bool) -> None:
-        self.is_stale = is_stale
-        if is_stale:
-            self.body.add_class("mmlab-stale")
-            self.download.withdraw()
-        else:
-            self.body.remove_class("mmlab-stale")
-
-    def saved(self) -> str:
-        """Return the panel as HTML that needs no kernel and no script."""
-        return self._message.value  # type: ignore[no-any-return]
+    title: str
+    draw: Callable[[], Any]  # returns its widget, or None if the figure has to do
 
 
 class View(Panel):
-    """A result's text and figure. `lead` blocks go above the figure, or all if it is None."""
+    def __init__(self, page: Page, first_tab: str) -> None:
+        super().__init__()
+        self.extra_tabs: dict[str, Tab] = {}
+        self.live: dict[str, Live] = {}  # by the kind of plot
+        self.advise: Callable[[Any], Sequence[b.Block]] = advice_blocks
+        self.if_empty = ""  # what the pane says while there is no result
+        self.saved_fixes = ""  # as HTML, for the fixes that are buttons
+        self.picture = Picture(page)
+        self._page, self._first_tab, self._wanted = page, first_tab, first_tab
+        self._blocks: list[b.Block] = []
+        self._kinds: list[str] = []
+        self._shown: object = None
+        self._is_drawn = False
+        self.verdict = w.HTML().add_class("mmlab-verdict")
+        self.advice = w.HTML().add_class("mmlab-fix")
+        self.tabs = w.ToggleButtons(options=[], style={"button_width": "auto"})
+        self.tabs.add_class("mmlab-tabs").observe(self._on_tab, "value")
+        self.pane = w.VBox().add_class("mmlab-pane")
+        self.footer = w.HTML().add_class("mmlab-footer")
+        self._text = w.HTML()
 
-    def __init__(
-        self, page: Page, kind: str | None, lead: int | None, redrawn: Callable[[], None]
-    ) -> None:
-        super().__init__(page)
-        self._lead, self._redrawn, self._has_figure = lead, redrawn, kind is not None
-        self.code, self.png = "", b""
-        self.kinds = w.ToggleButtons(options=[kind or ""], style={"button_width": "auto"})
-        self.kinds.observe(self._on_kind, "value")
-        self._above, self._below, self._no_figure, self._code = (w.HTML() for _ in range(4))
-        # One image widget whose bytes change, so that nothing flickers and no figures pile up.
-        self._picture = w.Image(format="png", layout={"max_width": "min(900px, 99%)"})
-        self._copy = w.HTML()
-        self._savers = [
-            button("Save PNG", lambda: self.save("png")),
-            button("Save SVG", lambda: self.save("svg")),
-        ]
-        self._tools = w.VBox([row(*self._savers, self._copy, self.download.widget), self._code])
-        self.body.children = [
-            self._above,
-            self.kinds,
-            self._no_figure,
-            self._picture,
-            self._tools,
-            self._below,
-        ]
+    def _update(self) -> None:
+        """Show the verdict at once. The pane is dimmed until `draw` has caught up with it."""
+        result = self.result if self.call is not None else None
+        if result is not self._shown:
+            self._shown, self._is_drawn = result, False
+            set_class(self.pane, "mmlab-stale", True)
+            self._show_verdict(result and in_screen_words(result))
+            self._kinds = plot_kinds(result) if result else self._kinds
+            self.picture.choose(result, self._figure_kind())
+        for widget in (self.verdict, self.advice):
+            set_class(widget, "mmlab-stale", self.is_stale)
+        self.picture.allow_saving(self.is_current)
 
-    def _draw(self) -> None:
-        kinds = tuple(plot_kinds(self.result)) if self._has_figure else ()
-        if kinds and kinds != self.kinds.options:
-            wanted = self.kinds.value
-            self.kinds.unobserve(self._on_kind, "value")
-            self.kinds.options = kinds
-            self.kinds.value = wanted if wanted in kinds else kinds[0]
-            self.kinds.observe(self._on_kind, "value")
-        reveal(self.kinds, len(kinds) > 1)
-        self._draw_figure(self.kinds.value if kinds else None)
-        # The text comes last, so that it is never shown beside the old figure.
-        blocks = blocks_of(self.result)
-        lead = len(blocks) if self._lead is None else self._lead
-        self._above.value, self._below.value = to_html(blocks[:lead]), to_html(blocks[lead:])
+    def _show_verdict(self, result: Any) -> None:
+        self._blocks = blocks_of(result) if result else []
+        self.verdict.value = to_html(self._blocks[self._headline_index :][:1]) if result else ""
+        self.advice.value = to_html(self.advise(result)) if result else ""
+        footer = html.escape(b.footer(result.basis)[0].text) if result else ""  # type: ignore[union-attr]
+        self.footer.value = (
+            footer and f'<div class="tex2jax_ignore" title="{footer}">{footer}</div>'
+        )
 
-    def _draw_figure(self, kind: str | None) -> None:
-        self.png, self._no_figure.value = b"", ""
-        self.download.withdraw()
-        try:
-            if kind:
-                self.png = self._picture.value = to_png(plot(self.result, kind))
-        except MmlabError as error:
-            self._no_figure.value = remark(str(error))
-        reveal(self._picture, self.png)
-        imports = self.call.imports() if isinstance(self.call, Call) else []
-        last = f"mmlab.plot(result, {kind!r})" if self.png else "result"
-        lines = ["import mmlab", *imports, "", f"result = {self.call!r}", last]
-        self.code = "\n".join(lines)
-        self._copy.value = (
-            f'<button class="jupyter-button widget-button" style="width:auto;margin:0" '
+    @property
+    def _headline_index(self) -> int:
+        is_headline = [isinstance(block, (b.Banner, b.Marked)) for block in self._blocks]
+        return is_headline.index(True)
+
+    def _figure_kind(self) -> str:
+        """Return the kind of plot that is open or was open last, or "" if there is none."""
+        if self._shown is None or self._first_tab == self._wanted == DETAILS:
+            return ""
+        kinds = (self._wanted, self.picture.kind, self._first_tab, *self._kinds)
+        return next((kind for kind in kinds if kind in self._kinds), "")
+
+    def _all_tabs(self) -> dict[str, Tab]:
+        kinds = sorted(self._kinds, key=lambda kind: kind not in self.live)
+        tabs = {kind: Tab(_TITLES.get(kind, kind.title()), self._draw_figure) for kind in kinds}
+        tabs |= self.extra_tabs
+        tabs[DETAILS] = Tab("Details", self._draw_details)
+        tabs[CODE] = Tab("Code", self._draw_code)
+        return tabs
+
+    def open(self, name: str) -> None:
+        """Choose the tab that the next `draw` shows."""
+        self._wanted, self._is_drawn = name, False
+
+    def _on_tab(self, change: Any) -> None:
+        if self._is_drawn:  # or else `draw` itself has set the tabs
+            self.open(change.new)
+
+    def redraw(self) -> None:
+        self._is_drawn = False
+
+    def draw(self) -> None:
+        """Draw the open tab, if it has changed."""
+        tabs = self._all_tabs()
+        name = self._wanted if self._wanted in tabs else next(iter(tabs))
+        if not self._is_drawn:
+            options = tuple((tab.title, key) for key, tab in tabs.items())
+            if options != self.tabs.options:
+                self.tabs.options = options
+            self.tabs.value = name
+            self.picture.choose(self._shown, name if name in self._kinds else self._figure_kind())
+            has_content = self._shown is not None or not tabs[name].needs_result
+            self.pane.children = [tabs[name].draw() if has_content else self._draw_empty()]
+            reveal(self.tabs, self.result is not None or self.extra_tabs)
+            self._is_drawn = True
+        set_class(self.pane, "mmlab-stale", self.is_stale)
+
+    def show_meanwhile(self, widget: Any) -> None:
+        """Put a running job's progress in the pane, in place of the result that it will replace."""
+        self.clear()
+        self.say()
+        self.pane.children = [widget]
+        set_class(self.pane, "mmlab-stale", False)
+        self._is_drawn = True
+
+    def _draw_empty(self) -> Any:
+        self._text.value = remark(self.if_empty)
+        return self._text
+
+    def _draw_figure(self) -> Any:
+        live = self.live.get(self.picture.kind) if self._page.is_loaded else None
+        if live and (widget := live.draw()) is not None:
+            self.picture.show_instead(widget, live.title)
+        elif not self.picture.show():
+            return self._draw_details(b.Small(self.picture.sketch().title))
+        return self.picture.widget
+
+    def _draw_details(self, *remarks: b.Block) -> Any:
+        details = [*self._blocks]
+        del details[self._headline_index]
+        self._text.value = to_html([*remarks, *details])
+        return self._text
+
+    def _draw_code(self) -> Any:
+        self._text.value = (
+            f'<button class="jupyter-button widget-button" style="width:auto;margin:4px 0" '
             f'onclick="{_COPY}">Copy code</button>'
             f"<textarea hidden readonly>{html.escape(self.code)}</textarea>"
-        )
-        listing = b.Code(b.shorten(self.code, _MAX_CODE_LENGTH))
-        self._code.value = to_html([b.Fold("The code for this view", [listing])])
-        for saver in self._savers:
-            reveal(saver, self.png)
+        ) + to_html([self._listing()])
+        return self._text
 
-    def _on_kind(self, _change: object) -> None:
-        if self.call is not None:
-            self._draw_figure(self.kinds.value)
-            self._redrawn()
+    def _listing(self) -> b.Code:
+        return b.Code(b.shorten(self.code, _MAX_CODE_LENGTH))
 
-    def _set_stale(self, is_stale: bool) -> None:
-        super()._set_stale(is_stale)
-        reveal(self._tools, not is_stale)
+    @property
+    def code(self) -> str:
+        """A program that makes the call, and draws the figure that was open last."""
+        has_figure = self.picture.kind and self.picture.sketch().png
+        last = f"mmlab.plot(result, {self.picture.kind!r})" if has_figure else "result"
+        imports = self.call.imports() if isinstance(self.call, Call) else []
+        return "\n".join(["import mmlab", *imports, "", f"result = {self.call!r}", last])
 
-    def save(self, ending: str) -> None:
-        if self.is_stale or self.call is None:
-            return
-        data = self.png if ending == "png" else to_svg(plot(self.result, self.kinds.value))
-        self.download.start(f"mmlab-{self.kinds.value}.{ending}", data)
+    def saved_verdict(self) -> str:
+        return f"{self.message.value}{self.verdict.value}{self.saved_fixes}{self.advice.value}"
 
     def saved(self) -> str:
         if self.call is None:
-            return super().saved()
-        summary = without_home(self.result.summary[:300])
-        picture = (
-            f'<img alt="{html.escape(summary)}" style="max-width:100%" '
-            f'src="data:image/png;base64,{base64.b64encode(self.png).decode()}">'
-        )
-        parts = (self._above.value, picture if self.png else "", self._below.value)
-        return super().saved() + "".join(parts) + str(self._code.value)
+            return self.saved_verdict()
+        details = [*self._blocks[:-1]]
+        del details[self._headline_index]
+        folds = [b.Fold("Details", details), b.Fold("The code for this view", [self._listing()])]
+        return self.saved_verdict() + self.picture.saved() + to_html([*folds, self._blocks[-1]])

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from tests.e2e.lab import start_lab
@@ -11,10 +14,12 @@ def running_lab(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(running_lab, monkeypatch):
+def lab(running_lab, monkeypatch, request):
     """The test runs in the notebooks' folder, so that copied code finds its photos."""
     monkeypatch.chdir(running_lab.root)
     yield running_lab
+    if folder := os.environ.get("SCREENSHOTS"):
+        running_lab.page.screenshot(path=Path(folder, f"end-of-{request.node.name}.png"))
     running_lab.close()
 
 

@@ -26,37 +26,49 @@ _SETTINGS = {
     "notebook-extension/tracker": '{"windowingMode": "none"}',  # every cell stays in the page
     "apputils-extension/notification": '{"fetchNews": "false", "checkForUpdates": false}',
 }
+SCREEN = {"width": 1366, "height": 768}  # a small laptop's, with the file browser open
+_TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+_SCROLL_TO_TOP = "part => part.scrollIntoView({block: 'start'})"
+# Unlike a bounding box, this counts what a scrolling parent cuts off.
+_SHARE_IN_VIEW = """part => new Promise(done => new IntersectionObserver(
+    ([entry]) => done(entry.boundingClientRect.height && entry.intersectionRatio)).observe(part))"""
 _PANEL = "window.jupyterapp.shell.currentWidget"
 
 
 @contextmanager
 def start_lab(root):
-    """The server keeps Jupyter's own limit on a message's size."""
     names = ("chromium", "chromium-browser", "google-chrome")
     chromium = next(filter(None, map(shutil.which, names)), None)
     if not chromium:
         assets.unavailable("Chromium", "it is not on the PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        with _lab_in(browser, root, sys.executable) as lab:
+            yield lab
+        browser.close()
+
+
+@contextmanager
+def _lab_in(browser, root, python):
+    """The server keeps Jupyter's own limit on a message's size."""
     names = ("_CONFIG", "_RUNTIME", "LAB_SETTINGS", "LAB_WORKSPACES")
     folders = {f"JUPYTER{name}_DIR": str(root / name) for name in names}
     for name, text in _SETTINGS.items():
         path = root / "LAB_SETTINGS" / "@jupyterlab" / f"{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True)
         path.write_text(text)
-    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--allow-root"]
+    command = [str(python), "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--allow-root"]
     command += [f"--port={_free_port(None)}", "--expose-app-in-browser"]
     command += ["--LabApp.extension_manager=readonly"]
     token = secrets.token_hex()
     env = child_environment(folders | {"JUPYTER_TOKEN": token, "MMLAB_PROGRESS": "0"})
     env["PYTHONPATH"] = str(Path(mmlab.__file__).parents[1])  # kernels import the copy under test
-    with Child(command, env, root) as server, sync_playwright() as playwright:
+    with Child(command, env, root) as server, browser.new_context(viewport=SCREEN) as context:
         while not (address := re.search(r"http://127\.0\.0\.1:\d+", server.log)):
             assert server.wait(0.2) is None, server.log
-        browser = playwright.chromium.launch(executable_path=chromium)
-        context = browser.new_context(viewport={"width": 1024, "height": 900})
         context.grant_permissions(["clipboard-read", "clipboard-write"])
         context.set_default_timeout(MINUTE)
         yield Lab(root, context, f"{address[0]}/lab?reset&token={token}")
-        browser.close()
 
 
 class Lab:
@@ -71,7 +83,7 @@ class Lab:
     def load(self):
         self.page.goto(self._address)
         self.page.wait_for_function("window.jupyterapp?.restored")
-        self.page.evaluate("window.jupyterapp.shell.collapseLeft()")
+        expect(self.page.locator(".jp-FileBrowser")).to_be_visible()
 
     def command(self, name, **arguments):
         run = "async ([name, args]) => { await window.jupyterapp.commands.execute(name, args) }"
@@ -107,7 +119,7 @@ class Lab:
     def run_notebook(self, number):
         (path,) = (path for path in NOTEBOOKS if path.name.startswith(f"{number}-"))
         explorer = self.run(path.name, nbformat.read(path, as_version=4))
-        for finding in FINDINGS[path.name[0]]:
+        for finding in FINDINGS[str(number)]:
             expect(
                 self.page.locator(".jp-OutputArea-output", has_text=finding).first
             ).to_be_attached()
@@ -131,11 +143,12 @@ class Lab:
             }}"""
         )
 
-    def reopened_view(self, text):
+    def reopened_view(self, *texts):
         """Save, shut down and open again. Returns what stands in the explorer's place."""
         copies = self.page.locator(".mmlab-saved")
         copy = copies.first
-        expect(copy).to_contain_text(text)
+        for text in texts:
+            expect(copy).to_contain_text(text)
         expect(copy).to_be_hidden()
         self.page.evaluate(f"{_PANEL}.context.save()")
         self.close()
@@ -143,31 +156,103 @@ class Lab:
         output = self.page.locator(".jp-OutputArea", has=copies).first
         expect(output).to_contain_text("model not found")  # JupyterLab has given up on the widget
         assert "Error" not in output.inner_text()
-        expect(copy).to_contain_text(text, use_inner_text=True)
+        expect(copy).to_contain_text(texts[-1], use_inner_text=True)
         expect(copy).to_be_visible()
         return output
 
     def look(self, part, name):
-        """Nothing may be clipped at 1024 px. SCREENSHOTS=folder saves `part` in both themes."""
+        """Nothing may be clipped, down to 1024 px. SCREENSHOTS=folder saves both themes."""
         clipped = "all => all.filter(e => e.scrollWidth > e.clientWidth + 2).map(e => e.innerText.slice(0, 80))"
         boxes = self.page.locator(".jp-OutputArea-output, .mmlab-explorer .widget-box")
-        assert boxes.evaluate_all(clipped) == []
-        if folder := os.environ.get("SCREENSHOTS"):
-            self.page.set_viewport_size({"width": 1024, "height": 3000})
-            for theme in ("Dark", "Light"):
-                self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
-                time.sleep(2)
-                part.screenshot(path=Path(folder, f"{name}-{theme}.png"))
-            self.page.set_viewport_size({"width": 1024, "height": 900})
+        for width in (1024, SCREEN["width"]):
+            self.page.set_viewport_size(SCREEN | {"width": width})
+            self.page.evaluate(_TWO_FRAMES)
+            assert boxes.evaluate_all(clipped) == []
+            if folder := os.environ.get("SCREENSHOTS"):
+                for theme in ("Dark", "Light"):
+                    self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+                    time.sleep(2)
+                    part.evaluate(_SCROLL_TO_TOP)
+                    self.page.screenshot(path=Path(folder, f"{name}-{width}-{theme}.png"))
+
+    def hidden_parts(self, top, *parts):
+        """Scroll `top` to the top, and return the parts that are then not wholly in view."""
+        top.evaluate(_SCROLL_TO_TOP)
+        return [str(part) for part in parts if part.evaluate(_SHARE_IN_VIEW) < 0.99]
+
+    def reload(self):
+        """Load the page again, as F5 does. The kernel lives on."""
+        self.load()
+        self.open(self.name)
+
+    def stored(self):
+        """Save the notebook, and return the file's text."""
+        self.page.evaluate(f"{_PANEL}.context.save()")
+        return (self.root / self.name).read_text()
+
+    def start_cell(self, code):
+        """Run code in a new last cell without waiting for it, and return its outputs."""
+        self.page.evaluate(
+            f"""code => {{
+                const notebook = {_PANEL}.content;
+                notebook.model.sharedModel.addCell({{cell_type: "code", source: code}});
+                notebook.activeCellIndex = notebook.widgets.length - 1;
+                window.jupyterapp.commands.execute("notebook:run-cell");
+            }}""",
+            code,
+        )
+        expect(self.page.locator(".jp-CodeCell .jp-InputPrompt").last).to_have_text("[*]:")
+        return self.page.locator(".jp-CodeCell .jp-OutputArea").last
+
+    def another(self, root, python):
+        """Start another environment's JupyterLab in the same browser."""
+        return _lab_in(self.page.context.browser, root, python)
+
+    def kernel(self, action):
+        self.page.evaluate(f"{_PANEL}.sessionContext.session.kernel.{action}().then(() => null)")
 
 
 class Explorer:
     """The live explorer of the open notebook, as a reader works it."""
 
-    def __init__(self, lab):
-        self.lab, self.page = lab, lab.page
-        self.box = lab.page.locator(".mmlab-explorer").first
+    def __init__(self, lab, number=0):
+        self.lab, self.page, self._number = lab, lab.page, number
+        self.box = lab.page.locator(".mmlab-explorer").nth(number)
         expect(self.box).to_be_visible()
+
+    def next(self):
+        return Explorer(self.lab, self._number + 1)
+
+    def wait_for_new_result(self):
+        expect(self.box).not_to_contain_text("Stale", timeout=5 * MINUTE)
+        expect(self.box).not_to_have_class(re.compile("mmlab-running"), timeout=5 * MINUTE)
+
+    def fits_one_screen(self, name, controls, picture="img", fix=".mmlab-fix"):
+        """The controls, the verdict, its fix and the picture are in view together."""
+        picture = self.box.locator(f".mmlab-pane {picture}").first
+        expect(picture).to_be_visible()
+        expect(self.box.locator(".mmlab-pane.mmlab-stale")).to_have_count(0)
+        texts = [
+            self.box.locator(f"{part} .widget-html-content > div")
+            for part in (".mmlab-verdict", fix)
+        ]
+        texts = [text.filter(has_text=re.compile(r"\w")).last for text in texts]
+        parts = [*map(self.control, controls), *texts, picture, self.box.locator(".mmlab-controls")]
+        if fix == ".mmlab-fixes":
+            parts[-3] = self.box.locator(fix)
+        assert self.lab.hidden_parts(self.box, *parts) == []
+        assert picture.bounding_box()["height"] > 150
+        self.lab.look(self.box, name)
+
+    def tab(self, title):
+        self.box.locator(".mmlab-tabs button", has_text=title).first.click()
+        expect(self.box.locator(".mmlab-tabs .mod-active")).to_contain_text(title)
+
+    def card(self, name):
+        return self.box.locator(".mmlab-card", has_text=name).first
+
+    def add(self, path_or_size):
+        self.type(self.box.get_by_placeholder("Add by path or size"), path_or_size)
 
     def shows(self, text, **options):
         expect(self.box).to_contain_text(text, use_inner_text=True, **options)
@@ -195,7 +280,7 @@ class Explorer:
     def paste(self, text):
         self.type(self.box.locator(".mmlab-paste textarea").first, text)
 
-    def upload(self, *paths, button="Upload photos or files"):
+    def upload(self, *paths, button="Add photos or videos"):
         with self.page.expect_file_chooser() as chooser:
             self.press(button)
         chooser.value.set_files(paths)
@@ -206,20 +291,14 @@ class Explorer:
         return Path(download.value.path()).read_bytes()
 
     def copied_code(self):
+        self.tab("Code")
         self.box.get_by_role("button", name=re.compile("Copy code|Copied")).first.click()
         return self.page.evaluate("navigator.clipboard.readText()")
 
     def agrees_with(self, result):
-        """The screen has each line of the result's own view."""
-        lines = self.page.evaluate(
-            """html => {
-                const page = new DOMParser().parseFromString(html, "text/html");
-                return [...page.body.firstElementChild.children].map(each => each.textContent);
-            }""",
-            mmlab.html(result),
-        )
-        for line in lines:
-            expect(self.box.locator(".widget-html", has_text=line[:5000]).first).to_be_visible()
+        """The verdict on the screen is the result's own."""
+        expect(self.box.locator(".mmlab-verdict", has_text=result.summary[:2000])).to_be_visible()
+        expect(self.box.locator(".mmlab-footer")).to_contain_text(str(result.basis))
 
     def draws(self, figure):
         """Save PNG gives this figure, and so does the copied code."""

@@ -6,16 +6,21 @@ They share one file so that they share one server. What is on the screen is comp
 import base64
 import csv
 import io
+import json
 import math
 import re
 import zipfile
+from pathlib import Path
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
 import mmlab
-from tests.e2e.lab import MINUTE
+from tests.e2e.lab import MINUTE, SCREEN
 from tests.support import assets
+from tests.support.clips import write_video
+from tests.support.colab import COLAB, environment
 from tests.support.explorers import curl, photo
 
 GEMMA, GUARD = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B"
@@ -37,6 +42,7 @@ def inline(path):
 
 
 def point(part, across, down):
+    part.scroll_into_view_if_needed()
     box = part.bounding_box()
     part.hover(position={"x": across * box["width"], "y": down * box["height"]})
 
@@ -47,6 +53,7 @@ def check_pointing(explorer, trace, image):
     live = explorer.box.locator(".mmlab-pointing")
     picture, readout = live.locator("[data-part=photo]"), live.get_by_role("status")
     mosaics = live.locator("[data-part=mosaic]")
+    expect(mosaics.first).to_have_attribute("data-position", str(table.offset.min()))
     expect(mosaics).to_have_count(len(trace.patches[image].regions))
     right, bottom = trace.patches[image].boxes().max(axis=0)[2:]
     for mosaic in (mosaics.first, mosaics.last):
@@ -74,78 +81,69 @@ def check_pointing(explorer, trace, image):
 def test_image_boundaries(lab, phone_photo, small_photo):
     explorer = lab.run_notebook(1)
     explorer.shows("loses image 1 at token 109")
+    explorer.fits_one_screen("1", ["model", "vLLM", "content format"], "[data-part=mosaic]")
+    expect(explorer.card("Example: house.png")).to_contain_text("✕")
     house, text = mmlab.sample("house.png"), "What colour is the house?"
     settings = {"vllm": "0.36.0", "content_format": "string"}
+    explorer.press("More settings")
     for label, option, change in [
-        ("patch", "with the complete fix", {"fix": "complete"}),
-        ("patch", "vLLM as released", {"fix": "released"}),
+        ("newline patch", "with the complete fix", {"fix": "complete"}),
+        ("newline patch", "vLLM as released", {"fix": "released"}),
         ("vLLM", "0.10.0", {"vllm": "0.10.0"}),
     ]:
         explorer.choose(label, option)
         settings |= change
         explorer.agrees_with(mmlab.tokens(chat(text, house), GEMMA, **settings))
-    explorer.control("interleave_mm_strings").check()
-    explorer.agrees_with(
-        mmlab.tokens(chat(text, house), GEMMA, **settings, interleave_mm_strings=True)
-    )
-    explorer.control("interleave_mm_strings").uncheck()
+    explorer.press("Fewer settings")
 
     explorer.choose("content format", "openai")
     settings["content_format"], text = "openai", "\n<b>Be brief.</b> $x$"
-    explorer.box.locator("textarea").filter(visible=True).first.fill(text)
-    explorer.shows("starts with 1 newline")
+    explorer.box.locator(".mmlab-card textarea").first.fill(text)
+    explorer.shows("starts with 1 newline: <b>Be brief.</b> $x$")
     explorer.upload(phone_photo, small_photo)
-    explorer.shows("small.jpg (700×300) was added as image 2")
+    explorer.shows("small.jpg (700×300) was added")
     explorer.control("do_pan_and_scan").check()
     settings["mm_processor_kwargs"] = {"do_pan_and_scan": True}
     photos = [{"image": KEPT}, {"image": "mmlab-inputs/small.jpg"}]
     trace = mmlab.tokens(chat(text, *photos), GEMMA, **settings)
     explorer.agrees_with(trace)
-    check_pointing(explorer, trace, 0)
-    explorer.control("image to show").select_option(index=1)
-    expect(explorer.box.locator("[data-part=mosaic]").first).to_have_attribute(
-        "data-position", str(mmlab.table(trace).query("image == 1").offset.min())
-    )
     check_pointing(explorer, trace, 1)
-    explorer.draws(mmlab.plot(trace, "boundary"))
+    explorer.press("Show phone.jpg")
+    check_pointing(explorer, trace, 0)
+    explorer.draws(mmlab.plot(trace, "patches"))
 
     image = "<start_of_image>"
+    explorer.tab("Details")
     for name, which, prompt in [
-        ("+ text", 0, f"$x${image}{image}More text<"),
-        ("+ image", 0, f"More text{image}<"),
-        ("↑", -1, f"{image * 3}More text<"),
-        ("↓", 0, f"{image}<b>Be brief.</b>"),
-        ("✕", 0, f"$x${image}{image}More text<"),
+        ("Add text", 0, f"$x${image}{image}More text<"),
+        ("Move left", -1, f"$x${image}More text{image}<"),
+        ("Remove", 1, f"More text{image}<"),
     ]:
-        explorer.box.get_by_role("button", name=name).nth(which).click()
+        explorer.box.get_by_role("button", name=name, exact=True).nth(which).click()
         explorer.shows(prompt)
-    role = explorer.box.locator("select").filter(visible=True).first
+    role = explorer.box.locator(".mmlab-cards select").first
     role.select_option("assistant")
     explorer.shows("roles must alternate")
     role.select_option("user")
-    explorer.type("image", "huge")
-    explorer.shows("neither an image file nor a size")
-    explorer.lacks("Save PNG")
-    explorer.type("image", "2000 x 500")
-    parts = chat(text, (2000, 500), (640, 480), "More text")
-    explorer.agrees_with(mmlab.tokens(parts, GEMMA, **settings))
+    explorer.add("huge")
+    explorer.shows("There is no file 'huge'")
+    explorer.add("2000 x 500")
+    expect(explorer.card("2000×500")).to_contain_text("size only")
 
+    explorer.tab("Tokens and pixels")
     explorer.paste(chat_curl(GUARD, inline(phone_photo), "Is this safe?"))  # 20 MB of text
     explorer.shows("The request is now the pasted one")
     trace = mmlab.tokens(chat({"image": KEPT}, "Is this safe?"), GUARD, vllm="0.10.0")
     explorer.agrees_with(trace)
     check_pointing(explorer, trace, 0)
-    lab.look(explorer.box, "1")
-    explorer.type("another model", "Qwen/Qwen2.5-VL-3B-Instruct")
-    explorer.type("or a path", str(small_photo))
-    explorer.shows("was added as image 2")
-    explorer.press("attention")
-    explorer.press("patches")
+    lab.look(explorer.box, "1-guard")
+    lab.page.set_viewport_size(SCREEN | {"width": 1024})
+    both = (explorer.box.locator(f"[data-part={part}]").first for part in ("photo", "mosaic"))
+    lab.page.wait_for_timeout(500)  # the script draws again for the new width
+    assert lab.hidden_parts(explorer.box, *both) == []
+    lab.page.set_viewport_size(SCREEN)
     explorer.choose("model", GEMMA)
-    explorer.box.get_by_text("The code for this view").click()
-    explorer.shows(re.compile(f"{GEMMA}.,.*mmlab.plot.result, 'patches'", re.DOTALL))
-    saved = lab.reopened_view("google/gemma-3-4b-it · vLLM 0.10.0")
-    expect(saved).to_contain_text("mmlab.plot(result, 'patches')")
+    saved = lab.reopened_view("mmlab.plot(result, 'patches')", "google/gemma-3-4b-it · vLLM 0.10.0")
     lab.look(saved, "1-reopened")
 
 
@@ -183,25 +181,42 @@ def check_dragging(explorer, **settings):
     explorer.shows(fit.summary)
 
 
-def test_encoder_budget(lab, phone_photo, small_photo):
+def check_named_sizes(explorer, **settings):
+    """Beside a dot, the read-out has either its name and its verdict, or neither."""
+    live = explorer.box.locator(".mmlab-drag")
+    for name, size in (("Full HD", (1920, 1080)), ("24 MP camera", (6000, 4000))):
+        expect(live.locator("text", has_text=name)).to_be_visible()
+        dot = live.locator(f"[data-name='{name}']").bounding_box()
+        outcome = {"ok": "fits", "hang": "hangs"}[mmlab.budget(size, GUARD, **settings).outcome]
+        for aside, is_named in ((4, True), (14, False)):
+            explorer.page.mouse.move(
+                dot["x"] + dot["width"] / 2, dot["y"] + dot["height"] / 2 - aside
+            )
+            status = live.get_by_role("status").inner_text()
+            assert (name in live.locator("[data-part=numbers]").inner_text()) == is_named
+            assert bool(re.fullmatch(f"{size[0]}×{size[1]}: . {outcome}", status)) == is_named
+
+
+def test_encoder_budget(lab, phone_photo):
     explorer = lab.run_notebook(2)
+    explorer.tab("Size map")
+    controls = ["width", "model", "vLLM", "GPU", "GPUs (-tp)", "max_num_batched_tokens"]
+    explorer.fits_one_screen("2", controls, "[data-part=plane]", ".mmlab-fixes")
     settings = {"vllm": "0.9.2", "gpu": "A100 80GB"}
+    check_named_sizes(explorer, **settings)
     explorer.upload(phone_photo)
-    explorer.shows("phone.jpg (4032×3024)")
-    own = mmlab.budget(KEPT, GUARD, **settings)
+    own = mmlab.budget(phone_photo, GUARD, **settings)
     explorer.agrees_with(own)
     check_dragging(explorer, **settings)
-    explorer.press("Reset the size")
+    explorer.press("Undo the resize")
     explorer.agrees_with(own)
-    explorer.draws(mmlab.plot(own, "tiles"))
     assert b"A100" in explorer.download(explorer.button("Save SVG"))
+    explorer.draws(mmlab.plot(own, "map"))
 
-    explorer.type("width", "1100")
-    explorer.shows("1100×3024")
-    explorer.type("height", "1100")
+    explorer.tab("Size map")
+    explorer.type("height", "4032")
     explorer.shows("hangs forever")
-    lab.look(explorer.box, "2")
-    explorer.press(re.compile("Set --max-num-batched-tokens"))
+    explorer.press("Serve with --max-num-batched-tokens 2467")
     expect(explorer.control("max_num_batched_tokens")).to_have_value("2467")
     explorer.type("max_num_batched_tokens", "lots")
     explorer.shows("must be a whole number")
@@ -209,24 +224,12 @@ def test_encoder_budget(lab, phone_photo, small_photo):
     explorer.type("max_num_batched_tokens", "")
     explorer.press(re.compile("Resize to"))
     explorer.shows("It fits")
-    explorer.upload(phone_photo, small_photo)
-    explorer.control("image to resize").select_option(index=0)
-    explorer.agrees_with(mmlab.budget([KEPT, small_photo], GUARD, **settings))
-    explorer.type("width", "3024")
-    explorer.shows("3024×3024: ✕ hangs")
-    explorer.control("image to resize").select_option(index=1)
-    explorer.shows("700×300: another image fails")
-    explorer.control("image to resize").select_option(index=0)
-    explorer.shows("3024×3024: ✕ hangs")
-    explorer.type("width", "4032")
-    explorer.shows("4032×3024: ✓ fits")
-    explorer.press("Remove this image")
-    explorer.lacks("4032×3024")
 
     explorer.paste(chat_curl(GUARD, {"type": "image_url", "image_url": {"url": "900x900"}}, "Hi"))
     explorer.shows("The pasted request has 1 image")
-    explorer.press("releases")
-    explorer.type("text tokens", "50")
+    explorer.tab("Releases")
+    explorer.press("More settings")
+    explorer.type("tokens of text", "50")
     explorer.type("width", "20000")
     settings["text_tokens"] = 50
     for act, label, value, change in [
@@ -234,7 +237,6 @@ def test_encoder_budget(lab, phone_photo, small_photo):
         (explorer.choose, "vLLM", "0.35.0", {"vllm": "0.35.0"}),
         (explorer.type, "max_patches", "4", {"mm_processor_kwargs": {"max_patches": 4}}),
         (explorer.type, "max_model_len", "500", {"max_model_len": 500}),
-        (explorer.type, "transformers", "5.20.0", {"transformers": "5.20.0"}),
         (explorer.type, "other flags", "--max-num-seqs 8", {"max_num_seqs": 8}),
     ]:
         act(label, value)
@@ -244,12 +246,154 @@ def test_encoder_budget(lab, phone_photo, small_photo):
     fit = mmlab.budget((20000, 900), GUARD, **settings, offline=True)
     explorer.agrees_with(fit)
     explorer.draws(mmlab.plot(fit, "releases"))
-    explorer.box.get_by_role("slider").first.press("ArrowLeft")
-    expect(explorer.control("width")).to_have_value("19999")
-    explorer.shows("19999×900")
-    saved = lab.reopened_view("19999×900")
+    saved = lab.reopened_view("offline=True", "20000×900")
     expect(saved.locator("img").first).to_be_visible()
     lab.look(saved, "2-reopened")
+
+
+HANGING = """import mmlab
+mmlab.explore(mmlab.budget((4000, 4000), "guard4", vllm="0.9.2", gpu="A100 80GB"))"""
+
+
+def check_several_photos(lab, explorer):
+    """Each card, the map and the verdict agree with the API."""
+    settings = {"vllm": "0.9.2", "gpu": "A100 80GB"}
+    sizes = {"a": (641, 478), "b": (1100, 1100), "c": (3000, 800), "d": (800, 1400)}
+    paths = [lab.root / f"{name}.jpg" for name in sizes]
+    for path, size in zip(paths, sizes.values(), strict=True):
+        path.write_bytes(photo(*size))
+    explorer.upload(paths[0])
+    explorer.upload(*paths[1:])
+    fits = [mmlab.budget(path, GUARD, **settings) for path in paths]
+    assert [fit.outcome for fit in fits] == ["ok", "hang", "hang", "ok"]
+    for path, fit in zip(paths, fits, strict=True):
+        verdict = {"ok": "• fits on its own", "hang": "✕ hangs"}[fit.outcome]
+        expect(explorer.card(path.name)).to_contain_text(f"{fit.cost.length:,} tokens{verdict}")
+        explorer.press(f"Show {path.name}")
+        status = explorer.box.locator("[data-part=verdict]")
+        expect(status).to_have_text(f"{fit.cost.size_text}: {verdict}")
+    explorer.agrees_with(mmlab.budget(paths, GUARD, **settings))
+    assert lab.hidden_parts(explorer.box, *(explorer.card(path.name) for path in paths)) == []
+    explorer.fits_one_screen("photos", ["model"], "[data-part=plane]", ".mmlab-fixes")
+    for path in paths[1:3]:
+        explorer.card(path.name).get_by_role("button", name="Remove").click()
+    explorer.agrees_with(mmlab.budget([paths[0], paths[3]], GUARD, **settings))
+    expect(explorer.card("d.jpg")).to_contain_text("✓ fits")
+
+
+def test_the_screen_agrees_with_the_api_for_several_photos(lab):
+    check_several_photos(lab, lab.run_code(HANGING))
+
+
+def test_save_after_a_reload_stores_the_current_view_and_a_lost_kernel_is_said(lab):
+    explorer = lab.run_code(HANGING)
+    explorer.shows("Point to try a size")
+    assert "hangs forever" in lab.stored()
+    lab.reload()
+    explorer.choose("GPU", "H100")
+    expect(lab.page.locator(".mmlab-saved")).to_contain_text('gpu="H100"')
+    assert "hangs forever" not in lab.stored()
+    explorer.lacks("The kernel")
+    lab.kernel("restart")
+    explorer.shows("The kernel is gone")
+    lab.look(explorer.box, "gone")
+
+
+def test_an_explorer_says_when_its_kernel_does_not_answer(lab):
+    explorer = lab.run_code(f"import os\nprint('process', os.getpid())\n{HANGING}")
+    explorer.shows("Point to try a size")
+    printed = lab.page.locator(".jp-OutputArea-output").first.inner_text()
+    kernel = psutil.Process(int(printed.split()[1]))
+    kernel.suspend()
+    try:
+        explorer.choose("GPU", "H100")
+        explorer.shows("The kernel has not answered")
+    finally:
+        kernel.resume()
+    explorer.shows("It fits")
+    explorer.lacks("The kernel")
+
+
+def test_gpu_memory(lab):
+    explorer = lab.run_notebook(9)
+    explorer.choose("GPU", "L4")
+    explorer.shows("out-of-memory")
+    explorer.fits_one_screen("9", ["model", "GPU", "GPUs (-tp)"], fix=".mmlab-fixes")
+    explorer.type("GPUs (-tp)", "4")
+    explorer.lacks("out-of-memory")
+
+
+def test_video(lab, tmp_path):
+    explorer = lab.run_notebook(10)
+    explorer.fits_one_screen("10", ["video", "model", "media_io_kwargs"], fix=".mmlab-fixes")
+    write_video(tmp_path / "mine.mp4", 1280, 720, 10, fps=0.25)
+    explorer.upload(tmp_path / "mine.mp4")
+    expect(explorer.card("mine.mp4")).to_contain_text("1280×720")
+    explorer.add("1280x720x900@30")
+    expect(explorer.card("size only")).to_contain_text("✕")
+    explorer.press(re.compile(r"Use \d+ frames"))
+    expect(explorer.card("size only")).not_to_contain_text("✕")
+
+
+OTHER_EXPLORERS = """import mmlab
+engine = mmlab.replay()
+for result, options in [
+    (mmlab.tokens([{"role": "user", "content": ["Hi", (64, 64)]}], "google/gemma-3-4b-it", content_format="string"), {}),
+    (mmlab.diagnose(mmlab.sample("guard4-square-image.json")), {}),
+    (mmlab.matrix(), {}),
+    (mmlab.sweep(engine, mmlab.sample("gemma3-translation.json")), {"engine": engine}),
+    (engine, {}),
+    (mmlab.open_report("answer.json").results[0], {}),
+]:
+    display(mmlab.explore(result, **options))"""
+
+
+def test_the_explorers_in_a_front_end_with_ipywidgets_7(tmp_path, lab, small_photo, checkpoints):
+    """JupyterLab 3 has the widgets' front end of that release. The kernel has Colab's packages."""
+    front_end = ["jupyterlab==3.6.8", "jupyterlab_widgets<2"]
+    bin_ = environment(tmp_path / "env", *COLAB, *front_end, Path(mmlab.__file__).parents[1])
+    with lab.another(tmp_path / "lab", bin_ / "python") as old:
+        explorer = old.run_code(
+            f"import ipywidgets\nassert ipywidgets.__version__ == '7.7.1'\n{HANGING}"
+        )
+        check_several_photos(old, explorer)
+        explorer.tab("Cost by tiles")
+        assert explorer.download(explorer.button("Save PNG")).startswith(b"\x89PNG")
+        old.kernel("restart")
+        explorer.shows("The kernel is gone")
+        old.close()
+
+        with mmlab.load(checkpoints["gemma3"], progress=False) as engine:
+            answer = mmlab.inspect(engine, chat((64, 64), "Hi"), "A few words")
+        mmlab.report(answer, keep_text=True).save(old.root / "answer.json")
+        explorer = old.run_code(OTHER_EXPLORERS)
+        explorer.upload(small_photo)
+        explorer.choose("content format", "openai")
+        trace = mmlab.tokens(chat("Hi", {"image": str(small_photo)}), GEMMA, vllm="0.36.0")
+        explorer.agrees_with(trace)
+        check_pointing(explorer, trace, 0)
+        explorer = explorer.next()
+        explorer.paste(paste := f"vllm serve {GEMMA} --dtype half")
+        explorer.agrees_with(mmlab.diagnose(paste))
+        explorer.tab("Write a bug report")
+        explorer.press("Report")
+        assert explorer.download(explorer.box.get_by_role("link")).startswith(b"PK")
+        explorer = explorer.next()
+        explorer.choose("case", "Guard 4: 4000×4000, A100")
+        explorer.shows("0.8.4 to 0.10.0")
+        explorer = explorer.next()
+        explorer.type("seeds", "2")
+        explorer.shows("Stale")
+        explorer.press("Generate")
+        explorer.tab("Answers and files")
+        explorer.lacks("Stale")
+        expect(explorer.control("answer to read").locator("option")).to_have_count(16)
+        explorer = explorer.next()
+        explorer.press("Ask")
+        explorer.shows("Could not run")  # the recording has no answer about this photo
+        explorer = explorer.next()
+        explorer.box.locator("[data-part=token]").nth(1).hover()
+        explorer.shows("Token 1:")
 
 
 def test_the_plain_controls_work_where_no_script_loads(lab, small_photo):
@@ -258,10 +402,10 @@ def test_the_plain_controls_work_where_no_script_loads(lab, small_photo):
     try:
         lab.load()
         explorer = lab.run_code('import mmlab\nmmlab.explore(mmlab.budget((4000, 4000), "guard4"))')
-        explorer.upload(small_photo, button=re.compile("Upload files"))
+        explorer.upload(small_photo, button=re.compile("Add files"))
         fit = mmlab.budget(small_photo, GUARD, vllm="0.36.0")
         explorer.agrees_with(fit)
-        explorer.lacks("Point at the map")
+        explorer.lacks("Point to try")
         explorer.lacks("javascript error")
         explorer.press("Save PNG")
         assert explorer.download(explorer.box.get_by_role("link")).startswith(b"\x89PNG")
@@ -273,60 +417,63 @@ def test_the_plain_controls_work_where_no_script_loads(lab, small_photo):
 
 def test_repetition(lab, phone_photo):
     explorer = lab.run_notebook(3)
-    lines = explorer.box.locator("textarea").filter(visible=True).last
+    lines = explorer.box.locator(".mmlab-lines textarea")
     expect(lines).to_have_value(re.compile("^temperature=0, repetition_penalty=1\n"))
+    explorer.fits_one_screen("3", ["its name", "seeds", "max_tokens"])
     lines.fill("mine: temperature=hot")
     explorer.shows("Stale")
     explorer.press("Generate")
     explorer.shows("Could not run")
     lines.fill("mine: temperature=0")
-    explorer.control("a row with the model's defaults").uncheck()
+    explorer.control("also run the model's defaults").uncheck()
     explorer.type("seeds", "2")
     explorer.type("max_tokens", "2000")
-    explorer.press("+ prompt")
-    explorer.type("name", "my own")
-    explorer.choose("prompt", explorer.control("prompt").locator("option").first.inner_text())
+    explorer.press("Add a prompt")
+    explorer.type("its name", "my own")
+    explorer.control("prompt to edit").select_option(index=0)
     explorer.press("Remove this prompt")
     explorer.press("Generate")
     explorer.press("Stop")
     expect(explorer.button("Generate")).to_be_enabled()
 
     explorer.type("max_tokens", "3")
-    explorer.choose("fault", "bos-doubled")
-    explorer.choose("fault", "none")
+    explorer.choose("inject a fault", "bos-doubled")
+    explorer.choose("inject a fault", "none")
     explorer.press("Generate")
-    explorer.shows("Save CSV", timeout=5 * MINUTE)
+    explorer.wait_for_new_result()
+    explorer.tab("Answers and files")
     saved = explorer.download(explorer.button("Save CSV")).decode("utf-8-sig")
     rows = list(csv.DictReader(io.StringIO(saved, newline="")))
     assert {(row["setting"], row["seed"]) for row in rows} == {("mine", "0"), ("mine", "1")}
     assert "my own" in {row["prompt"] for row in rows}
     explorer.shows(f"No loop or empty text in {len(rows) // 2} answers")
-    explorer.control("full answer").select_option(index=1)
+    explorer.control("answer to read").select_option(index=1)
+    assert json.loads(explorer.download(explorer.button("Save JSON")))["format"] == "mmlab-sweep"
     assert "max_tokens=3" in explorer.copied_code()
-    lab.look(explorer.box, "3")
     explorer.upload(phone_photo)
     explorer.shows("phone.jpg (4032×3024)")
     explorer.shows("Stale")
-    explorer.lacks("Save CSV")
     lab.reopened_view(f"No loop or empty text in {len(rows) // 2} answers")
 
 
 def test_resolution(lab):
     explorer = lab.run_notebook(8)
     explorer.shows("not enough evidence")
-    lines = explorer.box.locator("textarea").filter(visible=True).last
+    explorer.fits_one_screen("8", ["prompt to edit", "max_tokens"])
+    lines = explorer.box.locator(".mmlab-lines textarea")
     expect(lines).to_have_value(re.compile("'longest_edge': 1024"))
     explorer.press("Remove this prompt")
     lines.fill("tiny: mm_processor_kwargs={'do_image_splitting': False}, max_image_side=200")
     explorer.type("max_tokens", "4")
     explorer.press("Generate")
-    explorer.shows("Save CSV", timeout=5 * MINUTE)
+    explorer.wait_for_new_result()
+    explorer.tab("Answers and files")
     saved = explorer.download(explorer.button("Save CSV")).decode("utf-8-sig")
     (row,) = csv.DictReader(io.StringIO(saved, newline=""))
     assert (row["prompt"], row["image_tokens"]) == ("timetable.png", "64")
     assert float(row["cer"]) > 0.5
-    explorer.press("page")
-    lab.look(explorer.box, "8")
+    explorer.tab("Resized page")
+    lab.look(explorer.box, "8-page")
 
 
 LIVE_SWEEP = """
@@ -342,7 +489,7 @@ def test_rows_grow_on_the_readers_photo_and_stop_keeps_them(lab, checkpoints, sm
     explorer = lab.run_code(LIVE_SWEEP.format(folder=str(checkpoints["gemma3"])))
     explorer.upload(small_photo)
     explorer.shows("small.jpg")
-    settings = explorer.box.locator("textarea").filter(visible=True).last
+    settings = explorer.box.locator(".mmlab-lines textarea")
     explorer.type(settings, "long: max_tokens=300, ignore_eos=True\nendless: ignore_eos=True")
     explorer.type("max_tokens", "8000")
     explorer.press("Generate")
@@ -353,14 +500,30 @@ def test_rows_grow_on_the_readers_photo_and_stop_keeps_them(lab, checkpoints, sm
     explorer.press("Stop")
     explorer.shows("1 of 2 runs finished. It was interrupted.")
     explorer.lacks("growing")
+    explorer.tab("Answers and files")
     saved = explorer.download(explorer.button("Save CSV")).decode("utf-8-sig").replace("\0", "")
     long, endless = csv.DictReader(io.StringIO(saved, newline=""))
     assert (long["tokens"], endless["label"]) == ("300", "unfinished")
     assert 300 <= int(endless["tokens"]) < 8000
-    explorer.control("full answer").select_option(index=2)
+    explorer.control("answer to read").select_option(index=1)
     explorer.shows("unfinished")
     assert "small.jpg" in explorer.copied_code()
-    lab.reopened_view("1 of 2 runs finished")
+
+    explorer.type("max_tokens", "7999")
+    explorer.press("Generate")
+    explorer.shows("growing")
+    lab.kernel("interrupt")
+    explorer.shows("It was interrupted.")
+
+    explorer.type("max_tokens", "7998")
+    explorer.press("Generate")
+    explorer.shows("growing")
+    waiting = lab.start_cell(
+        "print('answered', len(engine.generate('Hi', max_tokens=2).token_ids))"
+    )
+    explorer.press("Stop")
+    expect(waiting).to_contain_text("answered 2")
+    lab.reopened_view("runs finished")
 
 
 def test_gpu_session(lab, phone_photo):
@@ -368,31 +531,35 @@ def test_gpu_session(lab, phone_photo):
     answer = re.compile(r"\bred\b", re.IGNORECASE)
     expect(lab.page.locator(".jp-OutputArea-output", has_text=answer).first).to_be_attached()
     explorer.upload(phone_photo)
-    explorer.shows("phone.jpg (4032×3024) is now image 1")
+    explorer.shows("phone.jpg (4032×3024) replaces")
     (lab.root / "strip.jpg").write_bytes(photo(800, 200))  # a CPU takes seconds for each tile
-    explorer.type("image", "strip.jpg")
-    explorer.box.locator("textarea").filter(visible=True).first.fill("Name the two colours.")
-    explorer.type("max_tokens", "6")
+    explorer.add("strip.jpg")
+    explorer.card("phone.jpg").get_by_role("button", name="Remove").click()
+    expect(explorer.card("strip.jpg")).to_be_visible()
+    explorer.box.locator(".mmlab-card textarea").first.fill("Name the two colours.")
     explorer.type("temperature", "0.01")
     explorer.type("seed", "3")
-    explorer.control("each token's probability").uncheck()
+    explorer.type("max_tokens", "2")
     explorer.press("Ask")
-    explorer.shows("temperature=0.01", timeout=5 * MINUTE)
-    trace = mmlab.tokens(chat((800, 200), "Name the two colours."), assets.SMOL_VLM)
+    explorer.shows("Raise max_tokens", timeout=5 * MINUTE)
+    explorer.fits_one_screen("4", ["temperature", "max_tokens"])
+    explorer.tab("Details")
+    explorer.shows("temperature=0.01")
+    trace = mmlab.tokens(chat("Name the two colours.", (800, 200)), assets.SMOL_VLM)
     explorer.shows(f"{trace.total} prompt tokens")
     assert '{"image": "strip.jpg"}' in explorer.copied_code()
-    lab.look(explorer.box, "4")
-    explorer.press("Reply")
+    explorer.button("Ask a follow-up").dblclick()
     explorer.shows("Stale")
-    expect(explorer.box.locator("select").filter(visible=True)).to_have_count(4)
+    expect(explorer.box.locator("select").filter(visible=True)).to_have_count(3)
     lab.reopened_view("Stale")
 
 
 def test_across_releases(lab, phone_photo):
     assets.real_vllm("0.36.0")
     explorer = lab.run_notebook(5)
+    explorer.fits_one_screen("5", ["case", "vLLM", "command"])
     explorer.upload(phone_photo)
-    explorer.shows("phone.jpg (4032×3024) is now image 1")
+    explorer.shows("phone.jpg (4032×3024) replaces")
     explorer.button("Verify").dblclick()
     explorer.shows("Real vLLM 0.36.0 raises an error, as calculated", timeout=10 * MINUTE)
     expect(explorer.button("Verify")).to_be_enabled()
@@ -405,23 +572,25 @@ def test_across_releases(lab, phone_photo):
     ]:
         act(label, value)
         explorer.shows("Stale")
-        explorer.lacks("Save PNG")
+        expect(explorer.button("Save PNG")).to_be_disabled()
         act(label, before)
         explorer.lacks("Stale")
-    explorer.choose("start from", "Gemma 3: string format")
-    explorer.choose("patch", "the newline patch")
+    explorer.choose("case", "Gemma 3: string format")
+    explorer.choose("newline patch", "applied")
     explorer.choose("bisect from", "0.36.0")
     explorer.press("Bisect")
     explorer.shows("The outcome is ok", timeout=10 * MINUTE)
     explorer.shows("with mmlab's newline patch")
+    lab.look(explorer.box, "5-bisect")
     assert 'fix="complete"' in explorer.copied_code()
-    lab.look(explorer.box, "5")
     lab.reopened_view("The outcome is ok")
 
 
 def test_bug_report(lab, phone_photo):
     explorer = lab.run_notebook(6)
     explorer.shows("encoder-hang")
+    explorer.shows("Example. The box is empty")
+    explorer.fits_one_screen("6", ["model", "vLLM", "GPU"])
     request = chat_curl(GEMMA, "My words")
     explorer.paste(request)
     explorer.agrees_with(mmlab.diagnose(request))
@@ -436,17 +605,18 @@ def test_bug_report(lab, phone_photo):
     explorer.agrees_with(mmlab.diagnose(paste, **known, symptom="empty"))
 
     link = explorer.box.get_by_role("link", name="Download mmlab-report")
+    explorer.tab("Write a bug report")
     explorer.control("keep my text").check()
     explorer.press("Report")
     explorer.shows("My words")
     with zipfile.ZipFile(io.BytesIO(explorer.download(link))) as archive:
         assert "dtype-refused" in archive.read("report.md").decode()
-    lab.look(explorer.box, "6")
+    lab.look(explorer.box, "6-report")
     explorer.control("keep my text").uncheck()
     explorer.control("shrink the request").check()
     explorer.shows("Stale")
     expect(link).to_have_count(0)
-    explorer.choose("report format", ".md")
+    explorer.choose("file type", ".md")
     explorer.control("keep my images").check()
     explorer.press("Report")
     shrunk = explorer.download(link)
@@ -457,11 +627,9 @@ def test_bug_report(lab, phone_photo):
         explorer.type(label, "")
     explorer.choose("symptom", "not given")
     explorer.paste("asdf qwer")
-    explorer.press("Report")
-    explorer.shows("There is no diagnosis")
+    explorer.shows("Cannot show this")
     expect(explorer.control("symptom")).to_have_value("not given")
     expect(link).to_have_count(0)
-    explorer.press("Verify")
     explorer.lacks("dtype-refused")
 
     request = chat_curl(
@@ -474,7 +642,9 @@ def test_bug_report(lab, phone_photo):
     explorer.upload(phone_photo, lab.root / "server.log")
     explorer.shows("phone.jpg")
     explorer.agrees_with(mmlab.diagnose([request, log], images=[phone_photo]))
-    explorer.press("Remove the files")
+    lab.look(explorer.box, "6-files")
+    for name in ("phone.jpg", "server.log"):
+        explorer.card(name).get_by_role("button", name="Remove").click()
     explorer.agrees_with(mmlab.diagnose(request))
     lab.reopened_view("Another GPU, release or image could give encoder-hang")
 
@@ -497,7 +667,7 @@ def test_inside_an_answer(lab):
     explorer = lab.run_notebook(7)
     live = explorer.box.locator(".mmlab-answer")
     expect(live.locator("[data-part=loop]")).to_be_visible()
-    lab.look(explorer.box, "7-loop")
+    explorer.fits_one_screen("7", ["Replace token number"], "[data-part=light]")
     live.locator("[data-part=token]").nth(22).click()
     live.locator("[data-part=alternative]").nth(1).click()
     expect(live.locator("[data-part=fork]")).to_have_count(2, timeout=3 * MINUTE)
@@ -531,6 +701,7 @@ mmlab.explore(answer, engine=engine)"""
     assert "".join(first.all_text_contents()) == "".join(t.text for t in answer.tokens[5:])
 
     lab.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    explorer.shows("The kernel is gone")
     for position in (0, 3):  # pointing needs no kernel
         tokens.nth(position).hover()
         token = answer.tokens[position]

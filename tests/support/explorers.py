@@ -35,6 +35,25 @@ def buttons(explorer):
     return {item.description: item for item in reversed(clickable)}
 
 
+def cards(explorer):
+    """Return the text of each photo's, video's or file's card."""
+    faces = [item.value for item in visible(explorer.widget) if type(item).__name__ == "HTML"]
+    return [words(face) for face in faces if "mmlab-medium" in face]
+
+
+def tab(explorer, name):
+    """Open a tab, and return the screen's text."""
+    explorer.controls["plot"].value = name
+    return screen(explorer)
+
+
+def load_scripts(explorer):
+    """Tell the explorer what a browser would: that the shipped scripts load."""
+    explorer.page.open()
+    explorer.page.script.loads += 1
+    return explorer
+
+
 def shown_png(explorer):
     pictures = [item for item in visible(explorer.widget) if getattr(item, "format", "") == "png"]
     return bytes(pictures[0].value) if pictures else None

@@ -243,6 +243,7 @@ def test_enough_memory_does_not_pass_for_a_request_that_runs():
 
 def test_the_explorers_bar_follows_its_controls():
     explorer = mmlab.explore(mmlab.budget((336, 336), "guard4", gpu="L4", max_model_len=8192))
+    explorer.controls["plot"].value = "memory"
     assert (explorer.result.outcome, explorer.memory.result.fits) == ("error", False)
     explorer.controls["take_flags"].click()
     assert (explorer.result.outcome, explorer.memory.result.fits) == ("ok", True)

@@ -3,25 +3,29 @@
 import base64
 import datetime
 import json
+import re
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 import mmlab
-from mmlab.analysis.matrix import Matrix
-from mmlab.core.result import Basis
-from mmlab.show.canvas import to_png
+from mmlab.show.canvas import to_png, without_frame
+from tests.support.clips import write_video
 from tests.support.explorers import (
     buttons,
+    cards,
     curl,
+    guard_fit,
     hanging_fit,
     photo,
     run_code,
     screen,
     shown_png,
+    tab,
     words,
 )
+from tests.support.scripted import Scripted
 
 GUARD = "meta-llama/Llama-Guard-4-12B"
 HEALTHY = {"model": "google/gemma-3-4b-it", "messages": [{"role": "user", "content": "Hello"}]}
@@ -55,17 +59,17 @@ def diagnosis():
     return explorer
 
 
-def upload(explorer, **files):
+def upload(explorer, ending=".jpg", **files):
     now = datetime.datetime.now(datetime.UTC)
     control = explorer.controls["upload"]
     if isinstance(control.value, dict):  # ipywidgets 7
-        names = [{"name": f"{name}.jpg"} for name in files]
+        names = [{"name": f"{name}{ending}"} for name in files]
         state = {"metadata": names, "data": list(map(memoryview, files.values()))}
         control.set_state(state | {"_counter": control._counter + 1})
         return
     control.value = [
         {
-            "name": f"{name}.jpg",
+            "name": f"{name}{ending}",
             "type": "",
             "size": len(data),
             "content": data,
@@ -81,9 +85,10 @@ def with_image(url, model=GUARD, **options):
 
 
 def assert_its_code_draws_it(explorer):
-    result, figure = run_code(explorer.code)
+    with without_frame():
+        result, figure = run_code(explorer.code)
     assert to_png(figure) == shown_png(explorer)
-    assert words(mmlab.html(result))[:40] in screen(explorer)
+    assert words(result.summary) in screen(explorer)
 
 
 def test_token_controls_change_the_verdict_and_the_call_reproduces_it(tokens):
@@ -106,7 +111,7 @@ def test_parts_are_edited_added_moved_and_dropped(tokens):
     editor = tokens.editor
     tokens.controls["content_format"].value = "openai"
     editor.rows[1].value.value = "\nedited"
-    assert "starts with 1 newline" in screen(tokens)
+    assert "starts with 1 newline: edited" in screen(tokens)
     editor.move(editor.rows[3], -1)
     assert "edited<start_of_image>picture:" in tokens.result.prompt
     editor.add(editor.rows[2].part())
@@ -187,7 +192,7 @@ def test_a_resized_photo_stays_and_counts_when_it_is_uploaded_again(budget):
     assert image.pixels().getpixel((9, 9))[0] > 150
     assert run_code(budget.code)[0] == budget.result
     upload(budget, mine=square)
-    assert (budget.result.outcome, budget.result.cost.width) == ("hang", 1100)
+    assert (budget.result.outcome, len(budget.result.images)) == ("hang", 2)
     assert [path.name for path in Path("mmlab-inputs").glob("*.jpg")] == ["mine.jpg"]
     budget.controls["take_flags"].click()
     assert (budget.result.outcome, budget.controls["max_num_batched_tokens"].value) == (
@@ -210,9 +215,8 @@ def test_two_photos_of_one_name_are_both_kept(budget):
     upload(budget, same=photo(300, 200))
     first = budget.code
     upload(budget, same=photo(500, 200), other=photo(100, 100))
-    budget.controls["image"].index = 1
     budget.controls["height"].value = 150
-    assert [image.size for image in budget.result.images] == [(500, 200), (100, 150)]
+    assert [image.size for image in budget.result.images] == [(300, 200), (500, 200), (100, 150)]
     assert run_code(first)[0].cost.width == 300
 
 
@@ -243,11 +247,11 @@ def test_a_figure_is_saved_and_coded_as_it_is_shown():
     assert_its_code_draws_it(budget)
 
     def offered():
-        link = budget._main.download.widget.value
+        link = budget.view.picture.download.widget.value
         return link and base64.b64decode(link.split("base64,")[1].split('"')[0])
 
     buttons(budget)["Save PNG"].click()
-    assert offered() == shown_png(budget)
+    assert offered() == to_png(mmlab.plot(budget.result, "releases"))
     buttons(budget)["Save SVG"].click()
     assert b"<svg" in offered()
     budget.controls["width"].value = 0
@@ -285,9 +289,9 @@ def test_a_fault_that_no_control_holds_stays_until_it_is_left_out(name, request)
     explorer.controls["paste"].value = paste
     explorer.controls["vllm"].value = "0.35.0"
     assert_is_failed(explorer, error.code)
-    buttons(explorer)["Leave that part out"].click()
+    buttons(explorer)["Check without that part"].click()
     assert not explorer.result.errors
-    assert "Leave that part out" not in buttons(explorer)
+    assert "Check without that part" not in buttons(explorer)
 
 
 @pytest.mark.parametrize("flag", ["--max-modl-len 100", "--quux"])
@@ -314,7 +318,7 @@ def test_an_explorer_keeps_every_setting_of_its_result():
         mmlab.memory(**server),
     ):
         explorer = mmlab.explore(result, plot=None)
-        assert explorer.result.deployment == result.deployment, type(result)
+        assert explorer.result.deployment == result.deployment.changed(tensor_parallel_size=2)
         assert explorer.result.deployment.command() == result.deployment.command()
         assert "sk-0123" not in explorer.code
 
@@ -363,6 +367,7 @@ def test_a_second_log_leaves_nothing_of_the_first(diagnosis):
 
 
 def test_a_report_is_withdrawn_when_its_inputs_change(diagnosis):
+    tab(diagnosis, "report")
     diagnosis.controls["report"].click()
     assert "encoder-hang" in report_of(diagnosis)
     diagnosis.controls["gpu"].value = "H100"
@@ -395,7 +400,7 @@ def test_a_key_is_in_neither_the_code_nor_the_saved_view(diagnosis):
 
 
 def test_a_failed_run_is_said_once_and_goes_with_its_inputs():
-    explorer = mmlab.explore(Matrix(Basis("recorded", ""), cells=()))
+    explorer = mmlab.explore(mmlab.matrix(), plot=None)
     explorer.controls["serve"].value = ""
     explorer.controls["verify"].click()
     assert screen(explorer).count("Could not run") == 1
@@ -403,3 +408,169 @@ def test_a_failed_run_is_said_once_and_goes_with_its_inputs():
     explorer.controls["case"].value = "Guard 4: 4000×4000, A100"
     assert "Could not run" not in screen(explorer)
     assert explorer.editor.request().images[0].size == (4000, 4000)
+
+
+def test_choosing_a_row_shows_its_runs_and_a_release_on_which_it_fails():
+    matrix = mmlab.matrix()
+    explorer = mmlab.explore(matrix, plot=None)
+    explorer.controls["case"].value = title = "Guard 4: 4000×4000, A100"
+    outcomes = {cell.release: cell.measured for cell in matrix.cells if cell.case == title}
+    assert outcomes[explorer.controls["vllm"].value] == "hang"
+    assert "0.8.4 to 0.10.0" in screen(explorer)
+    assert "--max-num-batched-tokens 2467" in screen(explorer)
+    assert run_code(explorer.code)[0] == explorer.result
+    explorer.controls["gpu"].value = "H100"
+    assert (explorer.is_stale, "Stale" in screen(explorer)) == (True, True)
+
+
+SIZES = {"small": (641, 478), "square": (1100, 1100), "strip": (2400, 700), "tall": (800, 1400)}
+
+
+def test_photos_added_one_at_a_time_are_all_listed_each_with_its_own_verdict(budget):
+    budget.controls["gpu"].value = "A100 80GB"
+    for name, size in SIZES.items():
+        upload(budget, **{name: photo(*size)})
+    assert [image.size for image in budget.result.images] == list(SIZES.values())
+    outcomes = []
+    for card, (name, size) in zip(cards(budget), SIZES.items(), strict=True):
+        alone = guard_fit(size, gpu="A100 80GB")
+        outcomes.append(alone.outcome)
+        verdict = {"ok": "• fits on its own", "hang": "✕ hangs"}[alone.outcome]
+        assert card == f"{name}.jpg {size[0]}×{size[1]}, {alone.cost.length:,} tokens {verdict}"
+    assert set(outcomes) == {"ok", "hang"}
+    for card, outcome in zip(list(budget.media.cards), outcomes, strict=True):
+        if outcome == "hang":
+            card.remove.click()
+            card.remove.click()
+    assert budget.result.outcome == "ok"
+    assert [card.endswith("✓ fits") for card in cards(budget)] == [True] * outcomes.count("ok")
+
+
+def test_the_photo_that_vllm_loses_is_the_one_that_is_marked():
+    prompt = "<start_of_image> and <start_of_image>\nWhat differs?"
+    explorer = mmlab.explore(mmlab.tokens(prompt, "gemma3", images=[(64, 64), (99, 99)]), plot=None)
+    assert ["✕" in card for card in cards(explorer)] == [False, True]
+
+
+def test_without_a_photo_the_budget_says_that_it_is_empty(budget):
+    buttons(budget)["Remove"].click()
+    assert "Empty. Add a photo" in screen(budget)
+    assert "encoder-hang" not in screen(budget)
+    budget.controls["path"].value = "700 x 300"
+    assert budget.result.cost.grid == (1, 3)
+
+
+def test_every_fix_button_makes_the_request_run():
+    small = {"gpu": "A100 80GB", "mm_processor_kwargs": {"max_pixels": 460800}}
+    fits = [
+        guard_fit([(641, 478), (1100, 1100), (3000, 800)]),
+        mmlab.budget("1280x720x900@30", "qwen2-vl", vllm="0.11.0", **small),
+        mmlab.budget("1280x720x900@30", "qwen2-vl", vllm="0.36.0", **small),
+    ]
+    for fit in fits:
+        names = [
+            name for name in mmlab.explore(fit, plot=None).controls if name.startswith("take_")
+        ]
+        assert len(names) >= 3
+        for name in names:
+            explorer = mmlab.explore(fit, plot=None)
+            explorer.controls[name].click()
+            explorer.controls[name].click()
+            assert explorer.result.outcome == "ok", explorer.controls[name].description
+
+
+def test_a_video_is_uploaded_and_read_again_when_it_is_overwritten():
+    explorer = mmlab.explore(mmlab.budget("1280x720x32", "qwen2-vl"), plot=None)
+    write_video(Path("short.mp4"), 64, 48, 8)
+    upload(explorer, ending=".MP4", clip=Path("short.mp4").read_bytes())
+    (video,) = explorer.result.clips
+    assert (video.size, cards(explorer)[0].split()[0]) == ((64, 48, 8), "clip.MP4")
+    write_video(Path("other.mp4"), 96, 64, 12)
+    Path("other.mp4").replace(video.path)
+    explorer.controls["path"].value = video.path
+    assert [clip.size for clip in explorer.result.clips] == [(96, 64, 12)]
+    Path("short.mp4").replace(video.path)
+    explorer.changed()
+    assert explorer.result == mmlab.budget(video.path, "qwen2-vl", vllm=explorer.result.release)
+
+
+def test_the_number_of_gpus_has_a_control():
+    explorer = mmlab.explore(mmlab.budget((336, 336), "guard4", gpu="L4", max_model_len=8192))
+    assert explorer.result.verdict.cause == "out-of-memory"
+    explorer.controls["tensor_parallel_size"].value = "2"
+    assert explorer.result.outcome == "ok"
+    explorer.controls["flags"].value = "-tp 4"
+    assert "in its own box and in the other flags" in screen(explorer)
+
+
+def test_the_explorer_of_a_memory_layout_keeps_its_images():
+    sizes = [(640, 480), (2000, 500)]
+    memory = mmlab.memory("guard4", gpu="A100", max_model_len=9000, images=sizes, text_tokens=700)
+    explorer = mmlab.explore(memory)
+    assert [image.size for image in explorer.result.images] == sizes
+    assert explorer.memory.result.load == memory.load
+    assert "is an example" in screen(mmlab.explore(mmlab.memory("guard4", gpu="A100"), plot=None))
+
+
+def test_only_the_open_tab_is_drawn(monkeypatch):
+    drawn = []
+
+    def plot(result, kind):
+        drawn.append(kind)
+        return mmlab.plot(result, kind)
+
+    monkeypatch.setattr("mmlab.widgets.picture.plot", plot)
+    explorer = mmlab.explore(hanging_fit(), plot="scheduler")
+    explorer.controls["gpu"].value = "H100"
+    assert "import mmlab" not in screen(explorer)
+    assert "import mmlab" in tab(explorer, "code")
+    assert (drawn, explorer.memory.result) == (["scheduler"] * 2, None)
+
+
+def test_a_wrong_option_gets_an_error_that_lists_the_right_ones():
+    with pytest.raises(mmlab.MmlabError, match=r"no such plot.*scheduler"):
+        mmlab.explore(hanging_fit(), plot="nope")
+    with pytest.raises(mmlab.MmlabError, match=r"takes no engine=.*plot"):
+        mmlab.explore(hanging_fit(), engine=None)
+
+
+def test_the_example_is_labelled_and_an_emptied_box_says_that_it_is_empty(diagnosis):
+    assert "Example. The box is empty" in screen(diagnosis)
+    diagnosis.controls["paste"].value = curl(HEALTHY)
+    assert "Example" not in screen(diagnosis)
+    diagnosis.controls["paste"].value = " "
+    assert "Empty. Paste" in screen(diagnosis)
+    assert "encoder-hang" not in screen(diagnosis) + diagnosis._repr_mimebundle_()["text/html"]
+
+
+def test_advice_names_the_controls_and_a_leftover_photo_blocks_nothing(diagnosis):
+    body = with_image("https://example.com/a.jpg")
+    body["messages"][0]["content"] *= 2
+    diagnosis.controls["gpu"].value, diagnosis.controls["vllm"].value = "A100", "0.9.2"
+    diagnosis.controls["paste"].value = curl(body)
+    assert "--image" in mmlab.text(diagnosis.result)
+    assert not re.search(r"images=|--image|--fetch", tab(diagnosis, "details"))
+    upload(diagnosis, first=photo(700, 300))
+    assert [image.known for image in diagnosis.result.request.images] == [True, False]
+    upload(diagnosis, second=photo(1100, 1100))
+    assert ["hangs" in card for card in cards(diagnosis)] == [False, True]
+    assert run_code(diagnosis.code)[0].codes == diagnosis.result.codes
+    diagnosis.controls["paste"].value = curl(HEALTHY)
+    assert diagnosis.result == mmlab.diagnose(curl(HEALTHY), gpu="A100", vllm="0.9.2")
+    assert ["not used" in card for card in cards(diagnosis)] == [True, True]
+
+
+def test_a_photo_beside_a_bare_command_makes_the_request(diagnosis):
+    diagnosis.controls["paste"].value = f"vllm serve {GUARD}\nMy 640x480 image hangs."
+    upload(diagnosis, mine=photo(1100, 1100))
+    assert diagnosis.result.request.images[0].size == (1100, 1100)
+
+
+def test_a_double_click_keeps_an_answer_once():
+    explorer = mmlab.explore(Scripted(lambda *_: "Red."), request=HEALTHY, plot=None)
+    assert "There is no answer yet" in screen(explorer)
+    explorer.controls["ask"].click()
+    explorer.controls["reply"].click()
+    explorer.controls["reply"].click()
+    roles = [message.role for message in explorer.editor.request().messages]
+    assert roles == ["user", "assistant", "user"]

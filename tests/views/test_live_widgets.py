@@ -3,15 +3,16 @@
 import threading
 from pathlib import Path
 
+import ipywidgets
 import numpy as np
 import pytest
 
 import mmlab
 from mmlab.models.registry import all_families
 from mmlab.widgets import inputs
-from mmlab.widgets.explorer import Runner
+from mmlab.widgets.runner import Runner
 from mmlab.widgets.tokens import Pointing
-from tests.support.explorers import guard_fit, hanging_fit, photo, screen
+from tests.support.explorers import buttons, guard_fit, hanging_fit, load_scripts, photo, screen
 
 MODELS = [family.public_name() for family in all_families()]
 
@@ -19,10 +20,7 @@ MODELS = [family.public_name() for family in all_families()]
 @pytest.fixture
 def budget(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    explorer = mmlab.explore(hanging_fit(), plot=None)
-    explorer.page.open()
-    explorer.page.script.loaded = True
-    return explorer
+    return load_scripts(mmlab.explore(hanging_fit()))
 
 
 def find(widget, kind):
@@ -37,10 +35,9 @@ def find(widget, kind):
 def test_each_embedding_stands_once_in_the_mosaics_at_its_position(model):
     request = [{"role": "user", "content": [(300, 200), "and", (900, 500), "differ how?"]}]
     trace, pointing = mmlab.tokens(request, model, tokenizer="outline"), Pointing()
-    pointing.show(trace)
     for image in (0, 1):
-        pointing.image.index = image
-        runs = [piece for piece in pointing.script.scene["pieces"] if "count" in piece]
+        assert pointing.show(trace, image)
+        runs = [piece for piece in pointing.scene["pieces"] if "count" in piece]
         positions = [run["position"] + n for run in runs for n in range(run["count"])]
         assert positions == mmlab.table(trace).query(f"image == {image}").offset.tolist()
 
@@ -51,13 +48,18 @@ def test_the_maps_arrays_are_the_apis_and_are_sent_once(budget):
     sides = plane["sides"]
     arrays = {
         name: np.frombuffer(data, "<f4").reshape(len(sides), -1)
-        for name, data in plane["arrays"].items()
+        for name, data in live.costs.items()
     }
+    arrays["fault"] = np.frombuffer(plane["faults"], np.uint8).reshape(len(sides), -1)
     for row, column in np.random.default_rng(0).integers(len(sides), size=(8, 2)):
         fit = guard_fit((sides[column], sides[row]))
         at = {name: array[row, column] for name, array in arrays.items()}
         assert (at["rows"], at["columns"], at["charge"]) == (*fit.cost.grid, fit.charge)
         assert (plane["tones"][int(at["fault"])] == "good") == (fit.outcome == "ok")
+    for dot in plane["common"]:
+        fit = guard_fit((dot["width"], dot["height"]))
+        assert (dot["rows"], dot["columns"], dot["charge"]) == (*fit.cost.grid, fit.charge)
+        assert (plane["tones"][dot["fault"]] == "good") == (fit.outcome == "ok")
     live._handle_custom_msg({"width": 700, "height": 300}, [])
     assert (budget.result.cost.grid, live.chosen["columns"]) == ((1, 3), 3)
     assert live.plane is plane
@@ -68,14 +70,29 @@ def test_the_maps_arrays_are_the_apis_and_are_sent_once(budget):
 def test_the_pointers_read_outs_carry_the_verdict(budget):
     live = find(budget.widget, "DragMap")
     budget.controls["gpu"].value = "H100"
-    assert (live.chosen["caveat"], live.chosen["verdict"]["tone"]) == ("", "good")
+    assert live.chosen["verdict"]["tone"] == "good"
     budget.controls["flags"].value = "--quux"
-    assert "--quux" in live.chosen["caveat"]
     assert "✓" not in str(live.chosen)
-    request = [{"role": "user", "content": [(64, 64)]}]
-    trace, pointing = mmlab.tokens(request, "gemma3", dtype="float16"), Pointing()
-    pointing.show(trace)
-    assert pointing.script.scene["caveat"] == f"✕ {trace.errors[0].message}"
+
+
+def test_a_token_that_differs_silently_is_marked():
+    trace = mmlab.tokens("Look:\n\n\n<start_of_image>Well?", "gemma3", images=(64, 64))
+    (difference,), pointing = trace.differences, Pointing()
+    pointing.show(trace, 0)
+    marked = [piece["id"] for piece in pointing.scene["pieces"] if piece.get("kind") == "differs"]
+    assert marked == list(trace.ids[difference.start : difference.end]) != []
+
+
+def test_a_new_photo_is_the_one_that_is_shown(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    request = [{"role": "user", "content": [(64, 64), "Well?"]}]
+    explorer = load_scripts(mmlab.explore(mmlab.tokens(request, "gemma3")))
+    for width in (300, 500):
+        Path(f"{width}.jpg").write_bytes(photo(width, 200))
+        explorer.controls["path"].value = f"{width}.jpg"
+        assert explorer.pointing.scene["width"] == width
+    buttons(explorer)["Show 300.jpg"].click()
+    assert explorer.pointing.scene["width"] == 300
 
 
 def test_an_upload_is_put_together_and_one_too_large_is_refused(budget):
@@ -100,7 +117,12 @@ def test_a_file_that_changed_is_read_again(budget):
 
 
 def test_a_second_click_runs_nothing_and_stop_ends_the_job():
-    runner, started, go_on, runs = Runner(), threading.Event(), threading.Event(), []
+    runner, started, go_on, runs = (
+        Runner(ipywidgets.VBox()),
+        threading.Event(),
+        threading.Event(),
+        [],
+    )
 
     def job():
         started.set()

@@ -21,7 +21,8 @@ from mmlab.generate.sweep_plan import BASELINE
 from mmlab.read.images import read_image
 from mmlab.show.canvas import to_png
 from mmlab.show.tradeoff import best_tradeoffs
-from mmlab.widgets.sweep import read_lines, write_line
+from mmlab.widgets.setting_lines import read_lines, write_line
+from tests.support.explorers import screen, tab
 from tests.support.figures import flaws, words_in
 from tests.support.scripted import Scripted
 
@@ -86,8 +87,9 @@ def test_every_long_answer_can_be_read_whole():
     assert long.format(0) in mmlab.html(runs)
     assert "4 more answers" in mmlab.html(runs)
     explorer = mmlab.explore(runs, engine=mmlab.replay())
+    tab(explorer, "answers")
     explorer.controls["answer"].value = 7
-    assert long.format(7) in explorer.answer.value
+    assert long.format(7) in screen(explorer)
 
 
 def test_a_stored_sweep_and_recording_of_format_2_open():
@@ -184,6 +186,12 @@ def test_lines_that_are_no_settings_are_refused(text):
         read_lines(text)
 
 
+def test_a_row_cannot_be_named_for_a_setting_that_it_does_not_run():
+    assert read_lines("temperature=0, repetition_penalty=1: temperature=0")
+    with pytest.raises(mmlab.MmlabError, match="another repetition_penalty"):
+        read_lines("temperature=0, repetition_penalty=1.3: temperature=0")
+
+
 def test_the_explorers_first_call_is_the_sweep_that_it_was_given():
     engine = mmlab.replay()
     runs = mmlab.sweep(engine, mmlab.sample("gemma3-translation.json"))
@@ -192,7 +200,7 @@ def test_the_explorers_first_call_is_the_sweep_that_it_was_given():
     explorer.controls["generate"].click()
     assert explorer.result is not runs
     assert explorer.result.runs == runs.runs
-    assert runs.recommend().summary[:15] in explorer.advice.value
+    assert runs.recommend().summary[:15] in explorer.view.advice.value
 
 
 def test_each_prompt_keeps_its_edits_and_its_name():

@@ -69,17 +69,20 @@ class Scene {
     Object.assign(this, sent, { send, chips: [[], []], cursors: [], pinned: null });
     const last = this.answers.length - 1;
     this.hasGain = this.answers.every(({ tokens }) => tokens.every((one) => one.gain !== null));
-    const both = add(root, "div", "display:flex;gap:14px;align-items:flex-start");
-    const left = add(both, "div", "flex:2 1 0;min-width:0");
-    const right = add(both, "div", "flex:3 1 0;min-width:0");
-    const maxHeight = 300 / Math.min(3, bitmaps.length);
+    const both = add(root, "div", "display:flex;gap:12px;height:100%");
+    // The details go under one wide image, and otherwise into a column of their own.
+    const isWide = bitmaps.length === 1 && bitmaps[0].width > 1.4 * bitmaps[0].height;
+    const left = add(both, "div", `flex:${isWide ? 4 : 3} 1 0;min-width:0;overflow:auto;padding:1px`);
+    const right = add(both, "div", "flex:4 1 0;min-width:0;display:flex;flex-direction:column");
+    left.hidden = !bitmaps.length;
+    const maxHeight = (root.clientHeight - (isWide ? 180 : 0)) / Math.min(3, bitmaps.length) - 8;
     this.images = bitmaps.map((bitmap, at) => new Page(left, this.pages[at], bitmap, maxHeight));
-    this.details = add(left, "div", "min-height:190px");
+    this.details = add(isWide ? left : both, "div", "flex:3 1 0;min-width:200px;overflow:auto");
     this.details.dataset.part = "details";
 
     const meaning = this.hasGain ? "the more the image added to it" : "the less likely it was";
     add(right, "div", "opacity:.8", `The bluer a token, ${meaning}. Repeats are underlined.`);
-    const text = add(right, "div", "max-height:290px;overflow:auto;margin:2px 0 6px");
+    const text = add(right, "div", "flex:0 1 auto;overflow:auto;margin:2px 0 6px");
     this.addTokens(text, 0, 0, last ? this.fork : Infinity);
     const names = last ? ["The first answer", "The second answer"] : ["The answer"];
     if (last) {
@@ -136,7 +139,7 @@ class Scene {
     add(parent, "div", "font-size:11px;opacity:.8", `${name}, token by token: ${label}`);
     const frame = add(parent, "div", `position:relative;border:${LINE};margin-bottom:4px`);
     frame.dataset.part = "strip";
-    const strip = add(frame, "canvas", "display:block;width:100%;height:40px;cursor:crosshair");
+    const strip = add(frame, "canvas", "display:block;width:100%;height:32px;cursor:crosshair");
     const [width, height] = ([strip.width, strip.height] = [1200, 80]);
     const [pen, step] = [strip.getContext("2d"), width / length];
     const bar = (colour, from, across, share) => {
@@ -209,10 +212,7 @@ class Scene {
       choice.dataset.part = "alternative";
       choice.disabled = !this.canBranch;
       choice.style.cursor = this.canBranch ? "pointer" : "";
-      choice.onclick = () => {
-        this.help.textContent = "Generating the branch. This needs the kernel.";
-        this.send({ answer: index, position, alternative });
-      };
+      choice.onclick = () => this.send({ answer: index, position, alternative });
       for (const [share, colour] of [[other.before, BLUE], [other.after, ORANGE]]) {
         const fill = `linear-gradient(90deg,${colour}99 ${100 * share}%,transparent 0)`;
         add(table, "span", `background:${fill};padding-left:3px`, percent(share));
@@ -220,16 +220,16 @@ class Scene {
     });
     const next = this.canBranch ? ", and then an alternative to go on from it" : "";
     const help = this.pinned ? "Click the token again to let go." : `Click a token to hold it${next}.`;
-    this.help = add(this.details, "div", "font-size:12px;opacity:.8", help);
+    add(this.details, "div", "font-size:12px;opacity:.8", help);
   }
 }
 
 function render({ model, el }) {
   el.classList.add("mmlab-answer");
-  el.style.fontSize = "13px";
-  el.style.color = "var(--jp-widgets-color, inherit)";
+  el.style.cssText = "font-size:12px;overflow:hidden";
   async function draw() {
     const sent = model.get("scene");
+    if (!sent.pages || !el.clientHeight) return;
     const photos = sent.pages.map((page) => createImageBitmap(new Blob([page.photo])));
     const bitmaps = await Promise.all(photos);
     if (sent !== model.get("scene")) return; // a newer one came meanwhile
@@ -237,8 +237,9 @@ function render({ model, el }) {
     new Scene(el, sent, bitmaps, (message) => model.send(message));
   }
   model.on("change:scene", draw);
-  model.on("msg:custom", draw); // a branch has ended, perhaps without a new scene
-  draw();
+  const observer = new ResizeObserver(draw);
+  observer.observe(el);
+  return () => observer.disconnect();
 }
 
 export default { render };

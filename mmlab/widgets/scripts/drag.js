@@ -1,31 +1,34 @@
 // The budget map under the pointer. Every number comes from the kernel's arrays.
 
-const SIDE = 400; // of the map, in the SVG's units
-const COLOURS = { good: "#009E73", bad: "#D55E00", info: "#56B4E9" };
+const COLOURS = { good: "#009E73", bad: "#D55E00", warn: "#E69F00", info: "#56B4E9" };
 const LABEL = "font-size:11px;fill:currentColor";
+const NAME = "font-size:10px;fill:#222;stroke:white;stroke-width:3px;paint-order:stroke";
+const SNAP_PIXELS = 6; // this near to a named size, the pointer is on it
 
+// Places on the map are fractions of its sides, so that it fills whatever room it gets.
 const PAGE = `
-<div style="display:flex;flex-wrap:wrap;gap:8px 18px;font-size:13px;color:var(--jp-widgets-color,inherit)">
-  <svg data-part="map" viewBox="-52 -8 470 448" role="img" aria-label="Verdict by width and height"
-       style="flex:1 1 300px;max-width:470px;touch-action:none;user-select:none">
-    <image data-part="plane" width="${SIDE}" height="${SIDE}" style="cursor:crosshair"/>
-    <g data-part="axes" pointer-events="none"></g>
-    <g pointer-events="none" stroke="#222">
-      <circle data-part="chosen" r="7" fill="#F0E442" stroke-width="2"/>
-      <path data-part="cross" stroke-dasharray="3 3"/>
-    </g>
-  </svg>
-  <div style="flex:1 1 280px;max-width:430px;min-width:0">
-    <div data-part="verdict" role="status" style="font-size:15px;font-weight:bold;padding:4px 10px;
+<div style="display:flex;gap:14px;height:100%;font-size:13px">
+  <div style="flex:3 1 0;position:relative;margin:6px 14px 34px 50px">
+    <canvas data-part="plane" role="img" aria-label="Verdict by width and height"
+            style="position:absolute;width:100%;height:100%;cursor:crosshair;touch-action:none"></canvas>
+    <svg style="position:absolute;width:100%;height:100%;overflow:visible;pointer-events:none;user-select:none">
+      <g data-part="axes"></g>
+      <g stroke="#222" stroke-dasharray="3 3">
+        <line data-part="upright" y2="100%"/><line data-part="level" x2="100%"/>
+      </g>
+      <circle data-part="chosen" r="7" fill="#F0E442" stroke="#222" stroke-width="2"/>
+    </svg>
+  </div>
+  <div style="flex:2 1 0;min-width:0;display:flex;flex-direction:column">
+    <div data-part="verdict" role="status" style="flex:none;font-weight:bold;padding:3px 8px;
          border-left:5px solid;background:rgba(128,128,128,.12);white-space:nowrap;overflow:hidden"></div>
-    <div data-part="caveat" style="margin:4px 0"></div>
-    <div data-part="numbers" style="margin:4px 0;height:2.8em;line-height:1.4"></div>
-    <svg viewBox="0 0 400 14" style="display:block;width:100%">
+    <div data-part="numbers" style="flex:none;margin:3px 0;min-height:2.7em;line-height:1.35"></div>
+    <svg viewBox="0 0 400 14" style="flex:none;width:100%">
       <rect width="400" y="3" height="8" fill="rgba(128,128,128,.25)"/>
       <rect data-part="charge" y="3" height="8"/>
       <rect data-part="budget" width="2" height="14" fill="currentColor"/>
     </svg>
-    <svg viewBox="0 0 400 300" style="display:block;width:100%;margin-top:6px" role="img"
+    <svg viewBox="0 0 400 300" style="flex:1 1 0;min-height:0;width:100%;margin-top:4px" role="img"
          aria-label="The grid on the image">
       <rect data-part="padding" fill="rgba(128,128,128,.3)"/>
       <rect data-part="blank" fill="#B0C4D6"/>
@@ -33,9 +36,11 @@ const PAGE = `
       <path data-part="halo" stroke="white" fill="none"/>
       <path data-part="grid" stroke="#222" fill="none"/>
     </svg>
+    <div data-part="help" style="flex:none;font-size:11px;opacity:.8"></div>
   </div>
-</div>
-<div data-part="help" style="font-size:12px;opacity:.8;color:var(--jp-widgets-color,inherit)"></div>`;
+</div>`;
+
+const percent = (share) => `${100 * share}%`;
 
 function set(node, attributes) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -53,77 +58,106 @@ function floats(view) {
 }
 
 class Plane {
-  constructor(sent) {
+  constructor(sent, costs) {
     Object.assign(this, sent);
-    this.arrays = Object.fromEntries(Object.entries(sent.arrays).map(([k, v]) => [k, floats(v)]));
+    this.arrays = Object.fromEntries(Object.entries(costs).map(([k, v]) => [k, floats(v)]));
+    const { buffer, byteOffset, byteLength } = sent.faults;
+    this.arrays.fault = new Uint8Array(buffer, byteOffset, byteLength);
     this.count = sent.sides.length;
     this.most = this.arrays.charge.reduce((a, b) => Math.max(a, b), 1);
+    this.common = sent.common.filter((size) => Math.max(size.width, size.height) <= sent.sides.at(-1));
   }
 
-  // Returns where a side of this many pixels is along an axis.
+  // Returns how far along an axis a side of this many pixels is.
   place(side) {
     const [low, high] = [this.sides[0], this.sides.at(-1)];
     const share = Math.log(Math.max(side, low) / low) / Math.log(high / low);
-    return ((0.5 + share * (this.count - 1)) / this.count) * SIDE;
+    return (0.5 + share * (this.count - 1)) / this.count;
   }
 
-  index(place) {
-    return Math.min(this.count - 1, Math.max(0, Math.floor((place / SIDE) * this.count)));
+  index(share) {
+    return Math.min(this.count - 1, Math.max(0, Math.floor(share * this.count)));
   }
 
-  at(x, y) {
-    const [column, row] = [this.index(x), this.index(SIDE - y)];
+  // Returns the size at these pixels of the map, which is a named one if its dot is there.
+  at(x, y, { width, height }) {
+    const distance = (size) =>
+      Math.hypot(this.place(size.width) * width - x, (1 - this.place(size.height)) * height - y);
+    const nearest = this.common.toSorted((a, b) => distance(a) - distance(b))[0];
+    if (nearest && distance(nearest) <= SNAP_PIXELS) return { ...nearest };
+    const [column, row] = [this.index(x / width), this.index(1 - y / height)];
     const point = { width: this.sides[column], height: this.sides[row] };
     for (const name in this.arrays) point[name] = this.arrays[name][row * this.count + column];
     return point;
   }
 
   // Draws the cost in blue, hatches where it fails, and a white line where the grid changes.
-  picture() {
-    const size = 2 * 241;
+  paint(canvas) {
+    const { count, most, tones } = this;
     const { charge, fault, rows, columns } = this.arrays;
-    const canvas = set(document.createElement("canvas"), { width: size, height: size });
-    const image = new ImageData(size, size);
-    const cell = (x, y) =>
-      this.index(SIDE * (1 - (y + 0.5) / size)) * this.count +
-      this.index((SIDE * (x + 0.5)) / size);
-    const hasFewCells = rows.every((count, at) => count * columns[at] <= 32);
-    const differ = (a, b) => rows[a] !== rows[b] || columns[a] !== columns[b];
-    for (let y = 0; y < size; y++) {
-      for (let x = 0; x < size; x++) {
-        const at = cell(x, y);
-        const share = charge[at] / this.most;
-        let colour = [240 - 160 * share, 246 - 90 * share, 253 - 45 * share];
-        const tone = this.tones[fault[at]];
-        const isHatch = (fault[at] % 2 ? x + y : x - y + size) % 8 < 2;
-        if (tone === "bad") colour = isHatch ? [213, 94, 0] : [240, 180, 138];
-        if (tone === "info") colour = isHatch ? [150, 150, 150] : [225, 225, 225];
-        const isEdge = differ(at, cell(x + 1, y)) || differ(at, cell(x, y + 1));
-        if (hasFewCells && isEdge) colour = [255, 255, 255];
-        image.data.set([...colour, 255], 4 * (y * size + x));
+    const image = new ImageData(2 * count, count);
+    const pixels = new Uint32Array(image.data.buffer);
+    const rgb = (red, green, blue) => (255 << 24) | (blue << 16) | (green << 8) | red;
+    const hatches = {
+      bad: [rgb(213, 94, 0), rgb(240, 180, 138)],
+      info: [rgb(150, 150, 150), rgb(225, 225, 225)],
+    };
+    const hasFewCells = rows.every((number, at) => number * columns[at] <= 32);
+    const differ = (a, b) => b in rows && (rows[a] !== rows[b] || columns[a] !== columns[b]);
+    for (let y = 0; y < count; y++) {
+      for (let x = 0; x < 2 * count; x++) {
+        const at = (count - 1 - y) * count + (x >> 1);
+        const share = charge[at] / most;
+        let colour = rgb(240 - 160 * share, 246 - 90 * share, 253 - 45 * share);
+        const hatch = hatches[tones[fault[at]]];
+        if (hatch) colour = hatch[(fault[at] % 2 ? x + y : x - y + count) % 7 < 2 ? 0 : 1];
+        const isEdge = (x % 2 && x < 2 * count - 1 && differ(at, at + 1)) || differ(at, at - count);
+        pixels[2 * count * y + x] = hasFewCells && isEdge ? rgb(255, 255, 255) : colour;
       }
     }
-    canvas.getContext("2d").putImageData(image, 0, 0);
-    return canvas.toDataURL();
+    set(canvas, { width: image.width, height: image.height }).getContext("2d").putImageData(image, 0, 0);
   }
 }
 
-function drawAxes(group, plane) {
+// Names each dot on the first side where the name covers no other. One without room has no name.
+function drawNames(group, plane, { width, height }) {
+  const dots = plane.common.map((size) => ({
+    size,
+    x: plane.place(size.width) * width,
+    y: (1 - plane.place(size.height)) * height,
+  }));
+  const taken = dots.map(({ x, y }) => [x - 3, y - 3, x + 3, y + 3]);
+  const overlap = (a, b) => a[0] < b[2] && b[0] < a[2] && a[1] < b[3] && b[1] < a[3];
+  for (const { size, x, y } of dots) {
+    add(group, "circle", { cx: x, cy: y, r: 3, fill: "#222", stroke: "white", "data-name": size.name });
+    const length = 5.6 * size.name.length;
+    const corners = [
+      [x + 5, y - 5], [x - 5 - length, y - 5],
+      [x - length / 2, y - 15], [x - length / 2, y + 5],
+      [x + 3, y + 3], [x - 3 - length, y - 13], [x + 3, y - 13], [x - 3 - length, y + 3],
+    ];
+    const box = corners
+      .map(([left, top]) => [left, top, left + length, top + 10])
+      .find((box) => box[0] >= 0 && box[2] <= width + 12 && !taken.some((old) => overlap(box, old)));
+    if (!box) continue;
+    taken.push(box);
+    add(group, "text", { style: NAME, x: box[0], y: box[3] - 1 }, size.name);
+  }
+}
+
+function drawAxes(group, plane, box) {
   group.replaceChildren();
   const factor = plane.sides.at(-1) > 2 ** 15 ? 4 : 2;
   const centred = { style: LABEL, "text-anchor": "middle" };
   for (let side = plane.sides[0]; side <= plane.sides.at(-1); side *= factor) {
     const at = plane.place(side);
-    add(group, "text", { ...centred, x: at, y: SIDE + 15 }, side);
-    add(group, "text", { style: LABEL, "text-anchor": "end", x: -5, y: SIDE - at + 4 }, side);
+    add(group, "text", { ...centred, x: percent(at), y: "100%", dy: 14 }, side);
+    add(group, "text", { style: LABEL, "text-anchor": "end", x: -5, y: percent(1 - at), dy: 4 }, side);
   }
-  add(group, "text", { ...centred, x: SIDE / 2, y: SIDE + 34 }, "width (px, log scale)");
-  const upright = { transform: "rotate(-90)", x: -SIDE / 2, y: -41 };
+  add(group, "text", { ...centred, x: "50%", y: "100%", dy: 29 }, "width (px, log scale)");
+  const upright = { transform: "rotate(-90)", x: -box.height / 2, y: -39 };
   add(group, "text", { ...centred, ...upright }, "height (px, log scale)");
-  for (const { width, height } of plane.common) {
-    const place = { cx: plane.place(width), cy: SIDE - plane.place(height) };
-    add(group, "circle", { ...place, r: 3, fill: "#222", stroke: "white" });
-  }
+  drawNames(group, plane, box);
 }
 
 function drawGrid(parts, { width, height, rows, columns, across, down }) {
@@ -151,12 +185,9 @@ function drawNumbers(parts, plane, point) {
   const budget = plane.budget
     ? `a budget of ${plane.profiled ? "" : "at least "}${plane.budget}`
     : "no budget (the V0 engine)";
-  const near = plane.common.find(
-    (size) => Math.hypot(Math.log(size.width / width), Math.log(size.height / height)) < 0.05,
-  );
   parts.numbers.textContent =
     `${rows} × ${columns} ${plane.unit}s, charged ${charge} tokens against ${budget}.` +
-    (near ? ` Dot: ${near.name}, ${near.width}×${near.height}.` : "");
+    (point.name ? ` This is the dot “${point.name}”.` : "");
   const full = 1.05 * Math.max(plane.most, plane.budget, charge);
   set(parts.charge, { width: (400 * charge) / full, fill: COLOURS[verdict.tone] });
   set(parts.budget, { x: plane.budget ? (400 * plane.budget) / full : -9 });
@@ -175,30 +206,34 @@ function render({ model, el }) {
   function draw() {
     if (!plane || !chosen) return;
     const point = pointed ?? chosen;
-    const [x, y] = [plane.place(point.width), SIDE - plane.place(point.height)];
-    set(parts.cross, { d: pointed ? `M${x} 0v${SIDE}M0 ${y}h${SIDE}` : "" });
-    const marked = isDragging ? point : chosen;
-    set(parts.chosen, { cx: plane.place(marked.width), cy: SIDE - plane.place(marked.height) });
+    const placeOf = (size) => [percent(plane.place(size.width)), percent(1 - plane.place(size.height))];
+    const [x, y] = placeOf(point);
+    const visibility = pointed ? "visible" : "hidden";
+    set(parts.upright, { x1: x, x2: x, visibility });
+    set(parts.level, { y1: y, y2: y, visibility });
+    const [cx, cy] = placeOf(isDragging ? point : chosen);
+    set(parts.chosen, { cx, cy });
     drawNumbers(parts, plane, point);
     drawGrid(parts, point);
   }
 
+  function onResize() {
+    if (plane) drawAxes(parts.axes, plane, parts.plane.getBoundingClientRect());
+  }
+
   function onPlane() {
     if (!model.get("plane").sides) return;
-    plane = new Plane(model.get("plane"));
-    set(parts.plane, { href: plane.picture() });
-    drawAxes(parts.axes, plane);
+    plane = new Plane(model.get("plane"), model.get("costs"));
+    plane.paint(parts.plane);
+    onResize();
     pointed = null;
     draw();
   }
 
   function onChosen() {
     chosen = model.get("chosen").width ? model.get("chosen") : null;
-    parts.caveat.textContent = chosen?.caveat ? `Your request: ${chosen.caveat}` : "";
     parts.help.textContent =
-      "Point at the map to try a size. Click, or drag the yellow dot, to use it. Darker blue " +
-      "costs more, hatched sizes fail, and grey beside the image is padding." +
-      (chosen?.others ? " On the map, the request's other images count as text." : "");
+      "Grey is padding." + (chosen?.others ? " On the map, the other images count as text." : "");
     draw();
   }
 
@@ -210,9 +245,8 @@ function render({ model, el }) {
   }
 
   function point(event) {
-    const inMap = parts.map.getScreenCTM().inverse();
-    const { x, y } = new DOMPoint(event.clientX, event.clientY).matrixTransform(inMap);
-    pointed = plane.at(x, y);
+    const box = parts.plane.getBoundingClientRect();
+    pointed = plane.at(event.clientX - box.left, event.clientY - box.top, box);
     pointed.verdict = model.get("chosen").verdicts[pointed.fault];
     draw();
   }
@@ -239,11 +273,15 @@ function render({ model, el }) {
   };
 
   model.on("change:plane", onPlane);
+  model.on("change:costs", onPlane);
   model.on("change:chosen", onChosen);
   model.on("change:photo", onPhoto);
   onPlane();
   onChosen();
   onPhoto();
+  const observer = new ResizeObserver(onResize);
+  observer.observe(parts.plane);
+  return () => observer.disconnect();
 }
 
 export default { render };

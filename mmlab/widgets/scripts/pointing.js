@@ -7,9 +7,15 @@ const CHIPS = {
   special: `border:${GREY};background:rgba(128,128,128,.2)`,
   bookkeeping: "border:1px dashed #0072B2;background:rgba(86,180,233,.16)",
   fault: "border:2px solid #D55E00;background:rgba(213,94,0,.2);font-weight:bold",
+  differs: "border:2px dashed #E69F00;background:rgba(230,159,0,.25);font-weight:bold",
   aside: "font-style:italic",
 };
-const HELP = "Point at a token to highlight its pixels, or at the image to highlight its tokens.";
+const REMARKS = {
+  fault: "vLLM loses the image here",
+  differs: "the model's own processor has another token here",
+};
+const MARKS = { fault: "✕ ", differs: "≠ " };
+const TEXT_HEIGHT = 56; // of the headings and the read-out together
 
 function add(parent, tag, style, text = "") {
   const node = Object.assign(document.createElement(tag), { textContent: text });
@@ -41,21 +47,17 @@ class Scene {
     this.boxes = new Float32Array(buffer.slice(byteOffset, byteOffset + byteLength));
     this.right = Math.max(this.width, ...this.regions.map((item) => item.left + item.width));
     this.bottom = Math.max(this.height, ...this.regions.map((item) => item.top + item.height));
-    add(root, "div", "font-weight:bold;margin-bottom:4px", this.caveat).dataset.part = "caveat";
-    this.readout = add(
-      root,
-      "div",
-      "height:2.8em;line-height:1.4;white-space:pre;overflow:hidden",
-      HELP,
-    );
-    this.readout.setAttribute("role", "status");
-    const both = add(root, "div", "display:flex;flex-wrap:wrap;gap:14px;align-items:flex-start");
-    this.addPhoto(add(both, "div", "flex:2 1 260px;min-width:0"));
-    const tokens = add(both, "div", "flex:3 1 380px;min-width:0");
+    this.room = { width: root.clientWidth, height: root.clientHeight - TEXT_HEIGHT };
+    const both = add(root, "div", "display:flex;gap:14px;align-items:flex-start");
+    this.addPhoto(add(both, "div", "flex:2 1 0;min-width:0"));
+    const tokens = add(both, "div", "flex:3 1 0;min-width:0");
     add(tokens, "b", "padding-left:4px", "The prompt: each cell is one token");
     const flow = "display:flex;flex-wrap:wrap;align-items:center;gap:2px;padding:4px";
-    const limits = "max-height:620px;overflow:auto;position:relative";
-    this.strip = add(tokens, "div", `${flow};${limits}`);
+    const limits = `max-height:${this.room.height}px;box-sizing:border-box;overflow:auto`;
+    this.strip = add(tokens, "div", `${flow};${limits};position:relative`);
+    const bottom = "position:absolute;bottom:0;width:100%;height:32px;line-height:16px";
+    this.readout = add(root, "div", `${bottom};white-space:pre;overflow:hidden`);
+    this.readout.setAttribute("role", "status");
     this.addTokens();
     both.onpointerleave = () => this.light([]);
   }
@@ -82,11 +84,11 @@ class Scene {
     add(
       parent,
       "b",
-      "display:block;margin-bottom:4px",
+      "display:block;margin-bottom:4px;white-space:nowrap",
       `The image: ${this.width}×${this.height} pixels`,
     );
     const scale = 900 / Math.max(this.right, this.bottom);
-    const widest = Math.max(12, (460 * this.right) / this.bottom);
+    const widest = Math.max(12, (this.room.height * this.right) / this.bottom);
     this.photo = add(parent, "div", `position:relative;max-width:${widest}px;cursor:crosshair`);
     this.photo.dataset.part = "photo";
     this.crop(this.photo, [0, 0, this.right, this.bottom], this.right * scale, this.bottom * scale);
@@ -116,7 +118,9 @@ class Scene {
     const tiles = this.regions.filter((item) => item.kind === "tile" && item.top === 0).length;
     const abreast = Math.min(5, Math.max(tiles, Math.min(2, this.regions.length)));
     const [{ rows, columns }] = this.regions;
-    const fitting = Math.min((440 / abreast - 18) / columns, 500 / rows);
+    const lines = Math.min(3, Math.ceil(this.regions.length / abreast));
+    const height = (this.room.height - 75) / lines;
+    const fitting = Math.min(((0.6 * this.room.width - 40) / abreast - 18) / columns, height / rows);
     return Math.max(2, Math.min(20, Math.floor(fitting)));
   }
 
@@ -144,7 +148,8 @@ class Scene {
   // `beside` is the height of the mosaic that it follows, inside the image's tokens.
   addChip(piece, beside) {
     const font = "font:11px/1.3 monospace;white-space:pre;padding:1px 3px;border-radius:3px";
-    const chip = add(this.strip, "span", `${font};${CHIPS[piece.kind]}`, piece.text);
+    const text = (MARKS[piece.kind] ?? "") + piece.text;
+    const chip = add(this.strip, "span", `${font};${CHIPS[piece.kind]}`, text);
     if (beside && piece.kind !== "text" && beside >= 40) {
       chip.style.cssText += `;writing-mode:vertical-rl;font-size:9px;padding:0;height:${beside - 2}px`;
       chip.style.cssText += ";overflow:hidden;text-overflow:ellipsis;text-align:center";
@@ -155,7 +160,7 @@ class Scene {
     if (piece.kind === "aside") return;
     chip.onpointerenter = () => {
       this.light([]);
-      const remark = piece.kind === "fault" ? "vLLM loses the image here" : "it carries no pixels";
+      const remark = REMARKS[piece.kind] ?? "it carries no pixels";
       this.readout.textContent = `${this.name(piece, 0)}: ${remark}.`;
     };
   }
@@ -216,7 +221,7 @@ class Scene {
       );
     }
     for (const node of this.marks) node.dataset.part = "lit";
-    this.readout.textContent = indices.map((index) => this.describe(index)).join("\n") || HELP;
+    this.readout.textContent = indices.map((index) => this.describe(index)).join("\n");
   }
 
   scrollTo(index) {
@@ -230,17 +235,22 @@ class Scene {
 
 function render({ model, el }) {
   el.classList.add("mmlab-pointing");
-  el.style.fontSize = "13px";
-  el.style.color = "var(--jp-widgets-color, inherit)";
+  el.style.cssText = "font-size:12px;position:relative;overflow:hidden";
+  let decoded = {};
   async function draw() {
-    const sent = model.get("scene");
-    const bitmap = sent.photo && (await createImageBitmap(new Blob([sent.photo])));
-    if (sent !== model.get("scene")) return; // a newer one came meanwhile
+    const [sent, photo] = [model.get("scene"), model.get("photo")];
+    if (!sent.boxes || !el.clientHeight) return;
+    if (decoded.photo !== photo) decoded = { photo, bitmap: createImageBitmap(new Blob([photo])) };
+    const bitmap = await decoded.bitmap;
+    if (sent !== model.get("scene") || photo !== model.get("photo")) return; // a newer one came
     el.replaceChildren();
-    if (bitmap) new Scene(el, sent, bitmap);
+    new Scene(el, sent, bitmap);
   }
   model.on("change:scene", draw);
-  draw();
+  model.on("change:photo", draw);
+  const observer = new ResizeObserver(draw);
+  observer.observe(el);
+  return () => observer.disconnect();
 }
 
 export default { render };

@@ -4,10 +4,10 @@ const PIECE = 2 * 2 ** 20;
 
 function render({ model, el }) {
   el.innerHTML = `
-    <button class="jupyter-button widget-button" style="width:auto">Upload photos or files</button>
-    <input type="file" multiple hidden> <span role="status" style="margin-right:10px"></span>`;
+    <button class="jupyter-button widget-button" style="width:auto">Add photos or videos</button>
+    <input type="file" multiple hidden> <span role="status"></span>`;
   const [button, input, status] = el.children;
-  button.title = "Choose files, or drop or paste them anywhere on the explorer";
+  button.title = "Also takes a request or a log as a file. You can drop or paste files on the explorer.";
 
   const tell = (message, buffers) =>
     new Promise((received) => {
