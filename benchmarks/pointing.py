@@ -1,11 +1,11 @@
-"""From the pointer to the picture in Chromium, beside a redraw in the kernel."""
+"""From the pointer to the picture in Chromium, beside an element that does nothing."""
 
 import tempfile
-import time
 from pathlib import Path
 from statistics import median, quantiles
 
 from tests.e2e.lab import start_lab
+from tests.support import tiny
 from tests.support.explorers import photo
 
 # From the event's own time stamp to a task that runs once the next frame has been painted.
@@ -29,15 +29,6 @@ def delays(page, part) -> list[float]:
     return page.evaluate("delays")
 
 
-def kernel_redraw(explorer, width: int) -> float:
-    started = time.perf_counter()
-    explorer.type("width", str(width))
-    explorer.page.wait_for_function(
-        f"document.querySelector('.mmlab-explorer').innerText.includes('{width}×')"
-    )
-    return 1e3 * (time.perf_counter() - started)
-
-
 def say(name: str, times: list[float]) -> None:
     print(f"{name}: median {median(times):.0f} ms, 95% under {quantiles(times, n=20)[-1]:.0f} ms")
 
@@ -47,13 +38,16 @@ def main() -> None:
         Path(folder, "photo.jpg").write_bytes(photo(4032, 3024, noise=16))
         fit = '"guard4", vllm="0.9.2", gpu="A100"'
         explorer = lab.run_code(f'import mmlab\nmmlab.explore(mmlab.budget("photo.jpg", {fit}))')
-        dragging = delays(lab.page, explorer.box.locator("[data-part=plane]"))
-        say("the budget map, with a 15 MB photo", dragging)
-        lab.close()
-        explorer = lab.run_code(f"import mmlab\nmmlab.explore(mmlab.budget((4032, 3024), {fit}))")
-        redraw = median(kernel_redraw(explorer, width) for width in range(2001, 2006))
-        print(f"a redraw in the kernel: {redraw:.0f} ms, {redraw / median(dragging):.0f}× as long")
+        say("the size map", delays(lab.page, explorer.box.locator("[data-part=plane]")))
+        say("a bare element", delays(lab.page, explorer.box.locator(".mmlab-footer")))
         lab.close()
         request = '[{"role": "user", "content": [{"image": "photo.jpg"}, "Safe?"]}]'
         explorer = lab.run_code(f'import mmlab\nmmlab.explore(mmlab.tokens({request}, "guard4"))')
         say("tokens and pixels", delays(lab.page, explorer.box.locator("[data-part=photo]")))
+        lab.close()
+        model = str(tiny.gemma3(Path(folder, "model")))
+        explorer = lab.run_code(
+            f"import mmlab\nengine = mmlab.load({model!r}, progress=False)\n"
+            f"mmlab.explore(mmlab.inspect(engine, {request}, 'Some words. ' * 100))"
+        )
+        say("an answer's tokens", delays(lab.page, explorer.box.locator("[data-part=strip]")))

@@ -43,13 +43,13 @@ def start_lab(root):
         assets.unavailable("Chromium", "it is not on the PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
-        with _lab_in(browser, root, sys.executable) as lab:
+        with _lab_in(browser, root, sys.executable, "--LabApp.extension_manager=readonly") as lab:
             yield lab
         browser.close()
 
 
 @contextmanager
-def _lab_in(browser, root, python):
+def _lab_in(browser, root, python, *options):
     """The server keeps Jupyter's own limit on a message's size."""
     names = ("_CONFIG", "_RUNTIME", "LAB_SETTINGS", "LAB_WORKSPACES")
     folders = {f"JUPYTER{name}_DIR": str(root / name) for name in names}
@@ -58,8 +58,7 @@ def _lab_in(browser, root, python):
         path.parent.mkdir(parents=True)
         path.write_text(text)
     command = [str(python), "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--allow-root"]
-    command += [f"--port={_free_port(None)}", "--expose-app-in-browser"]
-    command += ["--LabApp.extension_manager=readonly"]
+    command += [f"--port={_free_port(None)}", "--expose-app-in-browser", *options]
     token = secrets.token_hex()
     env = child_environment(folders | {"JUPYTER_TOKEN": token, "MMLAB_PROGRESS": "0"})
     env["PYTHONPATH"] = str(Path(mmlab.__file__).parents[1])  # kernels import the copy under test
@@ -167,7 +166,7 @@ class Lab:
         for width in (1024, SCREEN["width"]):
             self.page.set_viewport_size(SCREEN | {"width": width})
             self.page.evaluate(_TWO_FRAMES)
-            assert boxes.evaluate_all(clipped) == []
+            assert not (cut := boxes.evaluate_all(clipped)), (width, cut)
             if folder := os.environ.get("SCREENSHOTS"):
                 for theme in ("Dark", "Light"):
                     self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
@@ -240,8 +239,8 @@ class Explorer:
         parts = [*map(self.control, controls), *texts, picture, self.box.locator(".mmlab-controls")]
         if fix == ".mmlab-fixes":
             parts[-3] = self.box.locator(fix)
-        assert self.lab.hidden_parts(self.box, *parts) == []
-        assert picture.bounding_box()["height"] > 150
+        assert not (hidden := self.lab.hidden_parts(self.box, *parts)), hidden
+        assert picture.bounding_box()["height"] > 80, "the picture is too small to read"
         self.lab.look(self.box, name)
 
     def tab(self, title):

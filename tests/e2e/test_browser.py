@@ -17,6 +17,7 @@ import pytest
 from playwright.sync_api import expect
 
 import mmlab
+from mmlab.analysis.budget import with_charts
 from tests.e2e.lab import MINUTE, SCREEN
 from tests.support import assets
 from tests.support.clips import write_video
@@ -170,7 +171,7 @@ def check_dragging(explorer, **settings):
         grid, picture = (
             live.locator(f"[data-part={part}]").bounding_box() for part in ("padding", "photo")
         )
-        right, bottom = fit.charts.patches.boxes().max(axis=0)[2:]
+        right, bottom = with_charts(fit).charts.patches.boxes().max(axis=0)[2:]
         assert grid["width"] / picture["width"] == pytest.approx(right / size[0], rel=0.01)
         assert grid["height"] / picture["height"] == pytest.approx(bottom / size[1], rel=0.01)
         assert live.locator("[data-part=grid]").get_attribute("d").count("M") == rows + columns + 2
