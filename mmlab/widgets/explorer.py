@@ -6,23 +6,21 @@ every change. A slow one waits for its button, and its last result is marked sta
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import ipywidgets as w
 
 from mmlab.core.errors import MmlabError
-from mmlab.core.finding import NOT_CHECKED, Finding
+from mmlab.core.finding import Finding
 from mmlab.core.progress import silent
-from mmlab.core.result import CaseResult
 from mmlab.core.secrets import redact
-from mmlab.diagnosis.verdict import merge_verdicts
 from mmlab.show import blocks as b
 from mmlab.show.to_html import to_html
 from mmlab.show.to_text import to_text
 from mmlab.widgets.call import Call, Named
-from mmlab.widgets.controls import button, remark, reveal, row
+from mmlab.widgets.carried import CarriedFindings
+from mmlab.widgets.controls import button, remark, row
 from mmlab.widgets.page import SCRIPTS, Bundle, Page, current_kernel, widget_bundle
 from mmlab.widgets.panel import Panel
 from mmlab.widgets.runner import Runner, stop_on_interrupt
@@ -55,51 +53,6 @@ class EmptyInput(MmlabError):
     """There is nothing to show yet, which is no mistake of the reader's."""
 
 
-def identity(finding: Finding) -> str:
-    """Return what two findings share if they are the same fault, whatever its figures."""
-    return finding.message if finding.code == NOT_CHECKED else finding.code
-
-
-class _Carried:
-    """Findings about parts of the input that no control holds, such as a client's URL or a log.
-
-    They stay in every result, so that an explorer cannot pass what the API has failed.
-    """
-
-    def __init__(self, dismiss: Callable[[], None]) -> None:
-        self._findings: list[Finding] = []
-        self._is_compared = True
-        self._note = w.HTML()
-        dismissal = button("Check without that part", dismiss)
-        self.widget = row(self._note, dismissal).add_class("mmlab-remark")
-        reveal(self.widget, False)
-
-    def expect(self, findings: Iterable[Finding]) -> None:
-        """Take the findings of the whole input. Those that the next result lacks are carried."""
-        self._findings = [
-            replace(finding, passing=None) for finding in findings if not finding.hypothetical
-        ]
-        self._is_compared = False
-        reveal(self.widget, False)
-
-    def add_to(self, result: Any) -> Any:
-        if not isinstance(result, CaseResult):
-            return result
-        if not self._is_compared:
-            own = set(map(identity, result.findings))
-            self._findings = [kept for kept in self._findings if identity(kept) not in own]
-            self._is_compared = True
-            codes = ", ".join(dict.fromkeys(finding.code for finding in self._findings))
-            self._note.value = remark(
-                f"The verdict includes {codes}, from a part of the input that these controls and "
-                "the copied code do not hold."
-            )
-            reveal(self.widget, codes)
-        if not self._findings:
-            return result
-        return replace(result, findings=merge_verdicts([self._findings, result.findings]))
-
-
 class Explorer:
     """`result` is what the view shows, `call` gives it, and `code` draws it."""
 
@@ -115,8 +68,9 @@ class Explorer:
         self._lock = threading.RLock()  # a slow call ends on a thread of its own
         self._paused = True  # until `lay_out`
         self._refreshes = 0
+        self._copied_state: object = None
         self._runner = Runner(self.widget)
-        self._carried = _Carried(lambda: self.act(lambda: self.keep_findings(())))
+        self._carried = CarriedFindings(lambda: self.act(lambda: self.keep_findings(())))
         self._fixes: Fixes = {}
         self._fix_label = w.HTML("<b>Fix (click to try it):</b>&nbsp;")
         self._fix_row = row().add_class("mmlab-fixes")
@@ -319,11 +273,15 @@ class Explorer:
         """Save the verdict now, and the figure once the reader pauses: it may not be drawn yet."""
         self._refreshes += 1
         loop = getattr(current_kernel(), "io_loop", None)
-        if self.page.is_displayed:
+        state = self.view.call, self.view.saved_verdict()
+        has_changed, self._copied_state = state != self._copied_state, state
+        if not self.page.is_displayed:
+            return
+        if has_changed or loop is None:
             self.page.update_copy(self._saved(is_whole=loop is None))
-            if loop:
-                finish = partial(self._finish_copy, self._refreshes)
-                loop.add_callback(loop.call_later, _IDLE_SECONDS, finish)
+        if loop:
+            finish = partial(self._finish_copy, self._refreshes)
+            loop.add_callback(loop.call_later, _IDLE_SECONDS, finish)
 
     def _finish_copy(self, refreshes: int) -> None:
         if refreshes != self._refreshes:

@@ -21,8 +21,9 @@ from mmlab.read.case import read_case
 from mmlab.read.images import read_image
 from mmlab.read.media import modality_of, read_medium
 from mmlab.read.text import IMAGE_ENDING, is_file, read_text
+from mmlab.widgets.carried import identity
 from mmlab.widgets.controls import button, field, row
-from mmlab.widgets.explorer import Explorer, identity
+from mmlab.widgets.explorer import Explorer
 from mmlab.widgets.page import SCRIPTS
 from mmlab.widgets.spelling import keep
 

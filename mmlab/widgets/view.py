@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import ipywidgets as w
 
+from mmlab.core.errors import MmlabError
 from mmlab.show import blocks as b
 from mmlab.show.catalogue import blocks_of, plot_kinds
 from mmlab.show.to_html import to_html
@@ -71,7 +72,7 @@ class View(Panel):
         self._blocks: list[b.Block] = []
         self._kinds: list[str] = []
         self._shown: object = None
-        self._is_drawn = False
+        self._is_drawn = self._is_setting_tabs = False
         self.verdict = w.HTML().add_class("mmlab-verdict")
         self.advice = w.HTML().add_class("mmlab-fix")
         self.tabs = w.ToggleButtons(options=[], style={"button_width": "auto"})
@@ -97,7 +98,8 @@ class View(Panel):
         self._blocks = blocks_of(result) if result else []
         self.verdict.value = to_html(self._blocks[self._headline_index :][:1]) if result else ""
         self.advice.value = to_html(self.advise(result)) if result else ""
-        footer = html.escape(b.footer(result.basis)[0].text) if result else ""  # type: ignore[union-attr]
+        words = (f"{result.basis}.", *result.basis.assumptions) if result else ()
+        footer = html.escape(" ".join(words))
         self.footer.value = (
             footer and f'<div class="tex2jax_ignore" title="{footer}">{footer}</div>'
         )
@@ -122,30 +124,37 @@ class View(Panel):
         tabs[CODE] = Tab("Code", self._draw_code)
         return tabs
 
-    def open(self, name: str) -> None:
-        """Choose the tab that the next `draw` shows."""
-        self._wanted, self._is_drawn = name, False
-
     def _on_tab(self, change: Any) -> None:
-        if self._is_drawn:  # or else `draw` itself has set the tabs
-            self.open(change.new)
+        if not self._is_setting_tabs:
+            self._wanted, self._is_drawn = change.new, False
 
     def redraw(self) -> None:
+        """Make the next `draw` draw the open tab, even for the same result."""
         self._is_drawn = False
+
+    def _set_tabs(self) -> Tab:
+        """Offer the tabs that the result has, and return the open one."""
+        tabs = self._all_tabs()
+        name = self._wanted if self._wanted in tabs else next(iter(tabs))
+        options = tuple((tab.title, key) for key, tab in tabs.items())
+        self._is_setting_tabs = True
+        if options != self.tabs.options:
+            self.tabs.options = options
+        self.tabs.value = name
+        self._is_setting_tabs = False
+        reveal(self.tabs, self.result is not None or self.extra_tabs)
+        self.picture.choose(self._shown, name if name in self._kinds else self._figure_kind())
+        return tabs[name]
 
     def draw(self) -> None:
         """Draw the open tab, if it has changed."""
-        tabs = self._all_tabs()
-        name = self._wanted if self._wanted in tabs else next(iter(tabs))
         if not self._is_drawn:
-            options = tuple((tab.title, key) for key, tab in tabs.items())
-            if options != self.tabs.options:
-                self.tabs.options = options
-            self.tabs.value = name
-            self.picture.choose(self._shown, name if name in self._kinds else self._figure_kind())
-            has_content = self._shown is not None or not tabs[name].needs_result
-            self.pane.children = [tabs[name].draw() if has_content else self._draw_empty()]
-            reveal(self.tabs, self.result is not None or self.extra_tabs)
+            tab = self._set_tabs()
+            try:
+                is_empty = tab.needs_result and self._shown is None
+                self.pane.children = [self._draw_remark(self.if_empty) if is_empty else tab.draw()]
+            except MmlabError as error:
+                self.pane.children = [self._draw_remark(str(error))]
             self._is_drawn = True
         set_class(self.pane, "mmlab-stale", self.is_stale)
 
@@ -157,8 +166,8 @@ class View(Panel):
         set_class(self.pane, "mmlab-stale", False)
         self._is_drawn = True
 
-    def _draw_empty(self) -> Any:
-        self._text.value = remark(self.if_empty)
+    def _draw_remark(self, text: str) -> Any:
+        self._text.value = remark(text)
         return self._text
 
     def _draw_figure(self) -> Any:
