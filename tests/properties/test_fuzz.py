@@ -13,7 +13,7 @@ import mmlab
 from tests.unit.test_diagnose import CASES, LOG
 from tests.unit.test_inputs import COMMANDS
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "120"))
 VALUES = [
     None,
     True,

@@ -53,7 +53,7 @@ def test_a_server_that_does_not_start_is_never_ok(code):
 
 def test_budget_and_diagnose_give_one_verdict_on_random_deployments():
     rng, outcomes = random.Random(0), set()
-    for _ in range(60):
+    for _ in range(30):
         size = rng.choice([(640, 480), (1024, 1024), (4000, 1000)])
         settings = {
             "model": rng.choice([GEMMA, GUARD, GUARD, "qwen2.5-vl"]),

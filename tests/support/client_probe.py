@@ -5,6 +5,7 @@ application, which has no engine: a request that gets as far as needing one has 
 """
 
 import asyncio
+import gc
 import inspect
 import json
 import sys
@@ -62,4 +63,5 @@ def main():
 
 
 if __name__ == "__main__":
+    gc.disable()  # a quarter of the time that vLLM takes to import
     main()

@@ -7,6 +7,7 @@ Its input on stdin is JSON with `commands` and `reports`, and its last line of o
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import multiprocessing
@@ -111,4 +112,5 @@ def main():
 
 
 if __name__ == "__main__":
+    gc.disable()  # a quarter of the time that vLLM takes to import
     main()

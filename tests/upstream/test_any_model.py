@@ -22,9 +22,9 @@ def errors(found):
     return [finding.code for finding in found.errors]
 
 
-@pytest.fixture(scope="module", params=families.FAMILIES)
-def model(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
+@pytest.fixture
+def model(request, tmp_path):
+    folder = tmp_path / request.param
     processor, placeholder = families.write(request.param, folder)
     return SimpleNamespace(folder=folder, processor=processor, placeholder=placeholder)
 
@@ -49,6 +49,7 @@ def processor_ids(model, sizes):
     ]
 
 
+@pytest.mark.parametrize("model", families.FAMILIES, indirect=True)
 def test_ids_and_lengths_equal_the_processors(model):
     trace, real = mmlab.tokens(chat("Compare", *SIZES), model.folder), processor_ids(model, SIZES)
     costs = mmlab.cost(SIZES, model.folder).images
@@ -59,6 +60,14 @@ def test_ids_and_lengths_equal_the_processors(model):
     assert sum(cost.embeddings for cost in costs) == real.count(image_token)
 
 
+# Tiles and M-RoPE here, and LLaVA-NeXT's grids in the next test. `make test-slow` has the rest.
+ON_THE_RELEASE = [
+    pytest.param(name, marks=() if name in ("internvl", "glm4v") else pytest.mark.slow)
+    for name in families.FAMILIES
+]
+
+
+@pytest.mark.parametrize("model", ON_THE_RELEASE, indirect=True)
 def test_diagnose_and_the_real_release_find_the_same_faults(model):
     assets.real_vllm("0.36.0")
     serve, photo = f"vllm serve {model.folder}", {"multi_modal_data": {"image": [SIZES[0]]}}

@@ -26,13 +26,15 @@ TIGHT_PAN = PAN | {
         ("gemma3", TIGHT_PAN, 60),
     ],
 )
-def test_costs_equal_the_processors(processors, family, kwargs, count):
+@pytest.mark.parametrize("divisor", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_costs_equal_the_processors(processors, family, kwargs, count, divisor):
     processor = processors[family]
     marker, embedding = {
         "llama4": ("<|image|>", "<|patch|>"),
         "gemma3": ("<start_of_image>", "<image_soft_token>"),
     }[family]
-    sizes = generators.sizes(count, count, unit=336 if family == "llama4" else 256, largest=2800)
+    unit = 336 if family == "llama4" else 256
+    sizes = generators.sizes(count, max(count // divisor, 12), unit, largest=2800)
     # Gemma's count does not depend on the size to which each crop is scaled.
     quick = {"size": {"height": 8, "width": 8}} if family == "gemma3" else {}
     for size, cost in zip(

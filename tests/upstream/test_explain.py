@@ -141,7 +141,15 @@ def test_the_fix_for_a_causal_mask_names_the_release():
     assert first_with("gemma3_is_bidirectional") in FAULTS["image-causal"]["fix"]
 
 
-@pytest.mark.parametrize("fault", ["none", "penalty", "no-template", "no-stop-token"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "none",
+        "no-stop-token",
+        "no-template",
+        pytest.param("penalty", marks=pytest.mark.slow),  # test_vllm_server.py has a real server's
+    ],
+)
 def test_text_that_transformers_wrote_in_bfloat16(smol, fault):
     rows = [row for row in ROWS if not row["image"] and not row["settings"]["temperature"]]
     sound = {row["question"]: row["answer"] for row in rows if row["fault"] == "none"}

@@ -91,10 +91,11 @@ def counts(processor, marker, size, kwargs):
         (assets.SMOL_VLM, {"size": {"longest_edge": 1300}}, 512, 60, False),
     ],
 )
-def test_counts_equal_the_processors(model, kwargs, unit, count, refuses, tmp_path):
+@pytest.mark.parametrize("divisor", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_counts_equal_the_processors(model, kwargs, unit, count, refuses, divisor, tmp_path):
     processor, family = real_processor(model, tmp_path / "model"), find_model(model).family
     sizes = [
-        *generators.sizes(count, count, unit, largest=2400),
+        *generators.sizes(count, max(count // divisor, 12), unit, largest=2400),
         (5000, 4000),
         (5600, 28),
         (5601, 28),

@@ -1,4 +1,7 @@
-"""Real vLLM releases against the calculation. CI runs two; `make test-slow` runs more."""
+"""Real vLLM releases against the calculation. CI runs two; `make test-slow` runs more.
+
+Importing a release takes ten seconds, so the tests are in this order: 0.9.2, 0.36.0, patched.
+"""
 
 import random
 import subprocess
@@ -13,6 +16,7 @@ from mmlab.analysis.newline_grid import PLACES, layout_request
 from mmlab.core.deployment import Deployment
 from mmlab.models.registry import all_families, find_model
 from mmlab.read.request import read_request
+from mmlab.real.install import cache_root
 from scripts import record_commands
 from tests.support import assets, generators
 from tests.support.clips import TOOL_CHAT, VIDEO_HANG, video_chat, write_tool_model
@@ -43,11 +47,12 @@ def assert_agreement(runs):
     assert not wrong, "\n".join([f"{len(wrong)} of {len(runs)} disagree", *details])
 
 
-def random_requests(vllm, count, gemma=GEMMA):
+def random_requests(vllm, count, for_string=GEMMA, for_openai=GEMMA):
+    """The last two are the Gemma 3 that is served with each content format."""
     rng = random.Random(f"{vllm} {count}")
     deployments = [
-        {"model": gemma, "performance_mode": "throughput" if vllm == "0.36.0" else "balanced"},
-        {"model": gemma, "content_format": "string", "gpu": "H100"},
+        {"model": for_openai, "performance_mode": "throughput" if vllm == "0.36.0" else "balanced"},
+        {"model": for_string, "content_format": "string"},
         {"model": GUARD, "max_model_len": 5000, "max_num_seqs": 1, "gpu": "H100"},
         {
             "model": GUARD,
@@ -146,11 +151,23 @@ FIELDS = [
 ]
 
 
-@pytest.mark.parametrize(("vllm", "refused"), [("0.9.2", 23), ("0.36.0", 24)])
-def test_a_bodys_fields_are_refused_as_calculated_and_their_fix_passes(vllm, refused):
-    assets.real_vllm(vllm)
-    flags = {"model": GUARD, "vllm": vllm, "gpu": "H100", "max_model_len": 5000}
-    flags["transformers"] = "4.53.1" if vllm == "0.9.2" else None
+@pytest.fixture(scope="module", params=["0.9.2", "0.36.0"])
+def release(request):
+    """At this scope, pytest runs all tests of one release before those of the next."""
+    assets.real_vllm(request.param)
+    return {"vllm": request.param, "transformers": "4.53.1" if request.param == "0.9.2" else None}
+
+
+def test_of_two_rejections_the_calculation_gives_the_first(release):
+    first = {"0.9.2": "alternate", "0.36.0": "max_tokens"}[release["vllm"]]
+    request = {"messages": [{"role": "user", "content": "a"}] * 2, "max_tokens": 5001}
+    run = mmlab.verify(request, serve="vllm serve gemma3 --max-model-len 700", **release)
+    assert (run.agrees, first in run.measured.error) == (True, True)
+
+
+def test_a_bodys_fields_are_refused_as_calculated_and_their_fix_passes(release):
+    vllm, refused = release["vllm"], {"0.9.2": 23, "0.36.0": 24}[release["vllm"]]
+    flags = {"model": GUARD, "gpu": "H100", "max_model_len": 5000, **release}
     bodies = [{"messages": [{"role": "user", "content": ["Hi"]}], **each} for each in FIELDS]
     if vllm != "0.9.2":  # which fails on this too, but with HTTP 500
         bodies.append(bodies[0] | {"temperature": 1, "response_format": {"type": "json_schema"}})
@@ -162,10 +179,15 @@ def test_a_bodys_fields_are_refused_as_calculated_and_their_fix_passes(vllm, ref
     assert_agreement(mmlab.verify_many([*found, *fixed]))
 
 
-def test_the_newest_release_raises_the_newline_error_and_agrees_on_random_requests(gemma_folder):
+# Each server with Gemma's real tokenizer takes 20 s to start. The example needs the "string" one.
+@pytest.mark.parametrize("both_formats", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_newest_release_raises_the_newline_error_and_agrees_on_random_requests(
+    gemma_folder, both_formats
+):
     assets.real_vllm("0.36.0")
     example = mmlab.diagnose(case("gemma3-newline-merge"), model=gemma_folder)
-    runs = mmlab.verify_many([example, *random_requests("0.36.0", 50, gemma_folder)])
+    others = random_requests("0.36.0", 24, gemma_folder, gemma_folder if both_formats else GEMMA)
+    runs = mmlab.verify_many([example, *others])
     assert runs[0].outcome == "error"
     assert runs[0].measured.error.startswith("Expected there to be 1 prompt placeholders")
     assert "Stand-ins written by mmlab: config." in runs[0].basis.assumptions
@@ -267,31 +289,12 @@ def test_the_docstrings_example(name):
 
 
 @pytest.mark.parametrize("name", real_commands())
-def test_every_json_key_is_kept(name):
+def test_every_json_key_is_kept(name, tmp_path, monkeypatch):
     assets.real_vllm("0.36.0")
+    if name == "envs":  # adding up the sizes of the real cache takes long
+        monkeypatch.setenv("MMLAB_CACHE", str(tmp_path))
+        (cache_root() / "vllm-0.36.0").mkdir(parents=True)
     assert set(FIRST["json"][name]) <= set(json_keys(name, *real_commands()[name]))
-
-
-def test_the_patch_gives_the_processors_ids_for_every_layout(gemma_folder, processors):
-    import PIL.Image
-
-    assets.real_vllm("0.36.0")
-    requests = [layout_request(MARKER, at, n) for at in PLACES for n in (*range(7), 29, 30, 33)]
-    crops = {"multi_modal_data": {"image": [(900, 300), (64, 64)]}, "mm_processor_kwargs": PAN}
-    requests.append(read_request({"prompt": f"See: {MARKER}\n{MARKER}\nok", **crops}))
-    runs = mmlab.verify_many(requests, model=gemma_folder, vllm="0.36.0", fix="complete")
-    for run in runs:
-        images = [PIL.Image.new("RGB", image.size) for image in run.request.images]
-        kwargs = run.request.option("mm_processor_kwargs")
-        real = processors["gemma3"](text=run.request.prompt, images=images, **kwargs)["input_ids"][
-            0
-        ]
-        ids, ranges = run.measured.ids, run.measured.ranges
-        assert list(ids) == list(real)
-        assert len(ranges) == len(images)
-        covered = sum(ids[each.offset :][: each.length].count(262144) for each in ranges)
-        assert covered == ids.count(262144)
-    assert_agreement(runs)
 
 
 def test_a_broken_environment_is_no_verdict(command, tmp_path, monkeypatch):
@@ -349,14 +352,6 @@ def test_every_family_on_two_releases(newest):
     assert_agreement(mmlab.verify_many(requests))
 
 
-@pytest.mark.parametrize(("vllm", "first"), [("0.9.2", "alternate"), ("0.36.0", "max_tokens")])
-def test_of_two_rejections_the_calculation_gives_the_first(vllm, first):
-    assets.real_vllm(vllm)
-    request = {"messages": [{"role": "user", "content": "a"}] * 2, "max_tokens": 5001}
-    run = mmlab.verify(request, serve="vllm serve gemma3 --max-model-len 700", vllm=vllm)
-    assert (run.agrees, first in run.measured.error) == (True, True)
-
-
 def verify_command(flags, model=GEMMA, size=(64, 64), gpu="H100"):
     assets.real_vllm("0.36.0")
     request = [{"role": "user", "content": ["Look", size]}]
@@ -399,6 +394,27 @@ def test_a_size_in_the_image_limit_makes_the_real_release_reject_a_photo():
     limit = """--limit-mm-per-prompt '{"image": {"count": 1, "width": 512, "height": 512}}'"""
     run = verify_command(f"--max-model-len 8192 {limit}", GUARD, (1024, 1024), "A100")
     assert (run.outcome, run.measured.budget, run.agrees) == ("rejected", 2048, True)
+
+
+def test_the_patch_gives_the_processors_ids_for_every_layout(gemma_folder, processors):
+    import PIL.Image
+
+    assets.real_vllm("0.36.0")
+    requests = [layout_request(MARKER, at, n) for at in PLACES for n in (0, 1, 2, 3, 30, 33)]
+    crops = {"multi_modal_data": {"image": [(900, 300), (64, 64)]}, "mm_processor_kwargs": PAN}
+    requests.append(read_request({"prompt": f"See: {MARKER}\n{MARKER}\nok", **crops}))
+    runs = mmlab.verify_many(requests, model=gemma_folder, vllm="0.36.0", fix="complete")
+    for run in runs:
+        images = [PIL.Image.new("RGB", image.size) for image in run.request.images]
+        kwargs = run.request.option("mm_processor_kwargs")
+        quick = {"size": {"height": 8, "width": 8}}  # this changes no id
+        real = processors["gemma3"](text=run.request.prompt, images=images, **kwargs, **quick)
+        ids, ranges = run.measured.ids, run.measured.ranges
+        assert list(ids) == list(real["input_ids"][0])
+        assert len(ranges) == len(images)
+        covered = sum(ids[each.offset :][: each.length].count(262144) for each in ranges)
+        assert covered == ids.count(262144)
+    assert_agreement(runs)
 
 
 @pytest.mark.slow

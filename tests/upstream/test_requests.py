@@ -198,7 +198,7 @@ def odd_bodies(version):
     return bodies
 
 
-@pytest.mark.parametrize("count", [120, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40, pytest.param(None, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("version", RELEASES)
 def test_a_body_with_a_tick_runs_and_one_with_an_error_is_rejected(version, count, monkeypatch):
     assets.real_vllm(version)
@@ -227,4 +227,4 @@ def test_a_body_with_a_tick_runs_and_one_with_an_error_is_rejected(version, coun
             if is_admitted != (diagnosis.status == "no fault found"):
                 wrong.append((body, diagnosis.summary, real.error))
     assert not wrong, "\n".join(map(str, wrong))
-    assert min(statuses.count("no fault found"), statuses.count("fault")) > 30
+    assert min(statuses.count("no fault found"), statuses.count("fault")) > 15

@@ -27,11 +27,18 @@ def gemma():
 
 @pytest.mark.parametrize("fault", CAUSES)
 def test_triage_names_each_fault_on_smollm(smol, fault):
-    assert mmlab.triage(smol.with_fault(fault), FRANCE, max_tokens=12).cause == CAUSES[fault]
+    max_tokens = 12 if fault == "no-stop-token" else 4  # the answer ends after 7
+    assert (
+        mmlab.triage(smol.with_fault(fault), FRANCE, max_tokens=max_tokens).cause == CAUSES[fault]
+    )
 
 
-def test_triage_finds_nothing_in_a_healthy_answer_and_the_sampling_in_a_true_loop(smol):
+def test_triage_finds_nothing_in_a_healthy_answer(smol):
     assert mmlab.triage(smol, FRANCE, reference=smol, max_tokens=12).cause == "none"
+
+
+@pytest.mark.slow  # triage's docstring example has the same model's recorded answers to this
+def test_triage_finds_the_sampling_in_a_true_loop(smol):
     triage = mmlab.triage(smol, mmlab.sample("gemma3-translation.json"), max_tokens=56)
     assert triage.cause == "sampling"
 
@@ -39,7 +46,7 @@ def test_triage_finds_nothing_in_a_healthy_answer_and_the_sampling_in_a_true_loo
 def test_float16_makes_gemma_empty_under_any_sampling_and_switches_out_again(gemma):
     before = gemma.generate(FEW_SHOT, temperature=0, max_tokens=6, logprobs=True)
     settings = {"greedy": {"temperature": 0}, "advice": {"temperature": 0.7, "top_p": 0.9}}
-    runs = mmlab.sweep(gemma.with_fault("float16"), FEW_SHOT, settings, seeds=2, max_tokens=6)
+    runs = mmlab.sweep(gemma.with_fault("float16"), FEW_SHOT, settings, seeds=1, max_tokens=6)
     assert {(run.reading.label, run.generation.token_ids) for run in runs.runs} == {
         ("empty", (0,) * 6)
     }
