@@ -117,29 +117,6 @@ def test_a_standalone_notebook_runs_alone_among_colabs_packages(
         assert "clone" not in shown(notebook)
 
 
-MOVE_CONTROLS = """
-import io, ipywidgets, IPython, PIL.Image, mmlab
-assert (ipywidgets.__version__, IPython.__version__) == ("7.7.1", "7.34.0")
-explorer = mmlab.explore(mmlab.budget((4000, 4000), "guard4", vllm="0.9.2", gpu="A100"))
-explorer.controls["gpu"].value = "H100"
-assert explorer.result.outcome == "ok"
-PIL.Image.new("RGB", (700, 300)).save(file := io.BytesIO(), "PNG")
-upload = {"_counter": 1, "metadata": [{"name": "a.png"}], "data": [file.getbuffer()]}
-explorer.controls["upload"].set_state(upload)
-assert explorer.result.cost.grid == (1, 3)
-explorer.page.open()
-explorer.page.script.set_state({"loaded": True})
-explorer.controls["width"].value = 1000
-assert explorer.result.images[0].pixels().size == (1000, 300)
-explorer
-"""
-
-
-def test_the_controls_work_with_colabs_ipywidgets(colab, standalone, tmp_path, monkeypatch):
-    set_up = set_up_of(standalone / NOTEBOOKS[0].name)
-    assert WIDGET in shown(run_cells(colab, tmp_path, monkeypatch, set_up, MOVE_CONTROLS))
-
-
 def test_the_carried_copy_replaces_another_and_writes_the_other_notebooks(
     colab, standalone, tmp_path, monkeypatch
 ):

@@ -92,6 +92,19 @@ def test_lab_changes_only_the_set_up_and_the_links(command, tmp_path):
         assert listed == [other.name for other in NOTEBOOKS if other != path]
 
 
+def test_no_cell_relies_on_an_import_of_the_ordinary_set_up_cell(tmp_path):
+    notebooks.copy_notebooks(tmp_path, standalone=True)
+    undefined_names = [
+        "check",
+        "--no-cache",
+        "--config",
+        ROOT / "pyproject.toml",
+        "--select",
+        "F821",
+    ]
+    subprocess.run([sys.executable, "-m", "ruff", *undefined_names, tmp_path], check=True)
+
+
 def test_lab_keeps_the_users_files_and_names_them(tmp_path, capsys):
     mine, link = tmp_path / NOTEBOOKS[0].name, tmp_path / NOTEBOOKS[1].name
     mine.write_text("mine")
