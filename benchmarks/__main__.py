@@ -9,6 +9,7 @@ NAMES = (
     "inspect_cost",
     "diagnose",
     "scan",
+    "figures",
     "explorers",
     "pointing",
     "scaling",
