@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -5,6 +6,12 @@ import pytest
 import mmlab
 from mmlab.cli import main
 from tests.support import assets
+
+
+def pytest_collection_finish():
+    """Spare each later collection, such as an engine's on closing, the imports' million objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

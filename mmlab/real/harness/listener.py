@@ -44,6 +44,7 @@ def _serve(connection: socket.socket) -> None:
         gc.freeze()  # or each fork's collector would copy most of this process's memory
         if os.fork():
             return
+        gc.enable()
 
         def reply(answer: dict[str, Any]) -> None:
             if "outcome" not in answer:  # the first reply: start-up has imported everything
@@ -62,6 +63,7 @@ def _serve(connection: socket.socket) -> None:
 
 
 def main() -> None:
+    gc.disable()  # this process only imports, and searching for garbage is a quarter of that time
     prepare(json.loads(sys.argv[1]))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # a finished server leaves no zombie
     with socket.socket(socket.AF_UNIX) as listener:
