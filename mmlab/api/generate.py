@@ -128,9 +128,10 @@ def measure(
     The measured token counts are compared with mmlab's calculation. A list of
     `mm_processor_kwargs` or of `max_image_side` measures each image with each of them.
 
+    >>> one_tile = {"do_image_splitting": False}
     >>> with mmlab.load("HuggingFaceTB/SmolVLM-256M-Instruct", progress=False) as engine:
-    ...     mmlab.measure(engine, [(2048, 256)]).summary
-    'The prompt takes 344 tokens, as calculated for 1 of 1 sizes.'
+    ...     mmlab.measure(engine, [(2048, 256)], mm_processor_kwargs=one_tile).summary
+    'The prompt takes 79 tokens, as calculated for 1 of 1 sizes.'
     """
     rows = resolution_grid(mm_processor_kwargs=mm_processor_kwargs, max_image_side=max_image_side)
     with reporting(progress) as report:
