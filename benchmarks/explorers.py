@@ -41,7 +41,8 @@ def draw(_=None):
     figure.subplots().plot([1, int(control.value), 3])
     figure.savefig(file := io.BytesIO(), format="png")
     image.value = file.getvalue()
-control, text, image = w.Text("1", description="value", continuous_update=False), w.HTML(), w.Image()
+control = w.Text("1", description="value", continuous_update=False)
+text, image = w.HTML(), w.Image()
 control.observe(draw, "value")
 draw()
 parts = [control, text.add_class("mmlab-verdict"), w.VBox([image]).add_class("mmlab-pane")]
