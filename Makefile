@@ -24,8 +24,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-notebooks: .venv/.dev  ## refresh the outputs stored in the notebooks
+notebooks: .venv/.dev  ## refresh the outputs stored in the notebooks, and the README's pictures
 	$(BIN)/python scripts/notebooks.py
+	$(BIN)/python -m scripts.screenshots
 
 recordings: .venv/.dev  ## remake the recorded run, the bisect and the example reports in data/
 	$(BIN)/python scripts/record_lab.py

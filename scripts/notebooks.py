@@ -29,7 +29,6 @@ def number_of(path: Path) -> int:
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("[0-9]*.ipynb"), key=number_of)
 _GEMMA, _GUARD = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B"
 MODELS = {3: [_GEMMA], 4: [_GEMMA, _GUARD], 7: [_GEMMA], 8: [_GEMMA]}  # that each notebook runs
-_IN_THE_README = {1: ("boundary.png", 0), 2: ("map.png", 1)}  # which picture of which notebook
 WIDGET = "application/vnd.jupyter.widget-view+json"
 # An explorer's id and style sheet, and the style sheet of a DataFrame.
 _LIVE_ONLY = r' id="mmlab-saved-\w+"|<style>.*</style>$|<style scoped>[^<]*</style>'
@@ -94,11 +93,6 @@ def refresh(path: Path, cwd: Path) -> None:
                 plain(each) for each in cell.outputs if WIDGET not in each.get("data", {})
             ]
     nbformat.write(notebook, path)
-    if number_of(path) in _IN_THE_README:
-        name, index = _IN_THE_README[number_of(path)]
-        outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
-        pictures = [out.data["image/png"] for out in outputs if "image/png" in out.get("data", {})]
-        (NOTEBOOKS[0].parents[1] / "docs" / name).write_bytes(base64.b64decode(pictures[index]))
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def field(label: str, value: object, width: int, hint: str = "") -> Any:
 
 def _as_text(value: object) -> str:
     if isinstance(value, dict):
-        return json.dumps(value) if value else ""
+        return json.dumps(value, ensure_ascii=False) if value else ""
     return "" if value is None else str(value)
 
 

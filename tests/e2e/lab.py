@@ -122,7 +122,12 @@ class Lab:
             expect(
                 self.page.locator(".jp-OutputArea-output", has_text=finding).first
             ).to_be_attached()
-        assert self.page.locator(".jp-OutputArea-output img").count()
+        title, picture = (self.page.locator(f".jp-Cell {tag}").first for tag in ("h1", "img"))
+        fix = self.page.locator(".jp-MarkdownCell").first.locator("strong").first
+        hidden = self.hidden_parts(title, title, fix, picture)
+        if folder := os.environ.get("SCREENSHOTS"):
+            self.page.screenshot(path=Path(folder, f"{number}-first-screen.png"))
+        assert not hidden, f"not on the first screen: {hidden}"
         return explorer
 
     def run_code(self, code):

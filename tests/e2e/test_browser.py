@@ -519,11 +519,12 @@ def test_rows_grow_on_the_readers_photo_and_stop_keeps_them(lab, checkpoints, sm
     explorer.type("max_tokens", "7998")
     explorer.press("Generate")
     explorer.shows("growing")
-    waiting = lab.start_cell(
-        "print('answered', len(engine.generate('Hi', max_tokens=2).token_ids))"
-    )
-    explorer.press("Stop")
-    expect(waiting).to_contain_text("answered 2")
+    waiting = lab.start_cell("print('waiting', flush=True); engine.generate('Hi', max_tokens=2)")
+    expect(waiting).to_contain_text("waiting")
+    explorer.shows("growing")
+    lab.kernel("interrupt")  # which ends both the cell that waits for the model and the sweep
+    expect(waiting).to_contain_text("KeyboardInterrupt")
+    explorer.shows("It was interrupted.")
     lab.reopened_view("runs finished")
 
 
