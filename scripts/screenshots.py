@@ -3,8 +3,6 @@
 import tempfile
 from pathlib import Path
 
-import PIL.Image
-
 from tests.e2e.lab import start_lab
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -36,7 +34,4 @@ if __name__ == "__main__":
             explorer, path = lab.run_code(_PHOTOS + code), DOCS / f"{name}.png"
             explorer.box.locator(part).hover()
             explorer.box.screenshot(path=path)
-            PIL.Image.open(path).convert("RGB").quantize(
-                method=PIL.Image.Quantize.MAXCOVERAGE
-            ).save(path)
             lab.close()

@@ -54,7 +54,7 @@ class Card:
     def __init__(
         self,
         medium: Medium,
-        remove: Callable[["Card"], None],
+        remove: Callable[["Card"], None] | None,
         choose: Callable[["Card"], None] | None = None,
         buttons: Sequence[Any] = (),
     ) -> None:
@@ -62,10 +62,11 @@ class Card:
         self._simulation: Simulation | None = None
         self._face = w.HTML()
         self._cover = button("", lambda: choose and choose(self)).add_class("mmlab-cover")
-        self.remove = button("Remove", lambda: remove(self))
+        self.remove = button("Remove", lambda: remove and remove(self))
+        reveal(self.remove, remove)
         covers = [self._cover] if choose else []
         self.widget = card_box(self._face, *covers, buttons=[*buttons, self.remove])
-        set_class(self.widget, "mmlab-narrow", not buttons)
+        set_class(self.widget, "mmlab-narrow", bool(remove) and not buttons)
         self.put(medium)
 
     def put(self, medium: Medium) -> None:

@@ -41,6 +41,7 @@ _SYMPTOMS = {
     "the output repeats": "repeats",
 }
 _FIRST_RUN = "The first run downloads a few gigabytes."
+_MOST_PASTED_CARDS = 12  # more are only listed under Details
 _MAX_LITERAL_LENGTH = 200_000
 _VERSIONS = {"vllm": "vLLM", "transformers": "transformers", "gpu": "GPU"}
 
@@ -109,8 +110,9 @@ class DiagnosisExplorer(Explorer):
         self._first_call = _call_for(diagnosis)
         self._shows_example = True
         self._texts: dict[PastedText, Any] = {}  # the uploaded text files, each with its card
-        self._text_cards, self._media = card_list(), CardList(self, can_choose=False)
+        self._other_cards, self._media = card_list(), CardList(self, can_choose=False)
         self._used: list[Card | str] = []
+        self._pasted: dict[int, Card] = {}  # by position among the request's media
         self._gaps_of: object = None
         self._box = self.add("paste", paste_box(_HINT, 4))
         known = [self.add("model", field("model", "", 215, "from the paste"))]
@@ -127,7 +129,7 @@ class DiagnosisExplorer(Explorer):
         self.lay_out(
             row(self._box, w.VBox([diagnose, *inputs.widgets])),
             row(*known, symptom),
-            row(self._media.widget, self._text_cards),
+            row(self._media.widget, self._other_cards),
         )
 
     def _add_tabs(self) -> None:
@@ -224,15 +226,26 @@ class DiagnosisExplorer(Explorer):
         paste = pastes[0] if len(pastes) == 1 else pastes or None
         return api("diagnose", paste, images=images or None, **stated)
 
+    def _list_pasted(self, media: dict[int, Medium]) -> None:
+        """Give the media inside the paste cards too. Only editing the paste removes them."""
+        media = media if len(media) <= _MOST_PASTED_CARDS else {}
+        if media != {at: card.medium for at, card in self._pasted.items()}:
+            self._pasted = {at: Card(medium, remove=None) for at, medium in media.items()}
+        pasted = (card.widget for card in self._pasted.values())
+        self._other_cards.children = [*pasted, *self._texts.values()]
+
     def _refreshed(self) -> None:
-        self._text_cards.children = list(self._texts.values())
         if self._shows_example and not self.is_stale:
             self.view.say(_EXAMPLE)
         diagnosis = None if self.is_stale else self.result
         used = [card for card in self._used if isinstance(card, Card) and card in self._media.cards]
         request = diagnosis and diagnosis.request
-        positions = _positions(used, request.media if request else ())
-        judge_cards(positions, diagnosis and diagnosis.deployment, diagnosis, request)
+        media = request.media if request else ()
+        positions = _positions(used, media)
+        self._list_pasted({at: medium for at, medium in enumerate(media) if at not in positions})
+        judge_cards(
+            positions | self._pasted, diagnosis and diagnosis.deployment, diagnosis, request
+        )
         for card in self._media.cards:
             if card not in positions.values():
                 card.describe(str(card.medium), diagnosis and _UNUSED)

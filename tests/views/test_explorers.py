@@ -4,6 +4,7 @@ import base64
 import datetime
 import json
 import re
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -574,3 +575,29 @@ def test_a_double_click_keeps_an_answer_once():
     explorer.controls["reply"].click()
     roles = [message.role for message in explorer.editor.request().messages]
     assert roles == ["user", "assistant", "user"]
+
+
+def test_the_images_inside_a_paste_have_their_own_verdicts(diagnosis):
+    body = with_image("641x478")
+    body["messages"][0]["content"].insert(
+        0, {"type": "image_url", "image_url": {"url": "1100x1100"}}
+    )
+    diagnosis.controls["gpu"].value, diagnosis.controls["vllm"].value = "A100", "0.9.2"
+    diagnosis.controls["paste"].value = curl(body)
+    assert [card.endswith("✕ hangs") for card in cards(diagnosis)] == [True, False]
+    assert "Remove" not in buttons(diagnosis)
+
+
+def test_on_colab_a_slow_call_keeps_the_kernel_busy_and_an_interrupt_stops_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.colab", object())
+    screens = []
+
+    def interrupted(*_):
+        screens.append(screen(explorer))
+        raise KeyboardInterrupt
+
+    explorer = mmlab.explore(Scripted(interrupted), request=HEALTHY, plot=None)
+    explorer.controls["ask"]._handle_custom_msg({"event": "click"}, [])
+    assert "Runtime > Interrupt execution" in screens[0]
+    assert "Stopped" in screen(explorer)
+    assert not explorer.controls["ask"].disabled
