@@ -59,6 +59,7 @@ _CASES = [
     ("budget", _FIT, "height", ("4032", "3024"), ["Size map", "Cost by tiles", "Cost by size"]),
     ("budget", _FIT, "height", ("4032", "3024"), ["Tiles on the photo", "Scheduler", "Releases"]),
     ("budget", _FIT, "max_num_batched_tokens", ("4096", "8192"), ["Size map", "GPU memory"]),
+    ("budget", _FIT, "max_num_batched_tokens", ("4096", "8192"), ["Requests at once"]),
     ("tokens", _TRACE, "content format", ("string", "openai"), ["Tokens and pixels"]),
     ("tokens", _TRACE, "content format", ("string", "openai"), ["Image boundary", "Attention"]),
     ("video", _VIDEO, "max_pixels", ("460800", "230400"), ["Frames that fit"]),

@@ -86,6 +86,7 @@ def tracked_samples_and_notebooks() -> str:
 def refresh(path: Path, cwd: Path) -> None:
     stamp(path)
     notebook = execute(path, cwd)
+    notebook.cells[1].outputs = []  # the set-up cell speaks only of this machine
     notebook.metadata.language_info = {"name": "python"}
     for cell in notebook.cells:
         if cell.cell_type == "code":

@@ -230,19 +230,20 @@ def plot_page(sweep: Sweep, ax: Axes | None) -> Figure:
     canvas.rectangle(whole, *box, fill=False, edgecolor=canvas.RED, linewidth=1.2)
     style = {"loc": "left", "fontsize": 9, "pad": 4, "parse_math": False}
     whole.set_title(f"the file: {page.width}×{page.height}", **style)  # type: ignore[arg-type]
-    sizes, is_known = [], True
+    kept, is_known = [], True
     for panel, name in zip(details, names, strict=True):
         row, deployment = sweep.settings[name], sweep.deployment_of(name)
         picture, has_processors_size = as_model_gets_it(request, row, deployment)
-        sizes.append(picture.size)
+        # A processor that scales a shrunk image up again brings no detail back.
+        sent_share = (row.max_image_side or max(page.size)) / max(page.size)
+        kept.append(min(1, sent_share, picture.width / page.width, picture.height / page.height))
         is_known &= has_processors_size
         _draw_picture(panel, picture, box)
         size = f"{picture.width}×{picture.height}"
         facts = ", ".join(filter(None, (size, _results_on(sweep, prompt, name))))
         label = textwrap.shorten(short_name(sweep, name), 44, placeholder="…")
         panel.set_title(canvas.legible(f"{label}: {facts}"), **style)  # type: ignore[arg-type]
-    kept = sorted(min(1, across / page.width, down / page.height) for across, down in sizes)
-    shares = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (kept[0], kept[-1])))
+    shares = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(kept), max(kept))))
     title = (
         f"The model gets “{prompt}” at {shares} of its resolution. The box has its finest detail."
     )

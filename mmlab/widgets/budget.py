@@ -57,10 +57,17 @@ class BudgetExplorer(Explorer):
         self._sizes = PhotoSizes(self, self.media, self._rotates)
         inputs = Inputs(self, self._take)
         self.size_map: DragMap | None = None
-        self.memory = Sheet(self.page, has_headline=False)
-        self._memory_tab = self.memory.under()
+        self.memory = Sheet(self.page, "bar")
+        self._memory_sheets = {
+            "memory": self.memory,
+            "concurrency": Sheet(self.page, "concurrency"),
+        }
         self.view.live["map"] = Live(HELP, self._draw_map)
-        self.view.extra_tabs["memory"] = Tab("GPU memory", self._draw_memory)
+        for name, title in {"memory": "GPU memory", "concurrency": "Requests at once"}.items():
+            sheet = self._memory_sheets[name]
+            self.view.extra_tabs[name] = Tab(
+                title, partial(self._draw_memory, sheet, sheet.under())
+            )
         self.view.advise, self.view.picture.prepare = self._advice, self._for_figure
         self.quick(lambda: self._api("budget", self._sizes.argument()))
         self.keep_findings([*fit.findings, *_without_control(fit.request)])
@@ -110,16 +117,17 @@ class BudgetExplorer(Explorer):
         )
         return self.size_map
 
-    def _draw_memory(self) -> Any:
+    def _draw_memory(self, sheet: Sheet, widget: Any) -> Any:
         if not self.view.result.deployment.gpu:
             return w.HTML(remark("Choose a GPU above to see its memory."))
         call = partial(self._api, "memory", images=self._sizes.argument())
-        self._fill(self.memory, call, "Cannot show this")
-        return self._memory_tab
+        self._fill(sheet, call, "Cannot show this")
+        return widget
 
     def _saved_panels(self) -> str:
-        if self.view.tabs.value == "memory" and not self.is_stale:
-            return self.view.saved_verdict() + self.memory.saved()
+        sheet = self._memory_sheets.get(self.view.tabs.value)
+        if sheet and not self.is_stale and self.view.result.deployment.gpu:
+            return self.view.saved_verdict() + sheet.saved()
         return super()._saved_panels()
 
     # The fixes that the fit has calculated, as buttons.

@@ -1,6 +1,7 @@
 """The explorer of the matrix: runs a real release on one of its rows or on the reader's request."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from mmlab.analysis.matrix import Matrix, matrix_rows
@@ -59,27 +60,25 @@ class MatrixExplorer(Explorer):
             set_value(self.controls[name], getattr(deployment, name))
 
     def _load_case(self) -> None:
-        if case := matrix_rows().get(self._case.value):
-            self.editor.load(case.request)
-            self._set_server(case.deployment)
-            self.controls["fix"].value = "released"
-            self._loaded = self._inputs()
-            self.keep_findings(())
-            if self._case.value in self._start.rows:
-                self._show_recorded_row()
+        title = self._case.value
+        if title == _OWN:
+            return
+        self.keep_findings(())
+        if title in self._start.rows:  # first, since the editor's new cards take longer
+            call = Named("mmlab.matrix()", self._start).call("only", title)
+            self._slow[self.view] = ("Verify", partial(self._while_unchanged, call))
+            self.view.show(recorded := call.run(), call)
+            choose(self.controls["vllm"], recorded.failing_release or self.controls["vllm"].value)
+        case = matrix_rows()[title]
+        self.editor.load(case.request)
+        self._set_server(case.deployment)
+        self.controls["fix"].value = "released"
+        self._loaded = self._inputs()
 
-    def _recorded_row(self) -> Call:
+    def _while_unchanged(self, recorded_row: Call) -> Call:
         if self._inputs() != self._loaded or self.controls["fix"].value != "released":
             raise MmlabError("Only the matrix's own cases have recorded runs.")
-        return Named("mmlab.matrix()", self._start).call("only", self._title)
-
-    def _show_recorded_row(self) -> None:
-        self._title = self._case.value
-        call = self._recorded_row()
-        self._slow[self.view] = ("Verify", self._recorded_row)
-        self.view.show(recorded := call.run(), call)
-        if recorded.failing_release:
-            choose(self.controls["vllm"], recorded.failing_release)
+        return recorded_row
 
     def _inputs(self) -> object:
         try:

@@ -72,12 +72,12 @@ class Panel:
 class Sheet(Panel):
     """A second result, for a tab of its own: its controls, its headline, its figure and its text.
 
-    Without `has_headline` the figure comes first, for a result whose verdict is the explorer's.
+    With a `figure`, that kind of plot comes first, for a result whose verdict is the explorer's.
     """
 
-    def __init__(self, page: Page, has_headline: bool = True) -> None:
+    def __init__(self, page: Page, figure: str = "") -> None:
         super().__init__()
-        self._lead = int(has_headline)
+        self._figure, self._lead = figure, 0 if figure else 1
         self._picture = Picture(page)
         self._headline, self._text = w.HTML(), w.HTML()
         self._body = w.VBox([self._headline, self._picture.widget, self._text])
@@ -91,8 +91,10 @@ class Sheet(Panel):
     def _update(self) -> None:
         if self.call is not None and self.result is not self._drawn:
             self._drawn, blocks = self.result, blocks_of(self.result)
-            self._picture.choose(self.result, next(iter(plot_kinds(self.result)), ""))
-            reveal(self._picture.widget, self._picture.kind and self._picture.show())
+            kind = self._figure or next(iter(plot_kinds(self.result)), "")
+            self._picture.choose(self.result, kind)
+            is_drawn = bool(kind) and self._picture.show()
+            reveal(self._picture.widget, is_drawn)
             self._headline.value = to_html(blocks[: self._lead])
             self._text.value = to_html(blocks[self._lead :])
         self._picture.allow_saving(self.is_current)

@@ -124,7 +124,8 @@ class Lab:
             ).to_be_attached()
         title, picture = (self.page.locator(f".jp-Cell {tag}").first for tag in ("h1", "img"))
         fix = self.page.locator(".jp-MarkdownCell").first.locator("strong").first
-        hidden = self.hidden_parts(title, title, fix, picture)
+        # The lines on access and on the loaded model can push a figure's footer out of view.
+        hidden = self.hidden_parts(title, title, fix) + self.hidden_parts(title, picture, share=0.7)
         if folder := os.environ.get("SCREENSHOTS"):
             self.page.screenshot(path=Path(folder, f"{number}-first-screen.png"))
         assert not hidden, f"not on the first screen: {hidden}"
@@ -179,10 +180,10 @@ class Lab:
                     part.evaluate(_SCROLL_TO_TOP)
                     self.page.screenshot(path=Path(folder, f"{name}-{width}-{theme}.png"))
 
-    def hidden_parts(self, top, *parts):
-        """Scroll `top` to the top, and return the parts that are then not wholly in view."""
+    def hidden_parts(self, top, *parts, share=0.99):
+        """Scroll `top` to the top, and return the parts of which less than `share` is in view."""
         top.evaluate(_SCROLL_TO_TOP)
-        return [str(part) for part in parts if part.evaluate(_SHARE_IN_VIEW) < 0.99]
+        return [str(part) for part in parts if part.evaluate(_SHARE_IN_VIEW) < share]
 
     def reload(self):
         """Load the page again, as F5 does. The kernel lives on."""

@@ -248,3 +248,12 @@ def test_a_report_names_the_injected_fault():
     engine = mmlab.replay().with_fault("global-rope")
     (runs,) = mmlab.report(mmlab.sweep(engine, mmlab.sample("gemma3-translation.json"))).results
     assert runs.basis.versions[-1] == "fault: global-rope"
+
+
+def test_a_page_that_was_shrunk_before_the_processor_keeps_only_that_share():
+    page = [{"role": "user", "content": [{"image": str(mmlab.sample("sign.png"))}, "Read."]}]
+    runs = mmlab.sweep(
+        Scripted(lambda *_: "x", "gemma3"), page, max_image_side=[192], seeds=1, baseline=False
+    )
+    share = 192 / max(runs.request.images[0].size)
+    assert f"at {share:.0%} of its resolution" in words_in(mmlab.plot(runs, "page"))

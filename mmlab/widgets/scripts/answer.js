@@ -77,12 +77,13 @@ class Scene {
     left.hidden = !bitmaps.length;
     const maxHeight = (root.clientHeight - (isWide ? 180 : 0)) / Math.min(3, bitmaps.length) - 8;
     this.images = bitmaps.map((bitmap, at) => new Page(left, this.pages[at], bitmap, maxHeight));
-    this.details = add(isWide ? left : both, "div", "flex:3 1 0;min-width:200px;overflow:auto");
+    this.details = add(isWide ? left : both, "div", "flex:3 1 0;min-width:200px;height:172px;overflow:auto;contain:strict");
+    if (!isWide) this.details.style.height = "100%";
     this.details.dataset.part = "details";
 
     const meaning = this.hasGain ? "the more the image added to it" : "the less likely it was";
     add(right, "div", "opacity:.8", `The bluer a token, ${meaning}. Repeats are underlined.`);
-    const text = add(right, "div", "flex:0 1 auto;overflow:auto;margin:2px 0 6px");
+    const text = add(right, "div", "flex:0 1 auto;overflow:auto;will-change:transform;margin:2px 0 6px");
     this.addTokens(text, 0, 0, last ? this.fork : Infinity);
     const names = last ? ["The first answer", "The second answer"] : ["The answer"];
     if (last) {
