@@ -15,7 +15,7 @@ _FRAME_STYLES = {
     "encoder-hang": (canvas.FILLS["bad"], "///"),
     "encoder-rejected": (canvas.FILLS["warn"], "xx"),
     "context-overflow": ("#D9D9D9", "\\\\\\"),
-    "media-too-large": ("#EBC9DC", ".."),
+    "media-too-large": ("#EBC9DC", "||"),
     "not-checked": (canvas.PALE, ""),
 }
 _OTHER_FRAME_STYLE = ("#BDBDBD", "++")

@@ -83,7 +83,10 @@ class Scene {
 
     const meaning = this.hasGain ? "the more the image added to it" : "the less likely it was";
     add(right, "div", "opacity:.8", `The bluer a token, ${meaning}. Repeats are underlined.`);
-    const text = add(right, "div", "flex:0 1 auto;overflow:auto;will-change:transform;margin:2px 0 6px");
+    const text = add(right, "div", "flex:0 1 auto;overflow:auto;position:relative;margin:2px 0 6px");
+    // A marker in a layer of its own, since restyling a token would repaint the whole text.
+    const layer = "position:absolute;left:0;top:0;pointer-events:none;will-change:transform";
+    this.marker = add(text, "div", `${layer};box-sizing:border-box`);
     this.addTokens(text, 0, 0, last ? this.fork : Infinity);
     const names = last ? ["The first answer", "The second answer"] : ["The answer"];
     if (last) {
@@ -109,7 +112,7 @@ class Scene {
   addTokens(parent, index, from, to) {
     const { tokens, loopStart, repeats } = this.answers[index];
     const font = "font:13px/1.7 monospace;white-space:pre-wrap;overflow-wrap:anywhere";
-    const flow = add(parent, "div", font);
+    const flow = add(parent, "div", `${font};will-change:transform`);
     for (let position = from; position < Math.min(to, tokens.length); position++) {
       if (position === loopStart) {
         const flag = `background:${RED};color:white;font:11px sans-serif;padding:1px 4px`;
@@ -172,12 +175,24 @@ class Scene {
     this.point(index, position);
   }
 
+  markChip(chip) {
+    const text = this.marker.parentNode;
+    const [box, frame] = [chip.getClientRects()[0], text.getBoundingClientRect()];
+    if (!box) return;
+    const [x, y] = [box.left - frame.left, box.top - frame.top + text.scrollTop];
+    Object.assign(this.marker.style, {
+      transform: `translate(${x - 2}px, ${y - 2}px)`,
+      width: `${box.width + 4}px`,
+      height: `${box.height + 4}px`,
+      border: `2px ${this.pinned ? "solid" : "dashed"} ${ORANGE}`,
+      zIndex: 1,
+    });
+  }
+
   point(index, position) {
     const { tokens, weights } = this.answers[index];
     if (position < 0) return;
-    if (this.current) this.current.style.outline = "";
-    this.current = this.chips[index][position] ?? this.chips[0][position];
-    this.current.style.outline = `2px ${this.pinned ? "solid" : "dashed"} ${ORANGE}`;
+    this.markChip(this.chips[index][position] ?? this.chips[0][position]);
     this.cursors.forEach((cursor, at) => {
       cursor.hidden = at !== index;
       cursor.style.left = `${position * cursor.step}%`;
