@@ -9,7 +9,6 @@ NAMES = (
     "inspect_cost",
     "diagnose",
     "scan",
-    "figures",
     "explorers",
     "pointing",
     "scaling",
