@@ -48,6 +48,6 @@ def main() -> None:
         model = str(tiny.gemma3(Path(folder, "model")))
         explorer = lab.run_code(
             f"import mmlab\nengine = mmlab.load({model!r}, progress=False)\n"
-            f"mmlab.explore(mmlab.inspect(engine, {request}, 'Some words. ' * 100))"
+            f"mmlab.explore(mmlab.inspect(engine, {request}, 'Some words. ' * 25))"
         )
-        say("an answer's tokens", delays(lab.page, explorer.box.locator("[data-part=strip]")))
+        say("an answer of 300 tokens", delays(lab.page, explorer.box.locator("[data-part=strip]")))
