@@ -142,6 +142,7 @@ def plot_tokens(answer: Generation, ax: Axes | None) -> Figure:
         title = f"The output is labelled loop: {reading.detail}."
     handles = [*ax.get_legend_handles_labels()[0], *entropy_ax.get_lines()]
     ax.legend(handles=handles, loc="upper left", ncols=3, fontsize=9, frameon=False)
+    ax.locator_params("x", integer=True, min_n_ticks=1)
     return canvas.finish(ax, title, answer, "position in the answer (tokens)", "probability")
 
 

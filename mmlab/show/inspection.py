@@ -144,7 +144,7 @@ def _draw_strip(ax: Axes, answer: Inspection, curves: dict[str, NDArray[np.float
         ax.axvspan(*span, color=canvas.FILLS["bad"], alpha=0.3, lw=0, zorder=0, label="repeats")
         ax.axvline((answer.loop_start or 0) - 0.5, color=canvas.RED, lw=2, label="the loop starts")
     ax.set_xlim(edges[0], edges[-1])
-    ax.locator_params("x", integer=True)
+    ax.locator_params("x", integer=True, min_n_ticks=1)
     ax.spines[["top", "right"]].set_visible(False)
 
 
@@ -152,7 +152,7 @@ def _draw_strip(ax: Axes, answer: Inspection, curves: dict[str, NDArray[np.float
 def plot_tokens(answer: Inspection, ax: Axes | None) -> Figure:
     placed = token_text.lay_out([token.text for token in answer.tokens], _WIDTH)
     height, strips = token_text.height_of(placed), _strips(answer)
-    places = [(_LEFT, height + 0.12 + 0.64 * row, _WIDTH, 0.52) for row in range(len(strips))]
+    places = [(_LEFT, height + 0.12 + 0.5 * row, _WIDTH, 0.4) for row in range(len(strips))]
     text_ax, *strip_axes = canvas.panels(ax, [(_LEFT, 0, _WIDTH, height), *places])
     shades, meaning = _shades(answer)
     token_text.draw_tokens(text_ax, placed, shades, answer.repeats)
@@ -165,7 +165,7 @@ def plot_tokens(answer: Inspection, ax: Axes | None) -> Figure:
         strip_ax.tick_params(labelbottom=strip_ax is strip_axes[-1])
     if strip_axes:
         strip_axes[-1].set_xlabel("position in the answer (tokens)", fontsize=9)
-        below = {"loc": "upper left", "bbox_to_anchor": (0, -0.8), "ncols": 5}
+        below = {"loc": "upper left", "bbox_to_anchor": (0, -1.05), "ncols": 5}
         strip_axes[-1].legend(fontsize=8, frameon=False, **below)  # type: ignore[call-overload]
     return canvas.finish(ax or text_ax, answer.summary, answer)
 

@@ -541,7 +541,7 @@ def test_gpu_session(lab, phone_photo):
     explorer.box.locator(".mmlab-card textarea").first.fill("Name the two colours.")
     explorer.type("temperature", "0.01")
     explorer.type("seed", "3")
-    explorer.type("max_tokens", "2")
+    explorer.type("max_tokens", "1")
     explorer.press("Ask")
     explorer.shows("Raise max_tokens", timeout=5 * MINUTE)
     explorer.fits_one_screen("4", ["temperature", "max_tokens"])
