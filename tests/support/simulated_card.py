@@ -14,6 +14,7 @@ This file runs in the notebook's environment, so it imports nothing from the tes
 """
 
 import json
+import logging
 import sys
 import weakref
 from functools import cache
@@ -92,6 +93,8 @@ class Simulation:
             setattr(torch.nn.functional, name, _in_float32(getattr(torch.nn.functional, name)))
         self._loaded = weakref.WeakKeyDictionary()  # each model's bytes at its full size
         self._noted = set()
+        # On some CPUs, importing bitsandbytes warns that their own 4-bit kernel is missing.
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
         self._describe_card()
         self._watch_attention()
         get_ipython().display_formatter.formatters["text/plain"].for_type(Figure, _words_in)
@@ -176,6 +179,10 @@ class Simulation:
             if hasattr(config.text_config, "attention_chunk_size"):  # mmlab fills this in
                 small.text_config.attention_chunk_size = config.text_config.attention_chunk_size
             model = from_pretrained(checkpoints[name], config=small, device_map="cpu", **options)
+            for layer in model.modules():
+                if hasattr(layer, "support_avx512bf16_for_cpu"):
+                    # That kernel repacks the weights and computes in bfloat16. No card does so.
+                    layer.support_avx512bf16_for_cpu = False
             self._note_model(name, model, config)
             return model
 
