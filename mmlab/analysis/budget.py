@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -113,6 +114,14 @@ class Fit(CaseResult):
     video_fixes: tuple[VideoFix, ...] = field(default=(), repr=False)  # the same, as data
     video_map: VideoMap | None = field(default=None, repr=False, compare=False)
     upgrades: tuple[ReleaseFit, ...] = field(default=(), repr=False)  # where the outcome turns
+
+    @cached_property
+    def _simulation(self) -> Simulation:
+        """What the figures are calculated from. Only a copy or a stored fit simulates again."""
+        return simulate(Case(self.request, self.deployment, gaps=self.gaps, knows_flags=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_simulation"}
 
     @property
     def media(self) -> tuple[Medium, ...]:
@@ -269,7 +278,7 @@ def fit_of(simulation: Simulation, findings: tuple[Finding, ...] | None = None) 
     can_resize = is_stopped and request.images and not simulation.startup.fails
     scaled = scaled_sizes(simulation) if can_resize else None
     for_videos = video_changes(simulation) if is_stopped else []
-    return Fit(
+    fit = Fit(
         basis=simulation.basis,
         findings=findings,
         deployment=server.deployment,
@@ -289,6 +298,8 @@ def fit_of(simulation: Simulation, findings: tuple[Finding, ...] | None = None) 
         video_cures=tuple(change.text for _, change in for_videos),
         video_fixes=tuple(_video_fix(found, simulation) for found in for_videos),
     )
+    vars(fit)["_simulation"] = simulation  # the model's files may change before a figure is drawn
+    return fit
 
 
 def _with_figure_data(fit: Fit, kind: str | None) -> Fit:
@@ -296,8 +307,7 @@ def _with_figure_data(fit: Fit, kind: str | None) -> Fit:
     lacks_charts = kind not in ("releases", "scheduler") and not (fit.charts or fit.video_map)
     if not lacks_releases and not lacks_charts:
         return fit
-    case = Case(fit.request, fit.deployment, gaps=fit.gaps, knows_flags=True)
-    simulation = require_counts(simulate(case))
+    simulation = require_counts(fit._simulation)
     if lacks_releases:
         rows = _on_releases(simulation, releases_for(simulation.server.model))
         fit = replace(fit, by_release=tuple(rows))

@@ -1,6 +1,7 @@
 """Every answer is read from the same simulation, and every input by the same reader."""
 
 import json
+import pickle
 import random
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import mmlab
 from mmlab.core.deployment import Deployment
 from mmlab.core.releases import RELEASES
+from mmlab.show.canvas import to_png
 
 GEMMA, GUARD = "google/gemma-3-4b-it", "meta-llama/Llama-Guard-4-12B"
 NO_START = {
@@ -163,6 +165,13 @@ def test_a_stored_fit_draws_without_looking_its_model_up(tmp_path):
     for result in (fit, opened.results[0]):
         assert all(mmlab.plot(result, kind).axes for kind in ("map", "tiles", "size", "image"))
     assert b"encoder-hang" in opened.to_bytes(".py")
+
+
+def test_a_fit_can_be_sent_to_another_process():
+    fit = mmlab.budget((4000, 4000), "guard4", vllm="0.9.2", gpu="A100")
+    sent = pickle.loads(pickle.dumps(fit))
+    assert sent == fit
+    assert to_png(mmlab.plot(sent, "map")) == to_png(mmlab.plot(fit, "map"))
 
 
 @pytest.mark.parametrize("name", ["guard4-square-image.json", "gemma3-newline-merge.json"])
