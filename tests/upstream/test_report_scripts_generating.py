@@ -68,9 +68,8 @@ def test_the_script_for_wrong_output_asks_transformers_too(tmp_path):
         serve=f"vllm serve {assets.hub_model(assets.SMOL_LM)} {FLAGS} --max-model-len 256",
         vllm="0.32.0",
     )
-    answers = dict(
-        re.findall(r"(?m)^(request|transformers): (.*)", run(mmlab.report(found), tmp_path).stdout)
-    )
+    done = run(mmlab.report(found, keep_text=True), tmp_path)
+    answers = dict(re.findall(r"(?m)^(request|transformers): (.*)", done.stdout))
     assert answers["request"] == answers["transformers"]
     assert "Paris" in answers["request"]
 
