@@ -42,19 +42,18 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
-def _watch_processor() -> None:
-    """Record the multimodal processor's errors. Some servers hide their text, or return a 400."""
-    processor = find("BaseMultiModalProcessor", "multimodal.processing")
-    apply = processor.apply
+def _watch(owner: Any, method: str) -> None:
+    """Record the errors of one of vLLM's methods. Some servers hide their text, or return a 400."""
+    original = getattr(owner, method)
 
     def watched(*args: Any, **kwargs: Any) -> Any:
         try:
-            return apply(*args, **kwargs)
+            return original(*args, **kwargs)
         except Exception as error:
             _raised.append(error)
             raise
 
-    processor.apply = watched
+    setattr(owner, method, watched)
 
 
 def _refusal(status: int, message: str) -> dict[str, Any]:
@@ -171,7 +170,8 @@ def prepare(patched: dict[str, str]) -> None:
     os.environ.update(_ENVIRONMENT)
     describe_machine(patched)
     replace_engine_core()
-    _watch_processor()
+    _watch(find("BaseMultiModalProcessor", "multimodal.processing"), "apply")
+    _watch(find("SamplingParams", "sampling_params"), "update_from_tokenizer")
     let_frames_through()
     find("run_server", *SERVER_MODULES)
     serve_command()
