@@ -44,7 +44,11 @@ RULES = {
     "forced_tool_needs_parser": r"tool_choice=.*} ?.? requires",
     "refuses_boolean_count": r"isinstance\(field_value, bool\)|def validate_integer_input",
     "refuses_empty_prompt": "Either prompt or prompt_embeds must be provided and non-empty",
-    "refuses_long_truncation": "Please request a smaller truncation size",
+    "refuses_long_truncation": (
+        r"Please request a smaller truncation size"
+        r"|_validate_truncation_size\(\s*self\.model_config\.max_model_len"  # in the engine
+    ),
+    "refuses_no_constraint": "You must use one kind of structured outputs constraint",
     "refuses_null_tool_choice": 'if "tool_choice" in data:',
     "refuses_suffix": "suffix is not currently supported",
     "restricts_cache_salt": "'cache_salt' must be at most 128 characters",
@@ -201,7 +205,9 @@ def method_keywords(definition: Definition, name: str) -> list[str]:
 def record(package: Path) -> dict[str, dict[str, Any]]:
     """Return each table of one release. A table that is only a set has the value 1."""
     files = [file for folder in (*FRONT_END, "inputs") for file in (package / folder).rglob("*.py")]
-    files += [package / "sampling_params.py", package / "envs.py"]
+    files += [
+        package / name for name in ("sampling_params.py", "envs.py", "v1/engine/async_llm.py")
+    ]
     sources = {file: file.read_text() for file in sorted(files)}
 
     def find(name: str) -> Definition:

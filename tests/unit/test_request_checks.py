@@ -350,3 +350,18 @@ def test_continue_final_message_ends_the_prompt_with_the_last_text():
     fields = {"continue_final_message": True, "add_generation_prompt": False}
     trace = mmlab.tokens({"messages": messages} | fields, model=QWEN)
     assert trace.prompt.endswith("assistant\n1, 2,")
+
+
+@pytest.mark.parametrize(
+    ("vllm", "fields", "expected"),
+    [
+        ("0.10.1", {"truncate_prompt_tokens": 200_000}, []),
+        ("0.10.2", {"truncate_prompt_tokens": 200_000}, [INVALID]),
+        ("0.15.1", {"truncate_prompt_tokens": 200_000}, [INVALID]),
+        ("0.14.1", {"structured_outputs": {}}, [UNCHECKED]),
+        ("0.15.0", {"structured_outputs": {}}, [INVALID]),
+    ],
+)
+def test_a_refusal_starts_with_the_release_that_has_it(vllm, fields, expected):
+    request = replace(user_turn("Hi"), options=fields)
+    assert verdicts(sent_case(request, vllm=vllm)) == expected

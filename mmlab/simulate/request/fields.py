@@ -21,13 +21,13 @@ from mmlab.simulate.request.api import (
     request_api,
     request_table,
 )
+from mmlab.simulate.request.structured_outputs import CONSTRAINTS, count_constraints
 from mmlab.simulate.server import Server
 
 Fields = Mapping[str, Any]
 
 _DEFAULT_MAX_LOGPROBS = 20
 _CACHE_SALT = re.compile(r"[^@/\\\0]{1,128}")
-_CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _GUIDES = ("guided_json", "guided_regex", "guided_choice")
 _LIMIT_VARIABLES = {
     "n": "VLLM_MAX_N_SEQUENCES",
@@ -166,13 +166,14 @@ def _logprobs_refusals(fields: Fields, server: Server, is_chat: bool) -> Iterato
             yield refusal._replace(fields=(name, "logprobs"))
 
 
-def _constraint_refusals(fields: Fields) -> Iterator[Refusal]:
+def _constraint_refusals(fields: Fields, release: Release) -> Iterator[Refusal]:
     match fields.get("response_format"):
         case {"type": "json_schema", **rest} if not rest.get("json_schema"):
             yield Refusal(("response_format",), say("request.no-json-schema"))
-    match fields.get("structured_outputs"):
-        case {**outputs} if sum(outputs.get(kind) is not None for kind in _CONSTRAINTS) != 1:
-            what = say("request.one-constraint", kinds=join(_CONSTRAINTS, ", "))
+    if isinstance(outputs := fields.get("structured_outputs"), Mapping):
+        count = count_constraints(outputs)
+        if count > 1 or (count == 0 and "refuses_no_constraint" in request_api(release).rules):
+            what = say("request.one-constraint", kinds=join(CONSTRAINTS, ", "))
             yield Refusal(("structured_outputs",), what)
     guides = tuple(name for name in _GUIDES if name in fields)
     if len(guides) > 1:
@@ -249,7 +250,7 @@ def refused_fields(request: Request, server: Server) -> list[Refusal]:
     refusals += _list_refusals(fields, server)
     refusals += _token_id_refusals(fields, server)
     refusals += _logprobs_refusals(fields, server, is_chat and not is_offline)
-    refusals += _constraint_refusals(fields)
+    refusals += _constraint_refusals(fields, release)
     if is_offline:
         refusals += _quoted_numbers(fields)
     else:

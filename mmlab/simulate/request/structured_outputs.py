@@ -15,6 +15,7 @@ from mmlab.core.releases import Release
 from mmlab.core.request import Request
 from mmlab.simulate.request.api import invalid_request, request_api
 
+CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _ANNOTATIONS = ("title", "description", "default", "examples", "const", "$schema")
 _OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "json_object")
@@ -92,6 +93,11 @@ def _doubt(kind: str, value: Any, name: str) -> Text | None:
     return say("request.constraint", name=name)
 
 
+def count_constraints(outputs: Mapping[str, Any]) -> int:
+    """Return how many kinds of constraint a `structured_outputs` field sets."""
+    return sum(outputs.get(kind) is not None for kind in CONSTRAINTS)
+
+
 def _constraints(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
     """Yield each constraint's kind and value, and its name in the body."""
     for kind in ("json", "regex", "choice"):
@@ -110,6 +116,11 @@ def check_structured_outputs(request: Request, release: Release) -> Iterator[Fin
     """Yield each constraint on the answer that vLLM rejects or that mmlab cannot vouch for."""
     accepted = request_api(release).body_fields(bool(request.messages))
     fields = {name: value for name, value in request.options.items() if name in accepted}
+    outputs = fields.get("structured_outputs")
+    is_empty = isinstance(outputs, Mapping) and not count_constraints(outputs)
+    if is_empty and "refuses_no_constraint" not in request_api(release).rules:
+        doubt = say("request.constraint", name="structured_outputs")
+        yield not_checked(doubt, fix=say("request.try-constraint"))
     for kind, value, name in _constraints(fields):
         if value is None:
             continue
