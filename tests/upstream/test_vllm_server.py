@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import suppress
 
 import openai
 import psutil
@@ -226,9 +227,10 @@ def test_a_real_failed_start_gives_vllms_own_reason():
 
 def test_a_server_killed_mid_sweep_loses_no_finished_row(server):
     def kill(text, fraction):
-        if fraction > 0 and psutil.pid_exists(server.pid):
-            for process in psutil.Process(server.pid).children():
-                process.kill()
+        if fraction > 0:
+            with suppress(psutil.NoSuchProcess):  # an earlier report has killed it
+                for process in psutil.Process(server.pid).children():
+                    process.kill()
 
     with mmlab.connect(server.url, api_key=server.api_key, concurrency=1, retries=0) as engine:
         runs = mmlab.sweep(engine, RAIN, {"warm": {}}, seeds=3, max_tokens=8, progress=kill)
