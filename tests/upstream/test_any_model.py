@@ -62,7 +62,7 @@ def test_ids_and_lengths_equal_the_processors(model):
 
 # Tiles and M-RoPE here, and LLaVA-NeXT's grids in the next test. `make test-slow` has the rest.
 ON_THE_RELEASE = [
-    pytest.param(name, marks=() if name in ("internvl", "glm4v") else pytest.mark.slow)
+    pytest.param(name, marks=() if name == "glm4v" else pytest.mark.slow)
     for name in families.FAMILIES
 ]
 

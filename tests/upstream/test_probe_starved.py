@@ -96,6 +96,7 @@ def test_another_clients_stuck_image_makes_the_server_starved(server, command, t
     assert (flaws(figure), "starving 1 request" in title_of(figure)) == ([], True)
 
 
+@pytest.mark.slow
 def test_a_stuck_image_is_seen_among_other_traffic(server):
     def state():
         return mmlab.probe(server.url, seconds=2, timeout=4).state

@@ -396,6 +396,7 @@ def test_a_size_in_the_image_limit_makes_the_real_release_reject_a_photo():
     assert (run.outcome, run.measured.budget, run.agrees) == ("rejected", 2048, True)
 
 
+@pytest.mark.slow
 def test_the_patch_gives_the_processors_ids_for_every_layout(gemma_folder, processors):
     import PIL.Image
 
